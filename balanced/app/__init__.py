@@ -1,0 +1,1 @@
+"""The commands, which tie training and reporting together."""

@@ -1,0 +1,114 @@
+"""Hydra's command line, shared by every command that takes overrides."""
+
+import logging
+import os
+import re
+import secrets
+import sys
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
+from importlib import resources
+from pathlib import Path
+from typing import Any
+
+import hydra
+from hydra.core.hydra_config import HydraConfig
+from hydra.core.utils import env_override
+from hydra.errors import HydraException, MissingConfigException
+from omegaconf import DictConfig, OmegaConf
+from omegaconf.errors import OmegaConfBaseException
+from yaml import YAMLError
+
+from balanced.errors import SettingError
+from balanced.training.config import suggestion
+
+log = logging.getLogger("balanced")
+
+
+def _run_label(_root_: DictConfig) -> str:
+    """Such as `balanced_gpu0-2`. It is the run's name in TensorBoard."""
+    parallel = _root_.get("parallel")
+    settings: Any = parallel if isinstance(parallel, DictConfig) else {}
+    label = str(settings.get("strategy", "run"))
+    if label not in ("single", "dp"):
+        if settings.get("split") is not None:
+            label += f"_split-{settings['split']}"
+        elif settings.get("gpu0_bsz") is not None:
+            label += f"_gpu0-{settings['gpu0_bsz']}"
+    return re.sub(r"\W+", "-", label).strip("-")[:60]
+
+
+OmegaConf.register_new_resolver("run_label", _run_label, replace=True)
+# Cached, so that a sweep's jobs agree. It keeps apart runs that start in the same second.
+OmegaConf.register_new_resolver("unique", lambda: secrets.token_hex(3), use_cache=True, replace=True)
+
+
+def _explain(error: Exception) -> str:
+    text = str(error).strip()
+    if isinstance(error, MissingConfigException) and error.options and error.missing_cfg_file:
+        group, _, option = error.missing_cfg_file.rpartition("/")
+        return (
+            f"{group}={option} does not exist: use one of {', '.join(error.options)}, or add yours with --config-dir."
+        )
+    if match := re.match(r"Could not override '([^']+)'\.\s+To append to your config use (\S+)", text):
+        key, siblings = match[1], _siblings(error.__cause__, match[1])
+        hint = suggestion(key, siblings) if siblings else "See --help for the settings."
+        new = (
+            f" To pass a new argument, write {match[2]}."
+            if key.split(".")[0] not in ("parallel", "trainer", key)
+            else ""
+        )
+        return f"{match[2][1:]}: there is no such setting. {hint}{new}"
+    cause = f" {error.__cause__}" if error.__cause__ and str(error.__cause__) not in text else ""
+    return " ".join((text.split("\nConfig search path")[0] + cause).split())
+
+
+def _siblings(cause: BaseException | None, key: str) -> list[str]:
+    node, full_key = getattr(cause, "parent_node", None), getattr(cause, "full_key", None) or key
+    prefix = full_key[: full_key.rfind(".") + 1]
+    return [f"{prefix}{name}" for name in node if name != "hydra"] if isinstance(node, DictConfig) else []
+
+
+def run_hydra(task: Callable[[DictConfig], Any], arguments: Sequence[str]) -> None:
+    """Run `task` on each configuration that `arguments` compose. Mistakes in them raise a SettingError."""
+    before, sys.argv = sys.argv, [sys.argv[0], *arguments]
+    try:
+        with env_override({"HYDRA_FULL_ERROR": "1"}):  # Hydra raises, and we report
+            hydra.main(config_path="pkg://balanced.conf", config_name="config", version_base="1.3")(task)()
+    except (HydraException, OmegaConfBaseException, YAMLError) as error:
+        raise SettingError(_explain(error)) from None
+    finally:
+        sys.argv = before
+
+
+def user_config_dirs() -> list[str]:
+    return [source.path for source in HydraConfig.get().runtime.config_sources if source.provider == "command-line"]
+
+
+@contextmanager
+def users_parts() -> Iterator[None]:
+    """Let targets import from the folder that the command was given in."""
+    runtime = HydraConfig.get().runtime
+    for group, option in runtime.choices.items():
+        name = f"{group}/{option}.yaml"
+        if (resources.files("balanced.conf") / name).is_file():
+            for shadowed in (path for folder in user_config_dirs() if (path := Path(folder, name)).is_file()):
+                log.warning(
+                    "%s is not used: the built-in %s=%s comes first. Give yours another name.", shadowed, group, option
+                )
+    sys.path.insert(0, runtime.cwd)
+    try:
+        yield
+    finally:
+        sys.path.remove(runtime.cwd)
+
+
+def drop_if_empty(folder: Path) -> None:
+    """Hydra makes an output folder even for a job that writes elsewhere, or nowhere."""
+    for path in folder, folder.parent:
+        if path == Path.cwd() or not re.fullmatch(r"[\d-]{8,}.*|\d+_.*", path.name):
+            return
+        try:
+            os.rmdir(path)
+        except OSError:
+            return

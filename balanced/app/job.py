@@ -1,0 +1,134 @@
+"""One job of a run or a sweep: claim its folder, start its processes, and record how it ended."""
+
+import logging
+from collections.abc import Iterator
+from contextlib import ExitStack, contextmanager, suppress
+from dataclasses import dataclass, replace
+from pathlib import Path
+from typing import Any
+
+import torch
+from omegaconf import DictConfig, OmegaConf
+
+from balanced.app.rank import ChildRank, Job, log_path, run_rank
+from balanced.errors import explain
+from balanced.report.console import file_handler, logging_to
+from balanced.training import torchrun
+from balanced.training.config import parse
+from balanced.training.folder import CONFIG, SUMMARY, held, mark_ended, write_text
+from balanced.training.group import host_store, joined
+from balanced.training.launch import Fail, run_in_children
+from balanced.training.layout import make_layout
+from balanced.world import World
+
+log = logging.getLogger("balanced")
+
+
+class JobFailedError(Exception):
+    """The reason has been shown already."""
+
+
+@dataclass(frozen=True)
+class Request:
+    composed: DictConfig
+    folder: Path
+    records: dict[str, str]
+    in_sweep: bool
+
+    @property
+    def resuming(self) -> bool:
+        return self.composed.get("resume") is not None
+
+
+def _stamp(folder: Path) -> tuple[int, int] | None:
+    with suppress(OSError):
+        stat = (folder / SUMMARY).stat()
+        return stat.st_ino, stat.st_mtime_ns
+    return None
+
+
+@contextmanager
+def _recording_failure(request: Request, first: Any = lambda: True, rank: int | None = None) -> Iterator[Fail]:
+    """Show a failure once and put it in the summary. A refused resume leaves the old summary alone."""
+    folder, before = request.folder, _stamp(request.folder)
+
+    def record(status: str, message: str) -> None:
+        if not request.resuming or _stamp(folder) != before:
+            strategy = OmegaConf.select(request.composed, "parallel.strategy", throw_on_resolution_failure=False)
+            mark_ended(folder, status, message, {"strategy": strategy})
+
+    def fail(message: str) -> None:
+        if first():
+            log.error(message)
+            record("failed", message)
+
+    try:
+        yield fail
+    except KeyboardInterrupt:
+        record("interrupted", "Stopped without a last checkpoint.")
+        raise
+    except Exception as error:
+        fail(explain(error, rank))
+        raise JobFailedError from None
+
+
+def _announced(request: Request, config: Any, devices: list[torch.device] | None = None) -> Job:
+    layout, warnings = make_layout(config, devices)
+    for warning in warnings:
+        log.warning(warning)
+    return Job(config, layout, request.folder, request.records)
+
+
+def run_job(request: Request) -> dict[str, Any]:
+    """The summary of a job that finished or was interrupted."""
+    folder = request.folder
+    with (
+        held(folder, request.resuming),
+        logging_to(file_handler(log_path(folder, 0))),
+        _recording_failure(request) as fail,
+    ):
+        if not request.resuming:
+            for name, text in {CONFIG: OmegaConf.to_yaml(request.composed), **request.records}.items():
+                write_text(folder / name, text)
+        job = _announced(request, parse(request.composed))
+        summary: dict[str, Any]
+        if job.layout.strategy == "ddp":
+            store = host_store()
+            summary = run_in_children(ChildRank(job, store.port), len(job.layout.devices))
+        elif request.in_sweep:  # so that it inherits nothing, and its crash costs no other job
+            summary = run_in_children(ChildRank(job, None), 1)
+        else:
+            summary = run_rank(job, World(), fail)
+        return summary
+
+
+def run_worker(request: Request) -> dict[str, Any]:
+    """This process is one rank of a job that torchrun started."""
+    config = parse(request.composed)
+    device, shared = torchrun.own_device(config)
+    store, rank, size = torchrun.fresh_store()
+    told = [line.split() for line in torchrun.exchange(store, "device", rank, size, f"{device} {shared:d}")]
+    devices, virtual = [torch.device(name) for name, _ in told], any(flag == "1" for _, flag in told)
+    with ExitStack() as stack:
+        nccl = not virtual and all(each.type == "cuda" for each in devices)
+        world = stack.enter_context(joined(store, rank, size, device, nccl))
+        folder, restarted = torchrun.common_folder(world, request.folder)
+        if restarted:
+            config = replace(config, resume=str(folder))
+        request = replace(request, folder=folder, composed=OmegaConf.merge(request.composed, {"resume": config.resume}))  # type: ignore[arg-type]
+        if rank == 0:
+            stack.enter_context(held(folder, request.resuming))
+        world.gather(None)  # nobody writes before rank 0 holds the folder
+        folder.mkdir(parents=True, exist_ok=True)
+        torchrun.remember_folder(folder)
+        stack.enter_context(logging_to(file_handler(log_path(folder, rank))))
+
+        def first() -> bool:
+            try:
+                return bool(store.add("failures", 1) == 1)
+            except RuntimeError:
+                return True
+
+        fail = stack.enter_context(_recording_failure(request, first, rank))
+        job = _announced(request, config, devices)
+        return run_rank(replace(job, layout=replace(job.layout, virtual=virtual)), world, fail)

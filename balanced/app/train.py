@@ -1,0 +1,64 @@
+"""`balanced train`: one run, or a sweep."""
+
+import logging
+import os
+from collections.abc import Sequence
+from pathlib import Path
+
+from hydra.core.hydra_config import HydraConfig
+from hydra.types import RunMode
+from omegaconf import DictConfig, OmegaConf
+
+from balanced.app.compose import drop_if_empty, run_hydra, users_parts
+from balanced.app.job import JobFailedError, Request, run_job, run_worker
+from balanced.app.resume import HYDRA_CONFIG, OVERRIDES, with_stored_overrides
+from balanced.errors import RunError, SettingError
+from balanced.report.console import console_handler, logging_to
+from balanced.training import torchrun
+from balanced.training.folder import HYDRA
+
+log = logging.getLogger("balanced")
+
+
+def _request(composed: DictConfig) -> Request:
+    hydra = HydraConfig.get()
+    resume = composed.get("resume")
+    folder = (
+        Path(hydra.runtime.output_dir) if resume is None else Path(hydra.runtime.cwd, Path(str(resume)).expanduser())
+    )
+    records = {
+        f"{HYDRA}/config.yaml": OmegaConf.to_yaml(composed),
+        HYDRA_CONFIG: OmegaConf.to_yaml({"hydra": OmegaConf.to_container(hydra)}),
+        OVERRIDES: OmegaConf.to_yaml(hydra.overrides.task),
+    }
+    return Request(composed, folder, records, hydra.mode == RunMode.MULTIRUN)
+
+
+def job(composed: DictConfig) -> float | None:
+    """Hydra calls this once per job, perhaps in another process. The validation loss is for its sweepers."""
+    request = _request(composed)
+    console = console_handler()
+    if torchrun.is_worker() and os.environ["RANK"] != "0":
+        console.setLevel(logging.ERROR)
+    with logging_to(console), users_parts():
+        try:
+            summary = run_worker(request) if torchrun.is_worker() else run_job(request)
+        except (JobFailedError, SettingError, RunError) as error:
+            if not isinstance(error, JobFailedError):
+                log.error("%s", error)
+            # Hydra goes on with a sweep after an Exception, and says which job it was.
+            raise JobFailedError() if request.in_sweep else SystemExit(1) from None
+        finally:
+            drop_if_empty(Path(HydraConfig.get().runtime.output_dir))
+    if summary["status"] == "interrupted":
+        raise SystemExit(130)
+    loss: float | None = summary["val_loss"]
+    return loss
+
+
+def main(arguments: Sequence[str]) -> int:
+    try:
+        run_hydra(job, with_stored_overrides(arguments))
+    except JobFailedError:
+        return 1
+    return 0

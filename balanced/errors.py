@@ -1,0 +1,32 @@
+"""Errors that a user can mend without reading a traceback."""
+
+import traceback
+from typing import Any
+
+
+class RunError(RuntimeError):
+    """A run cannot go on. The message is the whole story."""
+
+
+class SettingError(ValueError):
+    """A setting is wrong. The message names it, its value and the way out."""
+
+
+def explain(error: BaseException, rank: int | None = None) -> str:
+    """Our own errors are their message. Any other keeps its traceback, which the user will need."""
+    if isinstance(error, RunError | SettingError):
+        return str(error)
+    start = "The run failed" if rank is None else f"Rank {rank} failed"
+    return f"{start}:\n{''.join(traceback.format_exception(error)).rstrip()}"
+
+
+def whole_number(name: str, value: Any, least: int, also: str = "") -> int:
+    """Return `value` if it is an integer of at least `least`."""
+    if isinstance(value, bool) or not hasattr(value, "__index__") or value < least:
+        raise SettingError(f"{name}={value!r} is not valid: use a whole number of {least} or more{also}.")
+    return int(value)
+
+
+def one_of(name: str, value: Any, options: tuple[Any, ...]) -> None:
+    if value not in options:
+        raise SettingError(f"{name}={value!r} is not valid: use one of {', '.join(map(str, options))}.")

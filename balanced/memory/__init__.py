@@ -1,0 +1,1 @@
+"""Measuring each device's memory, and planning with the measurements."""

@@ -1,0 +1,120 @@
+"""Peak memory per device. Every figure is measured; none is derived from the split."""
+
+from collections import Counter
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from contextlib import AbstractContextManager, contextmanager, nullcontext
+from typing import Any, Protocol
+
+import torch
+from torch import Tensor
+
+from balanced import private
+from balanced.devices import Lane, separate_gpus
+from balanced.memory.tensors import TensorCount
+
+Lanes = Callable[[], Sequence[Lane]]
+
+
+class Meter(Protocol):
+    source: str
+    sampled: bool  # True if it sees only what runs inside `watch`, which is slower
+
+    def watch(self) -> AbstractContextManager[Any]: ...
+
+    def peaks(self) -> list[int]: ...
+
+
+class GpuMeter:
+    """Separate GPUs: the allocator's own peak."""
+
+    source, sampled = "allocator", False
+
+    def __init__(self, devices: Sequence[torch.device]) -> None:
+        self._devices = devices
+        torch.cuda.init()
+        for device in devices:
+            torch.cuda.reset_peak_memory_stats(device)
+
+    def watch(self) -> AbstractContextManager[Any]:
+        return nullcontext()
+
+    def peaks(self) -> list[int]:
+        return [torch.cuda.max_memory_allocated(device) for device in self._devices]
+
+
+class StreamMeter:
+    """Virtual devices on GPUs: the allocator's trace names the stream, and so the lane, of every block."""
+
+    source, sampled = "allocator", True
+
+    def __init__(self, devices: Sequence[torch.device], lanes: Lanes) -> None:
+        self._devices, self._lanes = devices, lanes
+        self._peak: Counter[int] = Counter()
+        torch.cuda.init()
+
+    @contextmanager
+    def watch(self) -> Iterator[None]:
+        events: dict[int, list[dict[str, Any]]] = {}
+        for segment in (before := torch.cuda.memory_snapshot()):
+            segment["blocks"] = [block for block in segment["blocks"] if block["state"] == "active_allocated"]
+        with private.allocator_trace(events):
+            yield
+        for device in set(self._devices):
+            held = [
+                {"action": "alloc", "addr": block["address"], "size": block["requested_size"], "stream": s["stream"]}
+                for s in before
+                if s["device"] == device.index
+                for block in s["blocks"]
+            ]
+            self._replay(device, held + events[device.index])
+
+    def _replay(self, device: torch.device, events: Iterable[dict[str, Any]]) -> None:
+        lanes = {x.stream.cuda_stream: x.index for x in self._lanes() if x.device == device and x.stream is not None}
+        first = self._devices.index(device)
+        live: Counter[int] = Counter()
+        blocks: dict[int, tuple[int, int]] = {}
+        for event in events:
+            if event["action"] == "alloc":
+                lane, size = blocks[event["addr"]] = lanes.get(event["stream"], first), event["size"]
+                live[lane] += size
+                self._peak[lane] = max(self._peak[lane], live[lane])
+            elif event["action"] == "free_requested" and event["addr"] in blocks:
+                lane, size = blocks.pop(event["addr"])
+                live[lane] -= size
+
+    def peaks(self) -> list[int]:
+        return [self._peak[i] for i in range(len(self._devices))]
+
+
+class TensorMeter:
+    """Any list with a CPU in it: live tensor bytes. Scratch memory inside one kernel is not seen."""
+
+    source, sampled = "tensors", True
+
+    def __init__(self, devices: Sequence[torch.device], resident: Iterable[Tensor]) -> None:
+        self._count, self._size = TensorCount(devices), len(devices)
+        for tensor in resident:
+            self._count.adopt(tensor, 0)
+
+    def watch(self) -> AbstractContextManager[Any]:
+        return private.dispatching([self._count])
+
+    def peaks(self) -> list[int]:
+        return [self._count.peak[i] for i in range(self._size)]
+
+
+def make_meter(devices: Sequence[torch.device], lanes: Lanes, resident: Iterable[Tensor], allocator: bool) -> Meter:
+    """`resident` is what device 0 already holds. Without `allocator`, tensors are counted on GPUs too."""
+    if not allocator:
+        return TensorMeter(devices, resident)
+    return GpuMeter(devices) if separate_gpus(devices) else StreamMeter(devices, lanes)
+
+
+def card_figures(device: torch.device) -> dict[str, int]:
+    """What the allocator has taken from a GPU, and what the driver reports in use by all processes."""
+    free, total = torch.cuda.mem_get_info(device)
+    return {"reserved": torch.cuda.memory_reserved(device), "used": total - free}
+
+
+def imbalance(peaks: Sequence[int]) -> float:
+    return max(peaks) * len(peaks) / sum(peaks) if any(peaks) else 1.0

@@ -1,0 +1,134 @@
+"""Joining the replicas' outputs into what the bare module would have returned."""
+
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.nn.utils.rnn import PackedSequence, pack_sequence, unpack_sequence
+
+from balanced import tree
+from balanced.devices import Lane
+from balanced.transfer import gather
+
+
+class PerReplica(Tensor):
+    """One value from each replica, whose `mean()` weights them by their shares.
+
+    With an uneven split, the plain mean of mean losses is not the batch's mean loss.
+    """
+
+    shares: Sequence[int]
+
+    @classmethod
+    def of(cls, values: Tensor, shares: Sequence[int]) -> "PerReplica":
+        result = values.as_subclass(cls)
+        result.shares = shares
+        return result
+
+    @classmethod
+    def __torch_function__(cls, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        kwargs = kwargs or {}
+        source = next(t for t in tree.tensors((args, kwargs)) if isinstance(t, cls))
+        with torch._C.DisableTorchFunctionSubclass():
+            if func in (torch.mean, Tensor.mean):
+                weights = source.new_tensor(source.shares) * len(source.shares) / sum(source.shares)
+                options = {key: value for key, value in kwargs.items() if key != "input"}
+                return func(source * weights, *args[1:], **options)
+            result = func(*args, **kwargs)
+            # Arithmetic such as `(a + 0.1 * b).float()` still has one value per replica.
+            if type(result) is Tensor and result.shape == source.shape and func.__name__ != "__get__":
+                return cls.of(result, source.shares)
+            return result
+
+    def __deepcopy__(self, memo: Any) -> "PerReplica":
+        return self.of(self.detach().clone(), self.shares)
+
+
+def _same(a: Any, b: Any) -> bool:
+    return a is b or (type(a) is type(b) and (a == b) is True)
+
+
+@dataclass(frozen=True)
+class Joiner:
+    lanes: Sequence[Lane]
+    shares: list[int]
+    target: Lane
+    dim: int
+
+    def join(self, parts: Sequence[Any], axes: Any = None, path: str = "output") -> Any:
+        """`axes` is the user's word on the batch axis: a number, or numbers laid out like the output."""
+        first = parts[0]
+        if any(type(part) is not type(first) for part in parts) and tree.tensors(list(parts)):
+            kinds = [type(part).__name__ for part in parts]
+            raise ValueError(f"The replicas returned different types for {path}: {kinds}. Return the same from each.")
+        if isinstance(first, PackedSequence):
+            rows = [row.to(self.target.device) for part in parts for row in unpack_sequence(part)]
+            return pack_sequence(rows, enforce_sorted=first.sorted_indices is None)
+        if isinstance(first, Tensor):
+            return self._tensor(parts, axes, path)
+        if isinstance(first, torch.distributions.Distribution):
+            raise ValueError(f"{path} is a distribution, which cannot be joined: return its parameters instead.")
+        if self._one_entry_per_row(parts):
+            rows = [row for part in parts for row in part]
+            return tree.map_tensors(lambda t: t.to(self.target.device), type(first)(rows))
+        opened = [tree.children(part) for part in parts]
+        if any(each.keys() != opened[0].keys() for each in opened):
+            if not tree.tensors(list(parts)):
+                return list(parts)
+            keys = [list(each) for each in opened]
+            raise ValueError(f"The replicas returned different entries in {path}: {keys}. Return the same from each.")
+        if not opened[0]:
+            return first if all(_same(first, part) for part in parts) else list(parts)
+        joined = {
+            key: self.join([each[key] for each in opened], _axes_of(axes, key), tree.child_path(path, first, key))
+            for key in opened[0]
+        }
+        return tree.rebuild(first, joined)
+
+    def _one_entry_per_row(self, parts: Sequence[Any]) -> bool:
+        if any(type(part) is not list for part in parts) or [len(part) for part in parts] != self.shares:
+            return False
+        # Under an even split, a list of per-layer tensors can be as long as a share by chance.
+        batched = (t.dim() > self.dim and t.size(self.dim) == self.shares[0] for t in tree.tensors(parts[0]))
+        return len(set(self.shares)) > 1 or not any(batched)
+
+    def _tensor(self, parts: Sequence[Tensor], axis: int | None, path: str) -> Tensor:
+        shapes = [tuple(part.shape) for part in parts]
+        if all(shape == () for shape in shapes) or (set(shapes) == {(1,)} and set(self.shares) != {1}):
+            values = gather([part.reshape(1) for part in parts], self.lanes, self.target)
+            return PerReplica.of(values, self.shares) if len(set(self.shares)) > 1 else values
+        rank = len(shapes[0])
+        if all(len(shape) == rank for shape in shapes):
+            dim = self._batch_axis(shapes) if axis is None else axis
+            if not -rank <= dim < rank:
+                raise ValueError(f"{path} has shapes {shapes}, with no axis {dim}: give its batch axis in output_dim.")
+            dim %= rank
+            if len({shape[:dim] + shape[dim + 1 :] for shape in shapes}) == 1:
+                return gather(parts, self.lanes, self.target, dim)
+        raise ValueError(
+            f"{path} has shapes {shapes} for shares {self.shares}, which differ beyond the batch axis. Pad to one "
+            "length in every replica (total_length= in pad_packed_sequence), keep the batch axis (squeeze() drops "
+            "it for one row), or give the batch axis in output_dim."
+        )
+
+    def _batch_axis(self, shapes: list[tuple[int, ...]]) -> int:
+        rank = len(shapes[0])
+        columns = [[shape[axis] for shape in shapes] for axis in range(rank)]
+        if -rank <= self.dim < rank and (columns[self.dim] == self.shares or len(set(columns[self.dim])) > 1):
+            return self.dim
+        matching = [axis for axis in range(rank) if columns[axis] == self.shares]
+        # With equal shares, rows flattened into the usual axis are likelier than a match by chance.
+        flattened = len(set(self.shares)) == 1 and self.dim < rank and shapes[0][self.dim] > 4 * self.shares[0]
+        if len(matching) == 1 and not (flattened and shapes[0][self.dim] % self.shares[0] == 0):
+            return matching[0]
+        return self.dim if rank > 1 else 0
+
+
+def _axes_of(axes: Any, key: Any) -> Any:
+    if isinstance(axes, Mapping):
+        return axes.get(key)
+    if isinstance(axes, Sequence):
+        return axes[key] if isinstance(key, int) and key < len(axes) else None
+    return axes

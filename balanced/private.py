@@ -1,0 +1,115 @@
+"""Every private torch interface that the project uses, each behind one small function."""
+
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+from torch.utils._python_dispatch import TorchDispatchMode, _get_current_dispatch_mode_stack
+
+__all__ = ["BatchNorm", "TorchDispatchMode"]
+
+BatchNorm = nn.modules.batchnorm._BatchNorm
+
+
+def add_all(targets: list[Tensor], sources: list[Tensor]) -> None:
+    torch._foreach_add_(targets, sources)
+
+
+def copy_all(targets: list[Tensor], sources: list[Tensor]) -> None:
+    torch._foreach_copy_(targets, sources)
+
+
+def lerp_all(targets: list[Tensor], ends: list[Tensor], weights: list[float]) -> None:
+    torch._foreach_lerp_(targets, ends, weights)
+
+
+def increment_all(targets: list[Tensor]) -> None:
+    torch._foreach_add_(targets, 1)
+
+
+def scale_all(targets: list[Tensor], factor: Tensor) -> None:
+    torch._foreach_mul_(targets, factor)
+
+
+def zero_all(targets: list[Tensor]) -> None:
+    torch._foreach_zero_(targets)
+
+
+def norms(tensors: list[Tensor]) -> list[Tensor]:
+    return list(torch._foreach_norm(tensors))
+
+
+def flatten(tensors: list[Tensor]) -> Tensor:
+    flat: Tensor = torch._utils._flatten_dense_tensors(tensors)
+    return flat
+
+
+def unflatten(flat: Tensor, like: list[Tensor]) -> list[Tensor]:
+    return list(torch._utils._unflatten_dense_tensors(flat, like))
+
+
+def version(tensor: Tensor) -> int:
+    """A counter that in-place changes raise."""
+    return 0 if tensor.is_inference() else tensor._version
+
+
+def sparse_values(tensor: Tensor) -> Tensor:
+    """The stored values of a sparse tensor, to be changed in place."""
+    return tensor._values()
+
+
+def own_parameters(module: nn.Module) -> dict[str, Any]:
+    return module._parameters
+
+
+def own_buffers(module: nn.Module) -> dict[str, Tensor | None]:
+    return module._buffers
+
+
+def own_modules(module: nn.Module) -> dict[str, Any]:
+    return module._modules
+
+
+def saved_buffer_names(module: nn.Module) -> list[str]:
+    """The module's own buffers that `state_dict` holds."""
+    transient = getattr(module, "_non_persistent_buffers_set", ())
+    return [name for name, buffer in module._buffers.items() if buffer is not None and name not in transient]
+
+
+def script_shell(module: nn.Module) -> nn.Module:
+    """A copy of a TorchScript module whose parameters, buffers and children can be assigned."""
+    shell: nn.Module = module._replicate_for_data_parallel()
+    return shell
+
+
+def dispatch_modes() -> list[TorchDispatchMode]:
+    return _get_current_dispatch_mode_stack()
+
+
+@contextmanager
+def dispatching(modes: Sequence[TorchDispatchMode]) -> Iterator[None]:
+    """Run under `modes` in this thread. Their own `__enter__` sets process-wide flags, which races."""
+    for mode in modes:
+        torch._C._push_on_torch_dispatch_stack(mode)
+    try:
+        yield
+    finally:
+        for _ in modes:
+            torch._C._pop_torch_dispatch_stack(None)
+
+
+def in_backward() -> bool:
+    return torch._C._current_graph_task_id() != -1
+
+
+@contextmanager
+def allocator_trace(events: dict[int, list[dict[str, Any]]]) -> Iterator[None]:
+    """Fill `events` with what the CUDA allocator does meanwhile, by GPU index."""
+    torch.cuda.memory._record_memory_history(context=None, max_entries=10_000_000, clear_history=True)
+    try:
+        yield
+    finally:
+        events.update(enumerate(torch.cuda.memory._snapshot()["device_traces"]))
+        torch.cuda.memory._record_memory_history(None)

@@ -1,0 +1,28 @@
+"""What this process is doing now. Writing it costs an assignment; the watchdog's thread reads it."""
+
+from collections.abc import Iterator
+from contextlib import contextmanager
+
+
+class Pulse:
+    def __init__(self) -> None:
+        self.beats = 0
+        self.task: str | None = None  # None: something that may take any time, such as planning
+        self.waiting = False  # for other ranks
+        self.working: dict[int, str] = {}  # the lanes whose replica is running
+
+    def beat(self, task: str | None) -> None:
+        self.beats += 1
+        self.task, self.waiting = task, False
+
+    @contextmanager
+    def wait(self) -> Iterator[None]:
+        before, self.waiting = self.waiting, True
+        try:
+            yield
+        finally:
+            self.waiting = before
+            self.beats += 1
+
+
+pulse = Pulse()

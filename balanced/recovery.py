@@ -1,0 +1,105 @@
+"""Redoing a step in smaller micro-batches when a device runs out of memory."""
+
+import gc
+import logging
+import traceback
+from collections.abc import Callable, Sequence
+from dataclasses import replace
+from typing import TypeVar
+
+import torch
+from torch import Tensor, nn
+
+from balanced import private
+from balanced.errors import RunError
+from balanced.split import Splitter
+from balanced.transfer import by_dtype
+from balanced.units import format_bytes
+
+T = TypeVar("T")
+log = logging.getLogger("balanced")
+
+
+class Backup:
+    """Copies of the buffers that a failed forward pass may already have changed."""
+
+    def __init__(self, modules: Sequence[nn.Module], enabled: bool = True) -> None:
+        self._owners = [module for module in modules if private.own_buffers(module)] if enabled else []
+        self._live: list[Tensor] = []
+        self._kept: list[Tensor] = []
+
+    @torch.no_grad()
+    def save(self) -> None:
+        buffers = (getattr(module, name) for module in self._owners for name in private.saved_buffer_names(module))
+        live = [buffer for buffer in buffers if buffer.layout == torch.strided]
+        if [(b.shape, b.dtype) for b in live] != [(b.shape, b.dtype) for b in self._kept]:
+            self._kept = [torch.empty_like(buffer) for buffer in live]
+        self._live = live
+        self._copy(self._kept, live)
+
+    @torch.no_grad()
+    def restore(self) -> None:
+        self._copy(self._live, self._kept)
+
+    @staticmethod
+    def _copy(targets: list[Tensor], sources: list[Tensor]) -> None:
+        for group in by_dtype(sources):
+            private.copy_all([targets[i] for i in group], [sources[i] for i in group])
+
+
+def _cannot_fit(devices: Sequence[torch.device]) -> str:
+    lines = []
+    for device in dict.fromkeys(d for d in devices if d.type == "cuda"):
+        free, total = torch.cuda.mem_get_info(device)
+        cap = int(total * torch.cuda.get_per_process_memory_fraction(device))
+        budget = min(cap, free + torch.cuda.memory_reserved(device))
+        fixed = torch.cuda.memory_allocated(device)
+        lines.append(f" On {device} the fixed cost is {format_bytes(fixed)} and the budget is {format_bytes(budget)}.")
+    return (
+        f"Out of memory even with one sample per device.{''.join(lines)} What would help: bf16 precision, "
+        "shorter inputs, activation checkpointing, an optimizer with less state, more devices to spread that "
+        "state over, or a smaller model."
+    )
+
+
+class Recovery:
+    """Holds the splitters of training and evaluation, and raises their micro-batch counts as needed."""
+
+    def __init__(self, splitter: Splitter, devices: Sequence[torch.device], enabled: bool, batchnorm: bool) -> None:
+        self.training = self.evaluation = splitter
+        self.enabled = enabled
+        self._devices, self._batchnorm = devices, batchnorm
+
+    def run(self, attempt: Callable[[Splitter], T], undo: Callable[[], None], size: int, *, training: bool) -> T:
+        """`attempt` a batch of `size` until it fits. `undo` drops what a failed attempt left behind."""
+        first = splitter = self.training if training else self.evaluation
+        while True:
+            try:
+                result = attempt(splitter)
+                break
+            except torch.OutOfMemoryError as error:
+                if not self.enabled:
+                    raise
+                traceback.clear_frames(error.__traceback__)  # they hold the activations
+            undo()
+            gc.collect()
+            torch.cuda.empty_cache()
+            largest = max(splitter.shares(size))
+            if splitter.accumulate >= largest:
+                raise RunError(_cannot_fit(self._devices))
+            splitter = replace(splitter, accumulate=min(2 * splitter.accumulate, largest))
+        if splitter is not first:
+            self._keep(splitter, training)
+        return result
+
+    def _keep(self, splitter: Splitter, training: bool) -> None:
+        if training:
+            self.training = splitter
+        else:
+            self.evaluation = splitter
+        log.warning(
+            "Out of memory in %s: redid the batch in %d micro-batches, and will keep to that.%s",
+            "training" if training else "evaluation",
+            splitter.accumulate,
+            " BatchNorm now sees one micro-batch at a time." if training and self._batchnorm else "",
+        )

@@ -1,0 +1,1 @@
+"""What the wrapper and the step share: copies of a module, and running them side by side."""

@@ -1,0 +1,197 @@
+"""BatchNorm for a batch that is spread over replicas.
+
+Under `sync` the replicas meet in each layer and normalise with the whole batch's moments; under `local`
+each uses its own. Either way a replica only notes its moments, and `update_running` pools them after
+the step. So an idle device stays current, and a step that is redone is counted once.
+
+Moments are tensors of shape [3, channels]: count, mean and biased variance.
+"""
+
+from collections import Counter
+from collections.abc import Callable, Hashable, Iterator, Sequence
+from contextlib import contextmanager
+from dataclasses import dataclass
+from functools import partial
+from itertools import groupby
+from typing import Any
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor, nn
+from torch.overrides import TorchFunctionMode
+
+from balanced import private
+from balanced.errors import SettingError
+from balanced.private import BatchNorm
+from balanced.split import spans
+
+POLICIES = ("sync", "local")
+Exchange = Callable[[Hashable, Tensor, Callable[[Tensor], Tensor]], Tensor]
+Pool = Callable[[int, Tensor], Tensor]  # (layer, a replica's moments) -> the whole batch's
+Call = tuple[int, int]  # (earlier calls of that layer in this pass, layer)
+
+
+def norm_layers(modules: Sequence[nn.Module]) -> list[BatchNorm]:
+    return [module for module in modules if isinstance(module, BatchNorm)]
+
+
+def uses_batch_statistics(layers: Sequence[BatchNorm]) -> bool:
+    return any(layer.training or layer.running_mean is None for layer in layers)
+
+
+def pooled(moments: Tensor) -> Tensor:
+    """The moments of the union, from [replicas, 3, channels]. No squares of means, which would cancel."""
+    count, mean, variance = moments.unbind(1)
+    total = count.sum(0)
+    weight = (count / total).detach()
+    centre = (weight * mean).sum(0)
+    return torch.stack([total, centre, (weight * (variance + (mean - centre).square())).sum(0)])
+
+
+class _PoolBothWays(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx: Any, own: Tensor, layer: int, exchange: Exchange) -> Tensor:
+        whole = exchange(layer, own, pooled)
+        ctx.layer, ctx.exchange = layer, exchange
+        ctx.save_for_backward(own, whole)
+        return whole
+
+    @staticmethod
+    def backward(ctx: Any, grad: Tensor) -> tuple[Tensor, None, None]:
+        own, whole = ctx.saved_tensors
+        total = ctx.exchange(~ctx.layer, grad, lambda grads: grads.sum(0)) * (own[0] / whole[0])
+        total[1] += 2 * (own[1] - whole[1]) * total[2]
+        return total, None, None
+
+
+def pool_both_ways(exchange: Exchange) -> Pool:
+    """For replicas that each run their own backward pass, and so must meet there too."""
+    return lambda layer, own: _PoolBothWays.apply(own, layer, exchange)
+
+
+@dataclass(frozen=True)
+class Noted:
+    """The moments that one pass of one replica saw, side by side in the order of `calls`."""
+
+    calls: tuple[Call, ...] = ()
+    moments: Tensor | None = None
+
+
+class _Redirect(TorchFunctionMode):
+    """Catches `F.batch_norm` inside a layer, so that subclasses with a forward of their own work too."""
+
+    def __init__(self, normalise: Callable[..., Tensor]) -> None:
+        self._normalise = normalise
+
+    def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        kwargs = kwargs or {}
+        if func is F.batch_norm and kwargs["training"]:
+            return self._normalise(*args[:2], kwargs["weight"], kwargs["bias"], kwargs["eps"])
+        return func(*args, **kwargs)
+
+
+class Norms:
+    """Takes over one replica's BatchNorm layers for one pass. Without `pool` the policy is `local`."""
+
+    def __init__(self, layers: Sequence[BatchNorm], pool: Pool | None, shares: Sequence[int]) -> None:
+        self._layers, self._pool, self._shares = layers, pool, shares
+        self._seen: dict[Call, Tensor] = {}
+        self._calls: Counter[int] = Counter()
+
+    def install(self) -> None:
+        for index, layer in enumerate(self._layers):
+            # torch's SyncBatchNorm would run collectives of its own.
+            plain = partial(BatchNorm.forward, layer) if isinstance(layer, nn.SyncBatchNorm) else layer.forward
+            vars(layer)["forward"] = partial(self._forward, index, plain)
+
+    @contextmanager
+    def installed(self) -> Iterator[None]:
+        before = [vars(layer).get("forward") for layer in self._layers]
+        self.install()
+        try:
+            yield
+        finally:
+            for layer, forward in zip(self._layers, before, strict=True):
+                del vars(layer)["forward"]
+                if forward is not None:
+                    vars(layer)["forward"] = forward
+
+    def noted(self) -> Noted:
+        calls = tuple(sorted(self._seen))
+        return Noted(calls, torch.cat([self._seen.pop(call) for call in calls], 1)) if calls else Noted()
+
+    def _forward(self, index: int, plain: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
+        buffers = private.own_buffers(self._layers[index])
+        counter, buffers["num_batches_tracked"] = buffers.get("num_batches_tracked"), None  # `update_running` counts
+        try:
+            with _Redirect(partial(self._normalise, index)):
+                return plain(*args, **kwargs)
+        finally:
+            buffers["num_batches_tracked"] = counter
+
+    def _normalise(
+        self, index: int, x: Tensor, running: Tensor | None, weight: Tensor | None, bias: Tensor | None, eps: float
+    ) -> Tensor:
+        if self._pool is None:
+            y, own = self._by_share(x, weight, bias, eps)
+        else:
+            y, own = _by_batch(x, weight, bias, eps, partial(self._pool, index))
+        if running is not None:
+            self._seen[self._calls[index], index] = own.detach()
+            self._calls[index] += 1
+        return y
+
+    def _by_share(self, x: Tensor, weight: Tensor | None, bias: Tensor | None, eps: float) -> tuple[Tensor, Tensor]:
+        count = x.numel() // x.size(1)
+        if count == 1:
+            raise SettingError(
+                f"BatchNorm cannot normalise a share of one row, and the split is {list(self._shares)}: "
+                "give each device no rows or at least two, or use batchnorm=sync."
+            )
+        wide = torch.promote_types(x.dtype, torch.float32)
+        mean, unbiased = x.new_zeros(2, x.size(1), dtype=wide if weight is None else weight.dtype)
+        y = F.batch_norm(x, mean, unbiased, weight, bias, True, 1.0, eps)
+        return y, torch.stack([torch.full_like(mean, count, dtype=wide), mean, unbiased * ((count - 1) / count)])
+
+
+def _by_batch(
+    x: Tensor, weight: Tensor | None, bias: Tensor | None, eps: float, pool: Callable[[Tensor], Tensor]
+) -> tuple[Tensor, Tensor]:
+    count = x.numel() // x.size(1)
+    wide = x.to(torch.promote_types(x.dtype, torch.float32))
+    axes = [0, *range(2, x.dim())]
+    variance, mean = torch.var_mean(wide, axes, correction=0) if count else (wide.sum(axes),) * 2
+    own = torch.stack([torch.full_like(mean, count), mean, variance])
+    _, mean, variance = pool(own)
+    scale = (variance + eps).rsqrt() if weight is None else (variance + eps).rsqrt() * weight
+    shift = -mean * scale if bias is None else bias - mean * scale
+    shape = [-1] + [1] * (x.dim() - 2)
+    return torch.addcmul(shift.view(shape), wide, scale.view(shape)).to(x.dtype), own
+
+
+def aligned(noted: Noted, calls: Sequence[Call], layers: Sequence[BatchNorm]) -> Tensor:
+    """`noted.moments` laid out for `calls`, with a count of zero for those that this replica did not make."""
+    if noted.moments is not None and noted.calls == tuple(calls):
+        return noted.moments
+    like = layers[calls[0][1]].running_mean
+    assert like is not None
+    parts = {call: like.new_zeros(3, layers[call[1]].num_features) for call in calls}
+    if noted.moments is not None:
+        parts.update(zip(noted.calls, noted.moments.split([parts[c].size(1) for c in noted.calls], 1), strict=True))
+    return torch.cat(list(parts.values()), 1).to(torch.promote_types(like.dtype, torch.float32))
+
+
+@torch.no_grad()
+def update_running(layers: Sequence[BatchNorm], calls: Sequence[Call], moments: Tensor) -> None:
+    """Move the running statistics as one device would have. `moments` is [replicas, 3, channels of `calls`]."""
+    count, mean, variance = pooled(moments)
+    unbiased = variance * count / (count - 1).clamp(min=1)
+    placed = zip(calls, spans([layers[index].num_features for _, index in calls]), strict=True)
+    for _, group in groupby(placed, key=lambda entry: entry[0][0]):  # no layer occurs twice in a group
+        entries: list[tuple[Any, slice]] = [(layers[index], span) for (_, index), span in group]
+        private.increment_all([layer.num_batches_tracked for layer, _ in entries])
+        rates = [1 / int(m.num_batches_tracked) if m.momentum is None else m.momentum for m, _ in entries]
+        for name, values in ("running_mean", mean), ("running_var", unbiased):
+            running = [getattr(layer, name) for layer, _ in entries]
+            ends = [values[span].to(old.dtype) for old, (_, span) in zip(running, entries, strict=True)]
+            private.lerp_all(running, ends, rates)

@@ -1,0 +1,117 @@
+"""One optimizer step over resident replicas. The harness and `BalancedStep` both drive it."""
+
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import torch
+from torch import nn
+from torch.optim import Optimizer
+
+from balanced.devices import barrier, fork, join, make_lanes
+from balanced.errors import SettingError, one_of
+from balanced.recovery import Backup, Recovery
+from balanced.replicas.batchnorm import POLICIES, uses_batch_statistics
+from balanced.replicas.clone import is_lazy
+from balanced.split import Splitter
+from balanced.step.shards import ShardedOptimizer
+from balanced.step.team import Passes, Team
+from balanced.sums import LossFn, Sums
+from balanced.update import Update, take_step
+
+MakeOptimizer = Callable[[list[nn.Parameter]], Optimizer]
+
+
+class Engine:
+    def __init__(
+        self,
+        module: nn.Module,
+        loss_fn: LossFn,
+        make_optimizer: MakeOptimizer,
+        devices: Sequence[torch.device],
+        splitter: Splitter,
+        update: Update,
+        *,
+        batchnorm: str = "sync",
+        graphs: bool = False,
+        shard_optimizer: bool = True,
+        recover: bool = True,
+        room: Sequence[int] | None = None,
+        dim: int = 0,
+    ) -> None:
+        one_of("batchnorm", batchnorm, POLICIES)
+        if is_lazy(module):
+            raise SettingError("The module has lazy parameters with no shape yet: run one forward pass first.")
+        self.lanes = make_lanes(devices, own_streams=True)
+        self.module, self.update = module.to(devices[0]), update
+        self.team = Team(module, loss_fn, self.lanes, update, batchnorm == "sync", graphs, dim)
+        if graphs and batchnorm == "sync" and len(devices) > 1 and uses_batch_statistics(self.team.master.layers):
+            raise SettingError(
+                "graphs=true cannot be combined with batchnorm=sync, under which the replicas meet in every "
+                "BatchNorm layer: use batchnorm=local, or graphs=false."
+            )
+        self.recovery = Recovery(splitter, devices, recover, bool(self.team.master.layers))
+        template = make_optimizer(list(module.parameters()))
+        if not isinstance(template, Optimizer):
+            raise SettingError(f"optimizer returned {template!r}: give a function such as partial(AdamW, lr=1e-3).")
+        self.optimizer = ShardedOptimizer(template, shard_optimizer)
+        self.place(room or [1] * len(devices))
+
+    def place(self, room: Sequence[int]) -> None:
+        """Spread the optimizer's state in proportion to `room`."""
+        self._room, self._groups = room, [len(group["params"]) for group in self.optimizer.param_groups]
+        self._backup = Backup(self.team.master.modules, self.recovery.enabled)
+        barrier(self.lanes)
+        self.optimizer.place(self.team.replicas, room)
+
+    def catch_up(self, force: bool = False) -> None:
+        rebuilt = self.team.follow_master(force)
+        if rebuilt or self._groups != [len(group["params"]) for group in self.optimizer.param_groups]:
+            self.place(self._room)
+
+    def train(self, batch: Any, size: int) -> Sums:
+        try:
+            self.catch_up()
+            return take_step(self.optimizer, lambda: self._gradient(batch, size), self.optimizer.closure)
+        finally:
+            barrier(self.lanes)  # other lanes may still be reading what is freed next
+            self.optimizer.zero_grad()
+            self.team.release_grads()
+            self.team.note_state()
+            join(self.lanes)
+
+    def _gradient(self, batch: Any, size: int) -> tuple[Sums, bool]:
+        if self.optimizer.closure:  # the optimizer has moved the weights since the last call
+            self.team.follow_master(force=True)
+        self._backup.save()
+        fork(self.lanes)
+        passes: Passes = self.recovery.run(lambda s: self.team.train(batch, size, s), self._undo, size, training=True)
+        sums = self.team.add_up(passes)
+        self.team.share_buffers(passes)
+        barrier(self.lanes)
+        active = [replica for replica in self.team.replicas if any(replica in micro for micro in passes)]
+        return sums, self.update.finish(self.optimizer.collect(active), sums.count)
+
+    def _undo(self, training: bool = True) -> None:
+        barrier(self.lanes)
+        self.team.drop_graphs()
+        self.team.release_grads()
+        if training:
+            self._backup.restore()
+            self.team.follow_master(force=True)
+
+    def evaluate(self, batch: Any, size: int) -> Sums:
+        try:
+            self.catch_up()
+            fork(self.lanes)
+            return self.team.add_up(
+                self.recovery.run(
+                    lambda s: self.team.evaluate(batch, size, s), lambda: self._undo(False), size, training=False
+                )
+            )
+        finally:
+            self.team.note_state()
+            join(self.lanes)
+
+    def close(self) -> None:
+        self.team.drop_graphs(renew=False)
+        self.team.crew.close()

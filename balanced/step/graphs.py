@@ -1,0 +1,155 @@
+"""Replaying one replica's forward and backward pass as a CUDA graph.
+
+A shape runs eagerly the first time, is captured the second, and is checked against an eager pass the
+third, on data that the capture has not seen.
+"""
+
+from collections.abc import Callable, Hashable, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from balanced import private, tree
+from balanced.errors import RunError
+from balanced.recovery import Backup
+from balanced.replicas.dice import Dice
+from balanced.step.replica import Outcome, Replica
+
+_MOST_GRAPHS = 8
+_MOST_SHAPES = 1024
+_WAY_OUT = "Train without graphs (parallel.graphs=false, or graphs=False)"
+
+
+@dataclass
+class _Graph:
+    graph: torch.cuda.CUDAGraph
+    inputs: list[Tensor]
+    outcome: Outcome
+    checked: bool = False
+
+    def replay(self, shard: Any) -> Outcome:
+        for static, tensor in zip(self.inputs, tree.tensors(shard), strict=True):
+            static.copy_(tensor, non_blocking=True)
+        self.graph.replay()
+        return _copied(self.outcome)
+
+
+def _copied(outcome: Outcome) -> Outcome:
+    copy: Outcome = tree.map_tensors(Tensor.clone, outcome)
+    return copy
+
+
+def _signature(shard: Any) -> Hashable:
+    """Plain values are baked into a graph, so they belong to its key."""
+    return tuple((x.shape, x.dtype) if isinstance(x, Tensor) else repr(x) for x in tree.leaves(shard))
+
+
+class Graphs:
+    """Call its methods in the replica's scope, always from the same thread."""
+
+    def __init__(self, replica: Replica, tolerance: float) -> None:
+        self._replica, self._tolerance = replica, tolerance
+        self._graphs: dict[Hashable, _Graph] = {}
+        self._seen: set[Hashable] = set()
+        # Eager passes borrow the graphs' memory, or an odd batch or an evaluation would need as much again.
+        with replica.lane.scope():
+            self._pool = torch.cuda.MemPool()
+        self._held: set[int] = set()
+        self._borrowed = False
+
+    def __len__(self) -> int:
+        return len(self._graphs)
+
+    def close(self) -> None:
+        """Graphs must go before their pool."""
+        torch.cuda.synchronize(self._replica.lane.device)
+        self._graphs.clear()
+        self._replica.grads = [None] * len(self._replica.grads)
+
+    def eagerly(self, run: Callable[[Any], Outcome], shard: Any) -> Outcome:
+        lane = self._replica.lane
+        loaded = tree.map_tensors(lane.load, shard)
+        self._borrowed = True
+        with torch.cuda.use_mem_pool(self._pool, lane.device):
+            outcome = run(loaded)
+        return _copied(outcome)
+
+    def train(self, shard: Any, shares: Sequence[int], dice: Dice, modes: Hashable) -> Outcome:
+        def run(loaded: Any) -> Outcome:
+            return self._replica.train(loaded, None, shares, cache_casts=False)
+
+        self._drop_if_overlapped()
+        key = modes, _signature(shard)
+        if graph := self._graphs.get(key):
+            return graph.replay(shard) if graph.checked else self._check(graph, run, shard, dice)
+        if key in self._seen and len(self._graphs) < _MOST_GRAPHS:
+            graph = self._graphs[key] = self._capture(run, shard)
+            return graph.replay(shard)
+        if len(self._seen) < _MOST_SHAPES:
+            self._seen.add(key)
+        return self.eagerly(run, shard)
+
+    def _live_blocks(self) -> set[int]:
+        segments = self._pool.snapshot()
+        return {b["address"] for s in segments for b in s["blocks"] if b["state"] == "active_allocated"}
+
+    def _drop_if_overlapped(self) -> None:
+        """A replay would overwrite whatever an eager pass left alive in the pool, such as a new cache."""
+        if self._borrowed and self._graphs and not self._live_blocks() <= self._held:
+            torch.cuda.synchronize(self._replica.lane.device)
+            self._graphs.clear()
+        self._borrowed = False
+
+    def _capture(self, run: Callable[[Any], Outcome], shard: Any) -> _Graph:
+        static = tree.map_tensors(self._replica.lane.load, shard)
+        graph = torch.cuda.CUDAGraph()
+        torch.cuda.synchronize(self._replica.lane.device)
+        try:
+            # thread_local: a loader's thread may pin memory meanwhile.
+            graph.capture_begin(self._pool.id, capture_error_mode="thread_local")
+            try:
+                outcome = run(static)
+            finally:
+                graph.capture_end()
+        except torch.OutOfMemoryError:
+            raise
+        except RuntimeError as error:
+            cause = str(error.__context__ or error).splitlines()[0]
+            raise RunError(
+                f"The model cannot be captured as a CUDA graph ({cause}). {_WAY_OUT}, "
+                "or remove what makes the host wait, such as .item() or branching on a tensor."
+            ) from error
+        self._held = self._live_blocks()
+        return _Graph(graph, tree.tensors(static), outcome)
+
+    def _check(self, graph: _Graph, run: Callable[[Any], Outcome], shard: Any, dice: Dice) -> Outcome:
+        """Run both ways from the same state, and keep the eager result."""
+        grads = [grad for grad in self._replica.grads if grad is not None]
+        earlier = [grad.cpu() for grad in grads] if any(norm != 0 for norm in private.norms(grads)) else None
+        buffers, random_state = Backup(self._replica.modules), dice.state()
+        buffers.save()
+
+        def fingerprint(attempt: Callable[[], Outcome]) -> tuple[Outcome, Tensor]:
+            buffers.restore()
+            dice.restore(random_state)
+            private.zero_all(grads)
+            outcome = attempt()
+            return outcome, torch.cat([outcome[0].values[:2], torch.stack(private.norms(grads))]).cpu()
+
+        _, replayed = fingerprint(lambda: graph.replay(shard))
+        outcome, eager = fingerprint(lambda: self.eagerly(run, shard))
+        for grad, before in zip(grads, earlier or (), strict=False):
+            grad.add_(before.to(grad.device))
+        if eager.isfinite().all():  # else fp16 overflowed, and the check waits for the next batch
+            slack = self._tolerance * (eager.abs() + eager[2:].max())
+            same_weights = len(grads) == sum(grad is not None for grad in self._replica.grads)
+            if not (same_weights and ((replayed - eager).abs() <= slack).all()):
+                raise RunError(
+                    f"A CUDA graph's replay differs from the eager step (loss {replayed[0]:.6g} against "
+                    f"{eager[0]:.6g}). A replay skips Python, so the model or the loss probably branches "
+                    f"or counts there. {_WAY_OUT}."
+                )
+            graph.checked = True
+        return outcome

@@ -1,0 +1,38 @@
+"""Which device sums, steps and holds the optimizer state of which part of the parameters."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+from balanced.split import proportional
+
+_ALIGN = 8  # elements; vectorised kernels want aligned slices
+
+
+@dataclass(frozen=True)
+class Part:
+    tensor: int
+    owner: int
+    span: slice | None  # of the flattened tensor; None for all of it
+
+
+def assign(sizes: Sequence[int], divisible: Sequence[bool], room: Sequence[int]) -> list[Part]:
+    """Give each device elements in proportion to its `room`. Only `divisible` tensors may be cut."""
+    left = proportional(sum(sizes), room)
+    owners = [i for i, weight in enumerate(room) if weight]
+    parts = []
+    for tensor in sorted((i for i, ok in enumerate(divisible) if not ok), key=lambda i: -sizes[i]):
+        owner = max(owners, key=left.__getitem__)
+        left[owner] -= sizes[tensor]
+        parts.append(Part(tensor, owner, None))
+    for tensor in (i for i, ok in enumerate(divisible) if ok):
+        size, start = sizes[tensor], 0
+        while True:
+            while len(owners) > 1 and left[owners[0]] <= 0:
+                owners.pop(0)
+            owner = owners[0]
+            stop = size if len(owners) == 1 else min(size, start + left[owner] + -left[owner] % _ALIGN)
+            parts.append(Part(tensor, owner, None if stop - start == size else slice(start, stop)))
+            left[owner] -= stop - start
+            if (start := stop) == size:
+                break
+    return sorted(parts, key=lambda part: part.tensor)

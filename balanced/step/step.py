@@ -1,0 +1,139 @@
+"""`BalancedStep`: the `balanced` strategy, for a loop of one's own."""
+
+from collections.abc import Iterable, Mapping, Sequence
+from typing import Any
+
+from torch import Tensor, nn
+from torch.optim import Optimizer
+
+from balanced import tree
+from balanced.batch import count_rows
+from balanced.devices import CPU, DeviceLike, resolve_devices
+from balanced.errors import SettingError
+from balanced.split import make_splitter
+from balanced.step.engine import Engine, MakeOptimizer
+from balanced.sums import LossFn, Sums, add_up, means, read_all
+from balanced.update import Update
+
+STATE_FORMAT = 1
+
+
+class BalancedStep:
+    """A whole optimizer step over several devices, with the gradient that one device would get.
+
+    Args:
+        module: The model. It is moved to the first device, and always holds the trained weights.
+        loss_fn: `loss_fn(model, shard)` runs on each device. It returns the shard's summed loss and the count
+            of its targets, and optionally a dict of metrics: each a sum over that count, or a (sum, count) pair.
+        optimizer: Makes an optimizer from the module's parameters, such as `partial(AdamW, lr=1e-3)`.
+        devices: `auto`, a count, or a list of indices, strings and `torch.device`s.
+        gpu0_bsz: The most rows that device 0 takes per step. None is an even split.
+        split: Every device's share of a full batch, in place of `gpu0_bsz`.
+        accumulate: Micro-batches per step.
+        clip_norm: Clip by the global gradient norm.
+        precision: `bf16` and `fp16` use autocast; `fp32` and `fp64` leave the dtypes as they are.
+        batchnorm: `sync` for statistics of the whole batch, `local` for each share's own.
+        graphs: Replay CUDA graphs. Only for a model and loss whose Python does the same on every batch.
+        shard_optimizer: False keeps the optimizer on device 0, for one that couples different tensors.
+        recover: Redo a step in smaller micro-batches when a device runs out of memory.
+        dim: The batch axis.
+    """
+
+    def __init__(
+        self,
+        module: nn.Module,
+        loss_fn: LossFn,
+        optimizer: MakeOptimizer,
+        devices: Sequence[DeviceLike] | int | str = "auto",
+        gpu0_bsz: int | None = None,
+        *,
+        split: Sequence[int] | None = None,
+        accumulate: int = 1,
+        clip_norm: float | None = None,
+        precision: str = "fp32",
+        batchnorm: str = "sync",
+        graphs: bool = False,
+        shard_optimizer: bool = True,
+        recover: bool = True,
+        dim: int = 0,
+    ) -> None:
+        if not callable(optimizer):
+            raise SettingError(
+                f"optimizer is a {type(optimizer).__name__}, but must be a function that makes one from the "
+                "parameters, such as partial(torch.optim.AdamW, lr=1e-3)."
+            )
+        resolved = resolve_devices(devices)
+        splitter = make_splitter(len(resolved), gpu0_bsz, split, accumulate)
+        update = Update(precision, clip_norm)
+        self._engine = Engine(
+            module,
+            loss_fn,
+            optimizer,
+            resolved,
+            splitter,
+            update,
+            batchnorm=batchnorm,
+            graphs=graphs,
+            shard_optimizer=shard_optimizer,
+            recover=recover,
+            dim=dim,
+        )
+        self._dim = dim
+        self._last: Sums | None = None
+
+    @property
+    def module(self) -> nn.Module:
+        return self._engine.module
+
+    @property
+    def optimizer(self) -> Optimizer:
+        """For schedulers, `param_groups` and `state_dict`. The step calls it; do not call its `step` yourself."""
+        return self._engine.optimizer
+
+    @property
+    def metrics(self) -> dict[str, float]:
+        """The last step's mean loss and metrics. Reading them waits for the devices."""
+        return {} if self._last is None else means(self._last.read())
+
+    def __call__(self, batch: Any) -> Tensor:
+        """Take one optimizer step. Returns the batch's mean loss, without waiting for it."""
+        self._last = self._engine.train(batch, self._rows(batch))
+        return self._last.mean_loss()
+
+    def evaluate(self, batches: Iterable[Any]) -> dict[str, float]:
+        """The mean loss and metrics over `batches`, such as a DataLoader, in evaluation mode."""
+        if isinstance(batches, Tensor | Mapping | tuple):
+            batches = [batches]
+        parts = [self._engine.evaluate(batch, self._rows(batch)) for batch in batches]
+        if not parts:
+            raise ValueError("evaluate() got no batches.")
+        return means(add_up(read_all(parts)))
+
+    def refresh(self) -> None:
+        """Copy the module to the other devices. Needed only after changing weights through `.data`."""
+        self._engine.catch_up(force=True)
+
+    def state_dict(self) -> dict[str, Any]:
+        """The weights, the unsharded optimizer and the loss scale, on the CPU. It loads on any devices."""
+        return {
+            "format": STATE_FORMAT,
+            "model": tree.map_tensors(lambda t: t.to(CPU, copy=True), self.module.state_dict()),
+            "optimizer": self.optimizer.state_dict(),
+            "scaler": self._engine.update.state_dict(),
+        }
+
+    def load_state_dict(self, state: Mapping[str, Any]) -> None:
+        if state.get("format") != STATE_FORMAT:
+            raise ValueError(
+                f"This state has format {state.get('format')!r}, and this release reads {STATE_FORMAT}: upgrade "
+                "balanced if it is newer, or load bare weights with step.module.load_state_dict."
+            )
+        self.module.load_state_dict(state["model"])
+        self.refresh()
+        self.optimizer.load_state_dict(state["optimizer"])
+        self._engine.update.load_state_dict(state["scaler"])
+
+    def _rows(self, batch: Any) -> int:
+        if not (size := count_rows(batch, self._dim)):
+            raise ValueError(f"The batch has no tensor with rows on axis {self._dim}.")
+        return size

@@ -1,0 +1,192 @@
+"""The replicas of one module: keeping them like the master, and running a batch on them."""
+
+import operator
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import ExitStack, contextmanager
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from balanced import private, tree
+from balanced.batch import cut
+from balanced.devices import Lane, barrier
+from balanced.replicas.batchnorm import Noted, pool_both_ways, uses_batch_statistics
+from balanced.replicas.buffers import copy_buffers, pool_running
+from balanced.replicas.clone import evaluating, saved_buffers
+from balanced.replicas.crew import Crew, Seat
+from balanced.split import Splitter
+from balanced.step.graphs import Graphs
+from balanced.step.replica import Outcome, Replica
+from balanced.sums import LossFn, Sums, total
+from balanced.transfer import gather, merge
+from balanced.update import Update
+
+_GRAPH_TOLERANCE = {"fp64": 1e-8, "fp32": 1e-3, "bf16": 2e-2, "fp16": 1e-2}
+Passes = list[dict[Replica, Outcome]]  # for each micro-batch
+
+
+def _identical(a: Sequence[Any], b: Sequence[Any]) -> bool:
+    return len(a) == len(b) and all(map(operator.is_, a, b))
+
+
+class Team:
+    def __init__(
+        self,
+        module: nn.Module,
+        loss_fn: LossFn,
+        lanes: Sequence[Lane],
+        update: Update,
+        sync: bool,
+        graphs: bool,
+        dim: int,
+    ) -> None:
+        self.lanes, self.crew = lanes, Crew([lane.device for lane in lanes])
+        self._module, self._loss_fn, self._update = module, loss_fn, update
+        self._sync, self._use_graphs, self._dim = sync, graphs, dim
+        self.graphs: dict[Lane, Graphs] = {}
+        self._build()
+
+    def _build(self) -> None:
+        self.drop_graphs(renew=False)
+        self.replicas: list[Replica] = []
+        barrier(self.lanes)
+        self.replicas = [Replica(lane, self.lanes[0], self._module, self._loss_fn, self._update) for lane in self.lanes]
+        barrier(self.lanes)
+        self.master = self.replicas[0]
+        self.drop_graphs()
+        self.note_state()
+
+    def drop_graphs(self, renew: bool = True) -> None:
+        while self.graphs:
+            self.graphs.popitem()[1].close()
+        if renew and self._use_graphs:
+            tolerance = _GRAPH_TOLERANCE[self._update.precision]
+            self.graphs = {r.lane: Graphs(r, tolerance) for r in self.replicas if r.lane.device.type == "cuda"}
+
+    def _tables(self, table: Callable[[nn.Module], dict[str, Any]]) -> list[Any]:
+        return [value for module in self.master.modules for value in table(module).values()]
+
+    def _structure(self) -> list[Any]:
+        return self._tables(private.own_parameters) + self._tables(private.own_modules)
+
+    def _storage(self) -> list[Any]:
+        return [(weight.data_ptr(), weight.requires_grad) for weight in self.master.weights]
+
+    def _attributes(self) -> list[Any]:
+        plain = [value for module in self.master.modules for key, value in vars(module).items() if key != "training"]
+        return plain + self._tables(private.own_buffers)
+
+    def buffers(self) -> list[Tensor]:
+        return [buffer for buffer in self._tables(private.own_buffers) if buffer is not None]
+
+    def _versions(self) -> list[int]:
+        return [private.version(tensor) for tensor in self.master.weights + self.buffers()]
+
+    def note_state(self) -> None:
+        """Changes up to here were the step's own. Any later one is the user's."""
+        self._noted = self._structure(), self._storage(), self._attributes(), self._versions()
+
+    def follow_master(self, force: bool = False) -> bool:
+        """Bring the replicas up to date with what the user did to the module. True if they were built anew."""
+        structure, storage, attributes, versions = self._noted
+        if not _identical(structure, self._structure()) or storage != self._storage():
+            self._build()
+            return True
+        if not _identical(attributes, self._attributes()):
+            self.drop_graphs()
+            for replica in self.replicas[1:]:
+                replica.mirror(self.master.modules)
+            force = True
+        if force or versions != self._versions():
+            self._copy_master()
+        modes = self._modes()
+        for replica in self.replicas[1:]:
+            for module, mode in zip(replica.modules, modes, strict=True):
+                if module.training != mode:
+                    module.training = mode
+        return False
+
+    def _modes(self) -> tuple[bool, ...]:
+        return tuple(module.training for module in self.master.modules)
+
+    @torch.no_grad()
+    def _copy_master(self) -> None:
+        master = self.master
+        places = [(i, name) for i, module in enumerate(master.modules) for name in private.own_buffers(module).keys()]  # noqa: SIM118
+        barrier(self.lanes)
+        for replica in self.replicas[1:]:
+            with replica.lane.scope():
+                merge(private.copy_all, replica.weights, master.weights, master.lane, replica.lane)
+            copy_buffers(places, master.modules, replica.modules, master.lane, replica.lane)
+        barrier(self.lanes)
+
+    def _run(self, batch: Any, size: int, splitter: Splitter, training: bool) -> Passes:
+        passes: Passes = []
+        started: set[Lane] = set()
+        modes = self._modes()
+        for rows in splitter.rows(size):
+            shares = [span.stop - span.start for span in rows]
+            active = {lane: share for lane, share in zip(self.lanes, shares, strict=True) if share}
+            meet = self._sync and len(active) > 1 and uses_batch_statistics(self.master.layers)
+
+            def job(seat: Seat, rows: list[slice] = rows, shares: list[int] = shares, meet: bool = meet) -> Outcome:
+                lane = seat.lane
+                replica, graphs = self.replicas[lane.index], self.graphs.get(lane)
+                shard = cut(batch, rows[lane.index], size, self._dim)
+                if training and lane not in started:
+                    started.add(lane)
+                    replica.begin_step(keep_grads=graphs is not None)
+                if graphs is not None and not meet:
+                    if training:
+                        return graphs.train(shard, shares, seat.dice, modes)
+                    return graphs.eagerly(lambda loaded: replica.evaluate(loaded, None, shares), shard)
+                run = replica.train if training else replica.evaluate
+                return run(tree.map_tensors(lane.load, shard), pool_both_ways(seat.exchange) if meet else None, shares)
+
+            outcomes = self.crew.run(job, active, meet=meet, inline=bool(self.graphs))
+            passes.append({self.replicas[lane.index]: outcome for lane, outcome in zip(active, outcomes, strict=True)})
+        return passes
+
+    def train(self, batch: Any, size: int, splitter: Splitter) -> Passes:
+        return self._run(batch, size, splitter, training=True)
+
+    def evaluate(self, batch: Any, size: int, splitter: Splitter) -> Passes:
+        with self._evaluating():
+            return self._run(batch, size, splitter, training=False)
+
+    @contextmanager
+    def _evaluating(self) -> Iterator[None]:
+        with ExitStack() as stack:
+            for replica in self.replicas:
+                stack.enter_context(evaluating(replica.modules))
+            yield
+
+    def release_grads(self) -> None:
+        for replica in self.replicas:
+            if replica.lane not in self.graphs:
+                replica.begin_step(keep_grads=False)
+
+    def add_up(self, passes: Passes) -> Sums:
+        """The sums of all passes, on device 0."""
+        outcomes = [(replica.lane, sums) for micro in passes for replica, (sums, _) in micro.items()]
+        lanes, parts = zip(*outcomes, strict=True)
+        if any(part.names != parts[0].names for part in parts):
+            total(parts)  # raises, with the names
+        with self.master.lane.scope():
+            values = gather([part.values for part in parts], lanes, self.master.lane)
+            return Sums(parts[0].names, values.view(len(parts), -1).sum(0))
+
+    def share_buffers(self, passes: Passes) -> None:
+        """Buffers follow the first replica that ran, except BatchNorm's, which are pooled over all of them."""
+        master, lead = self.master, next(iter(passes[0]))
+        if not (places := saved_buffers(lead.modules)):
+            return
+        barrier(self.lanes)
+        copy_buffers(places, lead.modules, master.modules, lead.lane, master.lane)
+        for micro in passes:
+            seen: list[tuple[Lane, Any, Noted]] = [(r.lane, r.layers, noted) for r, (_, noted) in micro.items()]
+            pool_running(master.layers, master.lane, seen)
+        barrier(self.lanes)
+        for replica in self.replicas[1:]:
+            copy_buffers(places, master.modules, replica.modules, master.lane, replica.lane)

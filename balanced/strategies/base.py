@@ -1,0 +1,52 @@
+"""What a strategy is given, and what it must offer."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass, field
+from typing import Any, Protocol
+
+import torch
+from torch import nn
+from torch.optim import Optimizer
+
+from balanced.devices import Lane
+from balanced.recovery import Recovery
+from balanced.split import Splitter
+from balanced.step.engine import MakeOptimizer
+from balanced.sums import LossFn, Sums
+from balanced.update import Update
+from balanced.world import World
+
+
+@dataclass(frozen=True)
+class Setup:
+    module: nn.Module
+    loss_fn: LossFn
+    make_optimizer: MakeOptimizer
+    devices: Sequence[torch.device]  # of all ranks
+    splitter: Splitter
+    update: Update = field(default_factory=Update)
+    world: World = field(default_factory=World)
+    batchnorm: str = "sync"
+    graphs: bool = False
+    shard_optimizer: bool | None = None  # None: the strategy's default
+    recover: bool = True
+    room: Sequence[int] | None = None  # the optimizer state's proportions
+
+
+class Strategy(Protocol):
+    """`batch` holds this process's rows of a batch of `size`. With no rows it is None, and so are the sums."""
+
+    @property
+    def lanes(self) -> Sequence[Lane]: ...
+
+    @property
+    def optimizer(self) -> Optimizer: ...
+
+    @property
+    def recovery(self) -> Recovery: ...
+
+    def train(self, batch: Any, size: int) -> Sums | None: ...
+
+    def evaluate(self, batch: Any, size: int) -> Sums | None: ...
+
+    def close(self) -> None: ...

@@ -1,0 +1,75 @@
+"""An ordinary loop: the loss and the optimizer are on device 0, whatever the model does in between."""
+
+from collections.abc import Callable, Sequence
+from contextlib import ExitStack
+from typing import Any
+
+import torch
+from torch import nn
+
+from balanced import tree
+from balanced.batch import cut
+from balanced.devices import Lane, plain_lane
+from balanced.recovery import Backup, Recovery
+from balanced.replicas.batchnorm import norm_layers
+from balanced.replicas.clone import evaluating
+from balanced.split import Splitter, spans
+from balanced.strategies.base import Setup
+from balanced.sums import Sums, score, total
+from balanced.update import fuse, needs_closure, take_step
+
+
+class Central:
+    def __init__(self, setup: Setup, net_for: Callable[[list[int]], nn.Module], lanes: Sequence[Lane] = ()) -> None:
+        """`net_for` gives what the loss function calls for a micro-batch with these shares."""
+        self._setup, self._net_for = setup, net_for
+        self.lanes = lanes or [plain_lane(i, device) for i, device in enumerate(setup.devices)]
+        self._module = setup.module.to(setup.devices[0])
+        self._modules, self._weights = list(self._module.modules()), list(self._module.parameters())
+        self.optimizer = setup.make_optimizer(self._weights)
+        fuse(self.optimizer)
+        self._closure = needs_closure(self.optimizer)
+        self.recovery = Recovery(setup.splitter, setup.devices, setup.recover, bool(norm_layers(self._modules)))
+        self._backup = Backup(self._modules, setup.recover)
+
+    def train(self, batch: Any, size: int) -> Sums:
+        try:
+            return take_step(self.optimizer, lambda: self._gradient(batch, size), self._closure)
+        finally:
+            self._drop_grads()
+
+    def evaluate(self, batch: Any, size: int) -> Sums:
+        with torch.no_grad(), evaluating(self._modules):
+            return self.recovery.run(lambda s: self._passes(batch, size, s), lambda: None, size, training=False)
+
+    def close(self) -> None:
+        pass
+
+    def _gradient(self, batch: Any, size: int) -> tuple[Sums, bool]:
+        if self._closure:
+            self._drop_grads()
+        self._backup.save()
+        sums = self.recovery.run(lambda s: self._passes(batch, size, s), self._undo, size, training=True)
+        grads = [p.grad for group in self.optimizer.param_groups for p in group["params"] if p.grad is not None]
+        return sums, self._setup.update.finish({self.lanes[0]: grads}, sums.count)
+
+    def _passes(self, batch: Any, size: int, splitter: Splitter) -> Sums:
+        table = splitter.micro_batches(size)
+        micro_batches = zip(table, spans([sum(shares) for shares in table]), strict=True)
+        return total(self._pass(cut(batch, rows, size), shares) for shares, rows in micro_batches)
+
+    def _pass(self, micro: Any, shares: list[int]) -> Sums:
+        with ExitStack() as casts:
+            for device in {d.type: d for d in self._setup.devices}.values():
+                casts.enter_context(self._setup.update.autocast(device))
+            loss, sums = score(self._setup.loss_fn(self._net_for(shares), tree.map_tensors(self.lanes[0].load, micro)))
+        self._setup.update.backward(loss)
+        return sums
+
+    def _drop_grads(self) -> None:
+        for weight in self._weights:
+            weight.grad = None
+
+    def _undo(self) -> None:
+        self._drop_grads()
+        self._backup.restore()

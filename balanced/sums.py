@@ -1,0 +1,90 @@
+"""Sums and counts: what travels between devices, micro-batches and steps. Means never do."""
+
+from collections.abc import Callable, Iterable, Mapping, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+from torch import Tensor
+
+LossFn = Callable[[Any, Any], tuple[Any, ...]]
+_OWN_COUNT = "/count"
+_CONTRACT = "The loss function must return (summed loss, count) or (summed loss, count, {name: sum})"
+
+
+@dataclass(frozen=True)
+class Sums:
+    """A loss, its count and any metrics, in one float64 vector on a device. Reading it waits for that device."""
+
+    names: tuple[str, ...]
+    values: Tensor
+
+    def __add__(self, other: "Sums") -> "Sums":
+        if other.names != self.names:
+            raise ValueError(f"{_CONTRACT}, with the same names each time: got {self.names[2:]} and {other.names[2:]}.")
+        return Sums(self.names, self.values + other.values)
+
+    @property
+    def count(self) -> Tensor:
+        return self.values[1]
+
+    def mean_loss(self) -> Tensor:
+        return self.values[0] / divisor(self.count)
+
+    def read(self) -> dict[str, float]:
+        return dict(zip(self.names, self.values.tolist(), strict=True))
+
+
+def divisor(count: Tensor) -> Tensor:
+    """A batch with no counted target has a loss and a gradient of zero, not NaN."""
+    return count + (count == 0)
+
+
+def total(parts: Iterable[Sums]) -> Sums:
+    first, *rest = parts
+    return sum(rest, first)
+
+
+def score(result: Any) -> tuple[Tensor, Sums]:
+    """What a user's loss function returned, as the loss to differentiate and its detached sums."""
+    if not isinstance(result, tuple | list) or len(result) not in (2, 3):
+        raise TypeError(f"{_CONTRACT}, not a {type(result).__name__}. Use reduction='sum' and count the targets.")
+    loss, count, *rest = result
+    if not isinstance(loss, Tensor):
+        raise TypeError(f"{_CONTRACT}, with the loss as a tensor, not a {type(loss).__name__}.")
+    named = {"loss": loss, "count": count}
+    for name, value in sorted((rest[0] if rest else {}).items()):
+        if name in named:
+            raise ValueError(f"A metric cannot be called {name!r}: choose another name.")
+        named |= dict(zip((name, name + _OWN_COUNT), value, strict=True)) if isinstance(value, tuple) else {name: value}
+    values = torch.stack([_scalar(name, value, loss.device) for name, value in named.items()])
+    return loss.reshape(()), Sums(tuple(named), values)
+
+
+def _scalar(name: str, value: Any, device: torch.device) -> Tensor:
+    if not isinstance(value, Tensor):
+        return torch.full((), value, dtype=torch.float64, device=device)
+    if value.numel() != 1:
+        raise TypeError(f"{_CONTRACT}, but {name} has shape {tuple(value.shape)}: sum it.")
+    return value.detach().reshape(()).to(device, torch.float64)
+
+
+def read_all(parts: Sequence[Sums | None]) -> list[dict[str, float]]:
+    """Many sums of one device, read in one transfer. None reads as no sums."""
+    given = [part for part in parts if part is not None]
+    values = iter(torch.cat([part.values for part in given]).tolist() if given else ())
+    return [{} if part is None else {name: next(values) for name in part.names} for part in parts]
+
+
+def add_up(readings: Iterable[Mapping[str, float]]) -> dict[str, float]:
+    sums: dict[str, float] = {}
+    for reading in readings:
+        for name, value in reading.items():
+            sums[name] = sums.get(name, 0.0) + value
+    return sums
+
+
+def means(sums: Mapping[str, float]) -> dict[str, float]:
+    """Each sum over its count. What has a count of zero has no mean."""
+    counts = {n: sums.get(n + _OWN_COUNT, sums["count"]) for n in sums if n != "count" and not n.endswith(_OWN_COUNT)}
+    return {name: sums[name] / count for name, count in counts.items() if count}

@@ -1,0 +1,1 @@
+"""The harness: configuration, data order, the one loop, checkpoints and processes."""

@@ -1,0 +1,134 @@
+"""The configuration's types and limits. The defaults are in conf/config.yaml."""
+
+import difflib
+import math
+from collections.abc import Mapping
+from dataclasses import dataclass, fields
+from typing import Any, TypeVar
+
+from omegaconf import DictConfig, OmegaConf
+from omegaconf.errors import OmegaConfBaseException
+
+from balanced.errors import SettingError, one_of, whole_number
+from balanced.replicas.batchnorm import POLICIES
+from balanced.strategies import BUILDERS
+from balanced.update import PRECISIONS, check_clip_norm
+
+T = TypeVar("T")
+Node = dict[str, Any]  # what Hydra's `instantiate` takes
+
+
+def _switch(name: str, value: Any, *also: str) -> None:
+    if not isinstance(value, bool) and value not in also:
+        raise SettingError(f"{name}={value!r} is not valid: use one of {', '.join(['true', 'false', *also])}.")
+
+
+@dataclass(frozen=True)
+class Parallel:
+    strategy: str
+    devices: str | int | list[str | int]
+    gpu0_bsz: int | str | None
+    split: list[int] | None
+    memory_limit: str | int | list[str | int] | None
+    batchnorm: str
+    graphs: bool | str
+    shard_optimizer: bool | str
+    recover: bool
+    timeout_s: float | None
+
+    def __post_init__(self) -> None:
+        one_of("parallel.strategy", self.strategy, tuple(BUILDERS))
+        one_of("parallel.batchnorm", self.batchnorm, POLICIES)
+        if self.gpu0_bsz not in (None, "auto"):
+            whole_number("parallel.gpu0_bsz", self.gpu0_bsz, 0, ", null for an even split, or auto")
+        _switch("parallel.graphs", self.graphs, "auto")
+        _switch("parallel.shard_optimizer", self.shard_optimizer, "auto")
+        _switch("parallel.recover", self.recover)
+        seconds = self.timeout_s
+        if seconds is not None and (type(seconds) not in (int, float) or not 0 < seconds < math.inf):
+            raise SettingError(
+                f"parallel.timeout_s={seconds!r} is not valid: use seconds above 0, or null for no limit."
+            )
+
+
+@dataclass(frozen=True)
+class Trainer:
+    batch_size: int
+    accumulate: int
+    epochs: int | None
+    max_steps: int | None
+    precision: str
+    clip_norm: float | None
+    param_groups: list[Node]
+    shuffle: bool
+    workers: int
+    log_every: int
+    checkpoint_every: int | None
+    keep_checkpoints: int
+
+    def __post_init__(self) -> None:
+        for name in "batch_size", "accumulate", "log_every", "keep_checkpoints":
+            whole_number(f"trainer.{name}", getattr(self, name), 1)
+        for name in "epochs", "max_steps", "checkpoint_every":
+            if getattr(self, name) is not None:
+                whole_number(f"trainer.{name}", getattr(self, name), 1, ", or null")
+        if self.epochs is None and self.max_steps is None:
+            raise SettingError("trainer.epochs=null and trainer.max_steps=null would never end: set one of them.")
+        whole_number("trainer.workers", self.workers, 0)
+        one_of("trainer.precision", self.precision, PRECISIONS)
+        check_clip_norm("trainer.clip_norm", self.clip_norm)
+        _switch("trainer.shuffle", self.shuffle)
+        groups = self.param_groups
+        if not isinstance(groups, list) or not all(isinstance(group, dict) and "match" in group for group in groups):
+            raise SettingError(
+                f"trainer.param_groups={groups!r} is not valid: use a list such as [{{match: '*.bias', lr: 0.1}}]."
+            )
+
+
+@dataclass(frozen=True)
+class Config:
+    seed: int
+    resume: str | None
+    parallel: Parallel
+    trainer: Trainer
+    model: Node
+    data: Node
+    task: Node
+    optimizer: Node
+    scheduler: Node
+
+    def __post_init__(self) -> None:
+        if whole_number("seed", self.seed, 0) >= 2**63:
+            raise SettingError(f"seed={self.seed} is too large: use a number below 2**63.")
+        for part in "train", "val":
+            if not isinstance(self.data, dict) or not isinstance(self.data.get(part), dict):
+                raise SettingError(f"data.{part} is missing: give a dataset, as in {part}: {{_target_: mine.Rows}}.")
+
+
+def suggestion(key: str, known: list[str]) -> str:
+    close = difflib.get_close_matches(key, known, n=1)
+    return f"Did you mean {close[0]}?" if close else f"The settings there are {', '.join(known)}."
+
+
+def _typed(kind: type[T], values: Any, prefix: str) -> T:
+    names = [field.name for field in fields(kind)]  # type: ignore[arg-type]
+    if not isinstance(values, Mapping):
+        raise SettingError(f"{prefix[:-1]}={values!r} is not valid: set its keys, as in {prefix}{names[1]}=...")
+    if unknown := next((key for key in values if key not in names), None):
+        hint = suggestion(f"{prefix}{unknown}", [prefix + name for name in names])
+        raise SettingError(f"{prefix}{unknown}={values[unknown]!r} is not a setting. {hint}")
+    if missing := next((name for name in names if name not in values), None):
+        raise SettingError(f"{prefix}{missing} is missing: give it a value, or leave its default in place.")
+    return kind(**values)
+
+
+def parse(composed: DictConfig) -> Config:
+    """Resolve every interpolation and check every value, once. Nothing downstream sees OmegaConf."""
+    try:
+        values: Any = OmegaConf.to_container(composed, resolve=True, throw_on_missing=True)
+    except OmegaConfBaseException as error:
+        raise SettingError(f"{error.full_key}: {str(error).splitlines()[0]}. Give it a value.") from None
+    values["parallel"] = _typed(Parallel, values.get("parallel"), "parallel.")
+    values["trainer"] = _typed(Trainer, values.get("trainer"), "trainer.")
+    values.setdefault("scheduler", {})
+    return _typed(Config, values, "")

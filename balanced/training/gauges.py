@@ -1,0 +1,93 @@
+"""Speed and memory of a run, measured so that neither disturbs the other."""
+
+import time
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
+from typing import Any
+
+import torch
+
+from balanced import tree
+from balanced.devices import synchronize
+from balanced.memory.meters import Meter, card_figures, imbalance
+from balanced.world import World
+
+_WARM_UP_STEPS = 3  # allocations, graph capture and the graph's check
+MIB = 2**20
+
+
+class Gauges:
+    def __init__(self, meter: Meter, devices: Sequence[torch.device], world: World, separate: bool) -> None:
+        """`devices` are this process's. With `separate` GPUs the cards' own figures mean something too."""
+        self.meter, self._devices, self._world, self._separate = meter, devices, world, separate
+        self.peaks: list[int] = []
+        self._largest = {True: -1, False: -1}
+        self._steps = self._samples = 0
+        self._since = time.perf_counter()
+        self._steady, self._slow, self._recent = [0.0, 0.0], [0.0, 0.0], [0.0, 0.0]  # samples and seconds
+
+    def _lap(self, *accounts: list[float]) -> None:
+        synchronize(self._devices)
+        now = time.perf_counter()
+        for account in accounts:
+            account[0] += self._samples
+            account[1] += now - self._since
+        self._since, self._samples = now, 0
+
+    def _is_largest(self, batch: Any, training: bool) -> bool:
+        size = sum(tensor.numel() for tensor in tree.tensors(batch))
+        largest, self._largest[training] = size > self._largest[training], max(size, self._largest[training])
+        return largest
+
+    @contextmanager
+    def training(self, batch: Any, size: int) -> Iterator[None]:
+        """A sampled meter watches the first steps, then ever fewer, and any batch larger than all before."""
+        self._steps += 1
+        watched = self.meter.sampled and (self._is_largest(batch, True) or self._steps.bit_count() == 1)
+        if watched or self._steps <= _WARM_UP_STEPS:
+            self._lap(*[self._steady, self._recent] if self._samples else [])
+            with self.meter.watch():
+                yield
+            self._samples = size
+            self._lap(self._slow)
+        else:
+            yield
+            self._samples += size
+
+    @contextmanager
+    def evaluating(self, batch: Any) -> Iterator[None]:
+        if self.meter.sampled and self._is_largest(batch, False):
+            with self.meter.watch():
+                yield
+        else:
+            yield
+
+    @contextmanager
+    def off_the_clock(self) -> Iterator[None]:
+        self._lap(*[self._steady, self._recent] if self._samples else [])
+        yield
+        self._lap()
+
+    @property
+    def steady(self) -> bool:
+        return self._steady[0] > 0
+
+    def speed(self) -> float | None:
+        """Samples per second, loading included. Warm-up and watched steps count only if there were no others."""
+        samples, seconds = self._steady if self.steady else self._slow
+        return samples / seconds if samples else None
+
+    def scalars(self) -> dict[str, float]:
+        """Every rank must call it, off the clock."""
+        cards = [card_figures(device) for device in self._devices] if self._separate else []
+        ranks = self._world.gather((self.meter.peaks(), cards))
+        measured = [peak for peaks, _ in ranks for peak in peaks]
+        self.peaks = [max(pair) for pair in zip(measured, self.peaks or measured, strict=True)]
+        (samples, seconds), self._recent = self._recent, [0.0, 0.0]
+        scalars = {"memory/imbalance": imbalance(self.peaks)}
+        if speed := samples / seconds if samples else self.speed():
+            scalars["speed/samples_per_s"] = speed
+        scalars |= {f"memory/peak_mib/device{i}": peak / MIB for i, peak in enumerate(self.peaks)}
+        for i, card in enumerate(card for _, cards in ranks for card in cards):
+            scalars |= {f"memory/{name}_mib/device{i}": size / MIB for name, size in card.items()}
+        return scalars

@@ -1,0 +1,128 @@
+"""Running a function in child processes, none of which outlives this one."""
+
+import multiprocessing
+import os
+import signal
+import sys
+import threading
+import time
+from collections.abc import Callable, Sequence
+from contextlib import suppress
+from dataclasses import dataclass
+from multiprocessing.connection import Connection, wait
+from typing import Any
+
+import torch
+
+from balanced.errors import RunError, explain
+from balanced.training.watchdog import handling
+
+Fail = Callable[[str], None]
+Target = Callable[[int, Fail], Any]  # (rank, how to report a failure from any thread) -> result
+_PRELOAD = ["torch", "torch._dynamo", "torch.utils.tensorboard", "hydra"]
+
+
+def _context() -> Any:
+    if multiprocessing.get_start_method(allow_none=True) not in (None, *multiprocessing.get_all_start_methods()):
+        multiprocessing.set_start_method("spawn", force=True)  # joblib's own method is unknown to our children
+    if sys.platform != "linux" or torch.cuda.device_count():  # CUDA does not survive a fork
+        return multiprocessing.get_context("spawn")
+    context = multiprocessing.get_context("forkserver")  # imports torch once for all ranks and jobs
+    context.set_forkserver_preload(_PRELOAD)
+    return context
+
+
+def _exit_with_parent() -> None:
+    parent = multiprocessing.parent_process()
+    assert parent is not None
+    parent.join()
+    os._exit(1)
+
+
+def _child(target: Target, rank: int, count: int, environment: dict[str, str], threads: int, pipe: Connection) -> None:
+    signal.signal(signal.SIGINT, signal.SIG_IGN)  # the parent passes it on, once, as SIGTERM
+    threading.Thread(target=_exit_with_parent, daemon=True).start()
+    os.environ.update(environment)
+    torch.set_num_threads(threads)
+    try:
+        pipe.send((True, target(rank, lambda message: pipe.send((False, message)))))
+    except Exception as error:
+        pipe.send((False, explain(error, rank if count > 1 else None)))
+        threading.Event().wait()  # if this rank left, the others would fail too, with errors that mislead
+
+
+@dataclass
+class _Child:
+    rank: int
+    process: Any
+    pipe: Connection
+
+
+def _death(child: _Child, alone: bool) -> str:
+    child.process.join(2)
+    code, who = child.process.exitcode or 0, "The job's process" if alone else f"Rank {child.rank}"
+    if code >= 0:
+        return f"{who} exited with status {code} before the run was over."
+    hint = " The system does that when the host runs out of memory." if -code == getattr(signal, "SIGKILL", 0) else ""
+    return f"{who} was killed by {signal.Signals(-code).name}.{hint}"
+
+
+def _await_results(children: Sequence[_Child]) -> dict[int, Any]:
+    results: dict[int, Any] = {}
+    while running := [child for child in children if child.rank not in results]:
+        wait([handle for child in running for handle in (child.pipe, child.process.sentinel)])
+        failures = []
+        for child in running:
+            if child.pipe.poll():
+                with suppress(EOFError, OSError):
+                    finished, value = child.pipe.recv()
+                    if finished:
+                        results[child.rank] = value
+                    else:
+                        failures.append((child, value))
+                    continue
+            elif child.process.is_alive():
+                continue
+            raise RunError(_death(child, len(children) == 1))
+        if failures:
+            time.sleep(0.2)  # a rank that was killed makes the others fail: it is the one to name
+            silent = (c for c in running if c.rank not in results and all(c is not f for f, _ in failures))
+            dead = next((c for c in silent if (c.process.exitcode or 0) < 0), None)
+            raise RunError(failures[0][1] if dead is None else _death(dead, alone=False))
+    return results
+
+
+def run_in_children(target: Target, count: int) -> Any:
+    """Rank 0's result. The first failure ends all ranks and is raised once, as a RunError."""
+    context, children, signals = _context(), list[_Child](), list[int]()
+
+    def pass_on(number: int, frame: Any) -> None:
+        if signals and number == signal.SIGINT:
+            raise KeyboardInterrupt
+        signals.append(number)
+        for child in children:
+            child.process.terminate()  # asks for a checkpoint and a stop
+
+    threads = max(1, torch.get_num_threads() // count)
+    try:
+        for rank in range(count):
+            ours, theirs = context.Pipe(duplex=False)
+            process = context.Process(target=_child, args=(target, rank, count, dict(os.environ), threads, theirs))
+            process.start()
+            theirs.close()
+            children.append(_Child(rank, process, ours))
+        with handling({"SIGINT": pass_on, "SIGTERM": pass_on}):
+            results = _await_results(children)
+        for child in children:
+            child.process.join(10)
+        return results[0]
+    except RunError:
+        if signals:  # they were stopped before they could handle it
+            raise KeyboardInterrupt from None
+        raise
+    finally:
+        for child in children:
+            child.process.kill()
+        for child in children:
+            child.process.join()
+            child.pipe.close()

@@ -1,0 +1,241 @@
+"""The training loop. There is one, and it never asks which strategy it has."""
+
+import math
+from collections.abc import Iterable, Mapping, Sequence
+from contextlib import suppress
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import Any, Protocol
+
+from torch.optim.lr_scheduler import ReduceLROnPlateau
+
+from balanced.errors import RunError
+from balanced.memory.meters import imbalance
+from balanced.pulse import pulse
+from balanced.strategies.base import Strategy
+from balanced.sums import Sums, add_up, means, read_all
+from balanced.training import checkpoints
+from balanced.training.folder import MODEL, write_summary
+from balanced.training.gauges import Gauges
+from balanced.training.layout import Layout
+from balanced.training.order import Order, Source, make_loader, seed_step
+from balanced.training.parts import Parts
+from balanced.training.state import Progress, capture
+from balanced.update import Update
+from balanced.world import World
+
+_NOT_FINITE = "Lower optimizer.lr, set trainer.clip_norm or check the data. No such weights were saved."
+
+
+class Observer(Protocol):
+    def started(self, run: "Run") -> None: ...
+
+    def stepped(self, step: int) -> None: ...
+
+    def logged(self, step: int, scalars: Mapping[str, float]) -> None: ...
+
+    def ended(self, summary: Mapping[str, Any]) -> None: ...
+
+
+@dataclass
+class Run:
+    """One rank's part of a run. All ranks go through the same steps; rank 0 has the observers and writes."""
+
+    parts: Parts
+    layout: Layout
+    strategy: Strategy
+    scheduler: Any
+    update: Update
+    gauges: Gauges
+    world: World
+    folder: Path
+    progress: Progress
+    facts: dict[str, Any] = field(default_factory=dict)  # for the summary
+    observers: Sequence[Observer] = ()
+    _unread: list[Sums | None] = field(default_factory=list)
+    _lr: Any = None  # of the last step
+
+    def fit(self) -> dict[str, Any]:
+        """Train until the end or a signal. Returns the summary."""
+        self._write_summary("interrupted")  # which is true if the process is killed
+        try:
+            for observer in self.observers:
+                observer.started(self)
+            status = self._train()
+        except BaseException as error:
+            with suppress(RunError):  # a full disk must not hide the first error
+                self._end("interrupted" if isinstance(error, KeyboardInterrupt) else "failed")
+            raise
+        self._end(status)
+        return self._summary(status)
+
+    def _train(self) -> str:
+        progress, total = self.progress, self.parts.total_steps
+        order, val_order = (
+            self.parts.order,
+            Order(len(self.parts.val), self.layout.batch_size, self.parts.config.seed, False),
+        )
+        self._val_loader = self._loader(self.parts.val, val_order, range(val_order.steps_per_epoch))
+        if progress.step >= total or (self._at_epoch_end() and progress.evaluated_at < progress.step):
+            self._report()  # the run was stopped in, or just after, an evaluation
+        pulse.beat(f"loading the batch of step {progress.step + 1}")
+        for batch, size in self._loader(self.parts.train, order, range(progress.step, total)):
+            if self.world.stopping:
+                break
+            self._step(batch, size)
+            self._report()
+            pulse.beat(f"loading the batch of step {progress.step + 1}")
+        if progress.evaluated_at < total:
+            with self.gauges.off_the_clock():
+                self._read_sums()
+                self.gauges.scalars()
+                self._save(numbered=True)
+            return "interrupted"
+        pulse.beat(None)
+        if self.world.rank == 0:
+            checkpoints.save(self.folder / MODEL, checkpoints.on_host(self.parts.model.state_dict()))
+        return "finished"
+
+    def _step(self, batch: Any, size: int) -> None:
+        progress, optimizer = self.progress, self.strategy.optimizer
+        pulse.beat(f"step {progress.step + 1}")
+        gpus = {lane.device for lane in self.strategy.lanes if lane.stream is not None}
+        seed_step(self.parts.config.seed, progress.step, self.world.rank, gpus)
+        self._lr = optimizer.param_groups[0].get("lr")
+        with self.gauges.training(batch, size):
+            self._unread.append(self.strategy.train(batch, size))
+        if self.scheduler is not None and not isinstance(self.scheduler, ReduceLROnPlateau):
+            self.scheduler.step()
+        progress.step += 1
+        for observer in self.observers:
+            observer.stepped(progress.step)
+
+    def _at_epoch_end(self) -> bool:
+        return self.progress.step % self.parts.order.steps_per_epoch == 0
+
+    def _report(self) -> None:
+        """Log, evaluate and save, as far as each is due. Only here does the host wait for the devices."""
+        progress, trainer = self.progress, self.parts.config.trainer
+        last = progress.step >= self.parts.total_steps
+        evaluate = last or self._at_epoch_end()
+        log = evaluate or progress.step % trainer.log_every == 0
+        save = last or (trainer.checkpoint_every is not None and progress.step % trainer.checkpoint_every == 0)
+        if not (log or save):
+            return
+        with self.gauges.off_the_clock():
+            self._read_sums()
+            best = False
+            if log:
+                scalars = {f"train/{name}": mean for name, mean in means(progress.window).items()}
+                if progress.window and self._lr is not None:
+                    scalars["train/lr"] = float(self._lr)
+                progress.window = {}
+                if evaluate and self._evaluate():
+                    scalars |= {f"val/{name}": mean for name, mean in progress.val.items()}
+                    best = progress.best_loss is None or progress.val["loss"] < progress.best_loss
+                    progress.best_loss = progress.val["loss"] if best else progress.best_loss
+                scalars |= self.gauges.scalars()
+                for observer in self.observers:
+                    observer.logged(progress.step, scalars)
+            if save or best:
+                self._save(numbered=save, best=best)
+            if save or evaluate:
+                self._write_summary("interrupted")
+
+    def _read_sums(self) -> None:
+        progress, first = self.progress, self.progress.step - len(self._unread)
+        ranks = self.world.gather(read_all(self._unread))
+        self._unread.clear()
+        for step, parts in enumerate(zip(*ranks, strict=True), first):
+            sums = add_up(parts)
+            if not math.isfinite(sums["loss"]):
+                raise RunError(f"The loss is not finite ({sums['loss']}) at step {step + 1}. {_NOT_FINITE}")
+            new_epoch = step % self.parts.order.steps_per_epoch == 0
+            progress.window = add_up([progress.window, sums])
+            progress.epoch = sums if new_epoch else add_up([progress.epoch, sums])
+
+    def _evaluate(self) -> bool:
+        """False if a signal cut it short."""
+        progress, parts, samples = self.progress, [], 0
+        task = f"the evaluation after step {progress.step}"
+        pulse.beat(task)
+        for batch, size in self._val_loader:
+            if self.world.stopping:
+                break
+            with self.gauges.evaluating(batch):
+                parts.append(self.strategy.evaluate(batch, size))
+            samples += size
+            pulse.beat(task)
+        ranks = self.world.gather(add_up(read_all(parts)))
+        if samples < len(self.parts.val):
+            return False
+        val = means(add_up(ranks))
+        if "loss" not in val:
+            raise RunError("data.val has no target that counts, so there is no validation loss: check its targets.")
+        if not math.isfinite(val["loss"]):
+            raise RunError(f"The validation loss is not finite ({val['loss']}) at step {progress.step}. {_NOT_FINITE}")
+        if isinstance(self.scheduler, ReduceLROnPlateau) and progress.evaluated_at < progress.step:
+            self.scheduler.step(val["loss"])
+        progress.val, progress.val_samples, progress.evaluated_at = val, samples, progress.step
+        return True
+
+    def _save(self, numbered: bool, best: bool = False) -> None:
+        pulse.beat(None)
+        progress = self.progress
+        progress.accumulate = self.strategy.recovery.training.accumulate
+        progress.peaks, progress.samples_per_s = self.gauges.peaks, self._speed()
+        state = capture(self.parts, self.strategy.optimizer, self.scheduler, self.update, progress)
+        for name, _ in self.parts.model.named_parameters():
+            if name in state["model"] and not state["model"][name].isfinite().all():
+                raise RunError(f"The weights of {name} are not finite after step {progress.step}. {_NOT_FINITE}")
+        if self.world.rank == 0:
+            keep = self.parts.config.trainer.keep_checkpoints
+            checkpoints.write(self.folder, state, numbered=numbered, best=best, keep=keep)
+
+    def _loader(self, source: Source, order: Order, steps: range) -> Iterable[tuple[Any, int]]:
+        splitter, world = self.layout.splitter, self.world
+
+        def own_rows(size: int) -> list[slice]:
+            return [slice(size)] if world.size == 1 else [micro[world.rank] for micro in splitter.rows(size)]
+
+        pin = self.strategy.lanes[0].device.type == "cuda"
+        return make_loader(source, order, steps, world.rank, own_rows, self.parts.config.trainer.workers, pin)
+
+    def _speed(self) -> float | None:
+        return self.gauges.speed() if self.gauges.steady else self.progress.samples_per_s or self.gauges.speed()
+
+    def _summary(self, status: str) -> dict[str, Any]:
+        progress, layout, peaks = self.progress, self.layout, self.gauges.peaks
+        return {
+            "status": status,
+            "strategy": layout.strategy,
+            "devices": [str(device) for device in layout.devices],
+            "virtual": layout.virtual,
+            "split": layout.split,
+            "accumulate": self.strategy.recovery.training.accumulate,
+            "steps": progress.step,
+            "train_loss": means(progress.epoch).get("loss"),
+            "val_loss": progress.val.get("loss"),
+            "val_accuracy": progress.val.get("accuracy"),
+            "val_samples": progress.val_samples,
+            "samples_per_s": self._speed(),
+            "peak_bytes": peaks or None,
+            "memory_source": self.gauges.meter.source,
+            "imbalance": imbalance(peaks) if peaks else None,
+            "val_metrics": progress.val,
+            **({"predicted_bytes": layout.predicted} if layout.predicted else {}),
+            **({"skipped_steps": self.update.skipped} if self.update.precision == "fp16" else {}),
+            **self.facts,
+        }
+
+    def _write_summary(self, status: str) -> None:
+        if self.world.rank == 0:
+            write_summary(self.folder, self._summary(status))
+
+    def _end(self, status: str) -> None:
+        pulse.beat(None)
+        try:
+            self._write_summary(status)
+        finally:
+            for observer in self.observers:
+                observer.ended(self._summary(status))

@@ -1,0 +1,131 @@
+"""One sample order and one random stream, both functions of the seed and the step alone.
+
+That makes strategies comparable step by step, and lets a run resume on other devices.
+"""
+
+import hashlib
+import random
+import signal
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor
+from torch.utils.data import DataLoader, Dataset
+
+from balanced import tree
+
+Collate = Callable[[list[Any]], Any]
+OwnRows = Callable[[int], Sequence[slice]]  # which rows of a batch of this size a process loads
+
+
+def mix(*parts: object) -> int:
+    return int.from_bytes(hashlib.blake2b(repr(parts).encode(), digest_size=8).digest(), "little") >> 1
+
+
+def seed_host(seed: int) -> None:
+    torch.default_generator.manual_seed(seed)
+    random.seed(seed)
+    np.random.seed(seed % 2**32)
+
+
+def seed_step(seed: int, step: int, rank: int, gpus: Iterable[torch.device]) -> None:
+    """Every rank and every GPU gets a stream of its own, so that no two share a dropout mask."""
+    seed_host(mix(seed, "step", step, rank))
+    for gpu in gpus:
+        # Through a second handle: seeding the generator itself makes cuDNN rebuild its dropout state.
+        torch.cuda.default_generators[gpu.index].graphsafe_get_state().manual_seed(mix(seed, step, rank, gpu.index))
+
+
+@dataclass(frozen=True)
+class Order:
+    samples: int
+    batch_size: int
+    seed: int
+    shuffle: bool
+
+    @property
+    def steps_per_epoch(self) -> int:
+        return -(-self.samples // self.batch_size)
+
+    def batches(self, start: int, stop: int) -> Iterator[tuple[int, list[int]]]:
+        """Each step from `start` to before `stop`, with the indices of its samples."""
+        indices = None
+        for step in range(start, stop):
+            epoch, position = divmod(step, self.steps_per_epoch)
+            if indices is None or position == 0:
+                generator = torch.Generator().manual_seed(mix(self.seed, "epoch", epoch))
+                indices = (
+                    torch.randperm(self.samples, generator=generator) if self.shuffle else torch.arange(self.samples)
+                )
+            yield step, indices[position * self.batch_size : (position + 1) * self.batch_size].tolist()
+
+
+@dataclass(frozen=True)
+class Source:
+    """A dataset, and how its samples become a batch."""
+
+    dataset: Any
+    collate: Collate
+    dtype: torch.dtype
+
+    def __len__(self) -> int:
+        return len(self.dataset)
+
+    def batch(self, indices: Sequence[int]) -> Any:
+        many = getattr(self.dataset, "__getitems__", None)
+        samples = many(list(indices)) if many else [self.dataset[i] for i in indices]
+        return tree.map_tensors(self._cast, self.collate(samples))
+
+    def _cast(self, tensor: Tensor) -> Tensor:
+        return tensor.to(self.dtype) if tensor.is_floating_point() else tensor
+
+
+@dataclass(frozen=True)
+class _Batches(Dataset[tuple[Any, int]]):
+    source: Source
+
+    def __getitem__(self, request: tuple[int, int, list[int]]) -> tuple[Any, int]:
+        seed, size, indices = request
+        seed_host(seed)  # random augmentation then depends neither on the worker nor on a resume
+        return self.source.batch(indices) if indices else None, size
+
+
+def _as_is(value: Any) -> Any:
+    return value
+
+
+def _leave_ctrl_c_to_the_run(worker: int) -> None:
+    signal.signal(signal.SIGINT, signal.SIG_IGN)
+
+
+@dataclass(frozen=True)
+class _Requests:
+    order: Order
+    steps: range
+    rank: int
+    own_rows: OwnRows
+
+    def __iter__(self) -> Iterator[tuple[int, int, list[int]]]:
+        for step, indices in self.order.batches(self.steps.start, self.steps.stop):
+            own = [index for rows in self.own_rows(len(indices)) for index in indices[rows]]
+            yield mix(self.order.seed, "data", step, self.rank), len(indices), own
+
+
+def make_loader(
+    source: Source, order: Order, steps: range, rank: int, own_rows: OwnRows, workers: int, pin: bool
+) -> Iterable[tuple[Any, int]]:
+    """This process's rows of each step's batch (None if it has none), with the size of the whole batch."""
+    return DataLoader(
+        _Batches(source),
+        batch_size=None,
+        sampler=_Requests(order, steps, rank, own_rows),
+        collate_fn=_as_is,
+        num_workers=workers,
+        pin_memory=pin,
+        persistent_workers=workers > 0,
+        worker_init_fn=_leave_ctrl_c_to_the_run,
+        generator=torch.Generator(),  # or it would draw from the global one
+    )

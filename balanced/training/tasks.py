@@ -1,0 +1,51 @@
+"""The default task. A task is any callable that `BalancedStep` would take as its loss function."""
+
+from collections.abc import Mapping
+from dataclasses import dataclass
+from typing import Any, ClassVar
+
+import torch.nn.functional as F
+from torch import Tensor, nn
+
+from balanced.errors import RunError
+
+IGNORED = -100
+
+
+@dataclass(frozen=True)
+class Classification:
+    """Cross-entropy over the last axis, for a label per sample or per token.
+
+    A batch is (input, target), where a dict input becomes keyword arguments, or a dict that holds `target`.
+    """
+
+    label_smoothing: float = 0.0
+    target: str = "labels"
+    graph_safe: ClassVar[bool] = True
+
+    def __call__(self, model: nn.Module, batch: Any) -> tuple[Tensor, Tensor, dict[str, Tensor]]:
+        inputs, targets = self._unpack(batch)
+        output = model(**inputs) if isinstance(inputs, Mapping) else model(inputs)
+        logits = output["logits"] if isinstance(output, Mapping) else getattr(output, "logits", output)
+        if not isinstance(logits, Tensor) or logits.shape[:-1] != targets.shape or targets.is_floating_point():
+            got = list(logits.shape) if isinstance(logits, Tensor) else f"a {type(logits).__name__}"
+            raise RunError(
+                f"task=classification needs whole-number targets and an output with their shape plus an axis of "
+                f"classes, but got targets {list(targets.shape)} ({targets.dtype}) and output {got}. "
+                "Change the model or the data, or give a task of your own."
+            )
+        logits, targets = logits.reshape(-1, logits.size(-1)), targets.reshape(-1).long()
+        loss = F.cross_entropy(
+            logits, targets, ignore_index=IGNORED, reduction="sum", label_smoothing=self.label_smoothing
+        )
+        return loss, (targets != IGNORED).sum(), {"accuracy": (logits.argmax(1) == targets).sum()}
+
+    def _unpack(self, batch: Any) -> tuple[Any, Tensor]:
+        if isinstance(batch, Mapping) and self.target in batch:
+            return {key: value for key, value in batch.items() if key != self.target}, batch[self.target]
+        if isinstance(batch, tuple | list) and len(batch) == 2 and isinstance(batch[1], Tensor):
+            return batch[0], batch[1]
+        raise RunError(
+            f"task=classification needs samples of (input, target), or dicts with the key task.target={self.target!r}. "
+            "Change the data, or give a task of your own."
+        )

@@ -1,0 +1,157 @@
+"""Ending a run that has stalled, and naming the rank or device that did it."""
+
+import faulthandler
+import json
+import os
+import signal
+import sys
+import threading
+import time
+import traceback
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from contextlib import contextmanager, suppress
+from pathlib import Path
+from typing import Any, NamedTuple
+
+from balanced.pulse import pulse
+from balanced.world import World
+
+_TICK_S = 0.25
+_SILENT_S = 5.0  # a rank whose watchdog has said nothing for this long is frozen
+_VERDICT = "watchdog/verdict"
+
+
+class Status(NamedTuple):
+    tick: int
+    stalled_s: float
+    task: str | None
+    waiting: bool
+    where: str
+
+
+def blame(statuses: Sequence[Status | None], silent: Sequence[int], timeout: float) -> str | None:
+    """Who stalled, or None if those who wait are waiting for a rank that is still getting on."""
+
+    def who(rank: int, status: Status) -> str:
+        return f"Rank {rank} ({status.where})" if len(statuses) > 1 else status.where[0].upper() + status.where[1:]
+
+    if silent:
+        return f"Rank {', '.join(map(str, silent))} is frozen: its process does not answer"
+    heard = {rank: status for rank, status in enumerate(statuses) if status}
+    stuck = [f"{who(r, s)} stalled in {s.task}" for r, s in heard.items() if not s.waiting and s.stalled_s > timeout]
+    if stuck:
+        return "; ".join(stuck)
+    if len(heard) == len(statuses) and all(s.waiting and s.stalled_s > timeout for s in heard.values()):
+        return "All ranks are waiting for each other, which points to the links between them (try `balanced doctor`)"
+    return None
+
+
+def _compiling() -> bool:
+    frames = (frame for top in sys._current_frames().values() for frame, _ in traceback.walk_stack(top))
+    return any(frame.f_code.co_name in ("compile_inner", "compile_fx_inner", "_compile_fx_inner") for frame in frames)
+
+
+class _Watchdog(threading.Thread):
+    def __init__(self, timeout: float, world: World, where: str, stacks: Path, report: Callable[[str], None]) -> None:
+        super().__init__(name="balanced-watchdog", daemon=True)
+        self._timeout, self._world, self._where, self._stacks, self._report = timeout, world, where, stacks, report
+        self._store = world.store.clone() if world.size > 1 else None  # its own connection, which never blocks
+        self._heard: dict[int, tuple[int | None, int]] = {}  # a rank's last tick, and ours when we first saw it
+        self.done = threading.Event()
+
+    def run(self) -> None:
+        beats, stalled, tick = -1, 0.0, 0
+        while not self.done.wait(_TICK_S):
+            tick += 1
+            # Ticks, not the clock: a run that was suspended as a whole has not stalled.
+            resting = (pulse.task is None and not pulse.waiting) or (stalled > 0 and _compiling())
+            stalled = 0.0 if resting or pulse.beats != beats else stalled + _TICK_S
+            beats = pulse.beats
+            self._arm_backstop()
+            status = Status(
+                tick, stalled, pulse.task, pulse.waiting, ", ".join(pulse.working.copy().values()) or self._where
+            )
+            with suppress(RuntimeError):  # the store is gone, and so is whoever would listen
+                if verdict := self._judge(status):
+                    self._end(verdict)
+
+    def _arm_backstop(self) -> None:
+        """For a stall that holds the interpreter, and so stops this thread too. Other ranks would notice it."""
+        if self._store is None:
+            if pulse.task is None:
+                faulthandler.cancel_dump_traceback_later()
+            else:
+                faulthandler.dump_traceback_later(self._timeout + 10, exit=True, file=2)
+
+    def _judge(self, own: Status) -> str | None:
+        store = self._store
+        if store is None:
+            return blame([own], [], self._timeout)
+        store.set(f"watchdog/{self._world.rank}", json.dumps(own))
+        if store.check([_VERDICT]):
+            return str(store.get(_VERDICT).decode())
+        if own.stalled_s <= max(self._timeout - _SILENT_S, 0):
+            self._heard.clear()
+            return None
+        keys = [f"watchdog/{rank}" for rank in range(self._world.size)]
+        statuses = [Status(*json.loads(store.get(key))) if store.check([key]) else None for key in keys]
+        for rank, status in enumerate(statuses):
+            last = None if status is None else status.tick
+            if rank not in self._heard or self._heard[rank][0] != last:
+                self._heard[rank] = last, own.tick
+        silent = [rank for rank, (_, seen) in self._heard.items() if (own.tick - seen) * _TICK_S >= _SILENT_S]
+        if own.stalled_s > self._timeout and (verdict := blame(statuses, silent, self._timeout)):
+            return str(store.compare_set(_VERDICT, "", verdict).decode())  # the first verdict stands
+        return None
+
+    def _end(self, verdict: str) -> None:
+        with suppress(OSError), self._stacks.open("w") as file:
+            faulthandler.dump_traceback(file)
+        if self._store is not None:
+            time.sleep(4 * _TICK_S)  # the other ranks write their stacks meanwhile
+        try:
+            self._report(
+                f"{verdict}, past parallel.timeout_s={self._timeout:g}. The stacks are in "
+                f"{self._stacks.with_name('stacks*.txt')}. If steps are that slow, raise the timeout."
+            )
+        finally:
+            os._exit(1)  # the stalled thread cannot be unwound
+
+
+def _suspend(number: int, frame: Any) -> None:
+    faulthandler.cancel_dump_traceback_later()  # it goes by the clock
+    os.kill(os.getpid(), signal.SIGSTOP)
+
+
+@contextmanager
+def handling(handlers: Mapping[str, Any]) -> Iterator[None]:
+    """Signal handlers by name, where the system has that signal and this is the main thread."""
+    usable = threading.current_thread() is threading.main_thread()
+    numbers = {getattr(signal, name): handler for name, handler in handlers.items() if usable and hasattr(signal, name)}
+    before = {number: signal.signal(number, handler) for number, handler in numbers.items()}
+    try:
+        yield
+    finally:
+        for number, handler in before.items():
+            signal.signal(number, handler)
+
+
+@contextmanager
+def watched(
+    timeout: float | None, world: World, where: str, folder: Path, report: Callable[[str], None]
+) -> Iterator[None]:
+    """If `pulse` stands still for `timeout` seconds, `report` why and end the process."""
+    if timeout is None:
+        yield
+        return
+    pulse.beat(None)
+    stacks = folder / ("stacks.txt" if world.size == 1 else f"stacks_rank{world.rank}.txt")
+    dog = _Watchdog(timeout, world, where, stacks, report)
+    dog.start()
+    try:
+        with handling({"SIGTSTP": _suspend}):
+            yield
+    finally:
+        dog.done.set()
+        dog.join()
+        faulthandler.cancel_dump_traceback_later()

@@ -1,0 +1,130 @@
+"""Moving tensors between lanes: in bulk, and differentiably."""
+
+from collections.abc import Callable, Iterator, Sequence
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from balanced import private
+from balanced.devices import Lane, barrier, fork, join
+from balanced.split import spans
+
+# A copy between GPUs costs the host the same whatever its size, so small tensors travel packed.
+_BUCKET_BYTES = 8 * 2**20
+
+
+def by_dtype(tensors: Sequence[Tensor]) -> list[list[int]]:
+    """Positions of the tensors of each dtype: multi-tensor kernels take one dtype at a time."""
+    groups: dict[torch.dtype, list[int]] = {}
+    for i, tensor in enumerate(tensors):
+        groups.setdefault(tensor.dtype, []).append(i)
+    return list(groups.values())
+
+
+def _buckets(tensors: Sequence[Tensor]) -> Iterator[list[int]]:
+    for group in by_dtype(tensors):
+        bucket: list[int] = []
+        size = 0
+        for i in group:
+            if bucket and size + tensors[i].nbytes > _BUCKET_BYTES:
+                yield bucket
+                bucket, size = [], 0
+            bucket.append(i)
+            size += tensors[i].nbytes
+        yield bucket
+
+
+def fetch(tensor: Tensor, source: Lane, target: Lane) -> Tensor:
+    """`tensor`, readable on `target`. On shared hardware it is not copied: put a `barrier` on both sides."""
+    if tensor.device == target.device:
+        return tensor
+    # torch orders a copy against the current stream of both devices.
+    with source.scope(), target.scope():
+        return tensor.to(target.device, non_blocking=target.device.type == "cuda")
+
+
+def merge(
+    apply: Callable[[list[Tensor], list[Tensor]], None],
+    targets: Sequence[Tensor],
+    sources: Sequence[Tensor],
+    source: Lane,
+    target: Lane,
+) -> None:
+    """Add or copy dense `sources` into `targets`. Call it in `target`'s scope, between barriers."""
+    local = source.device == target.device
+    for group in by_dtype(sources) if local else _buckets(sources):
+        parts = [sources[i] for i in group]
+        if not local:
+            with source.scope():
+                packed = private.flatten(parts)
+            parts = private.unflatten(fetch(packed, source, target), parts)
+        apply([targets[i] for i in group], parts)
+
+
+def copies(tensors: Sequence[Tensor], source: Lane, target: Lane) -> list[Tensor]:
+    """New tensors on `target`, with the same values and strides. Call it between barriers."""
+    with source.scope(), target.scope(), torch.no_grad():
+        new = [
+            target.load(t) if t.layout != torch.strided else torch.empty_like(t, device=target.device) for t in tensors
+        ]
+        dense = [i for i, t in enumerate(tensors) if t.layout == torch.strided]
+        merge(private.copy_all, [new[i] for i in dense], [tensors[i] for i in dense], source, target)
+    return new
+
+
+class _Spread(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx: Any, source: Lane, targets: Sequence[Lane], *tensors: Tensor) -> tuple[Tensor, ...]:
+        ctx.source, ctx.targets = source, targets
+        ctx.set_materialize_grads(False)  # an unused weight must keep its gradient of None
+        barrier([source, *targets])
+        results = [copy for target in targets for copy in copies(tensors, source, target)]
+        barrier([source, *targets])
+        wanted = ctx.needs_input_grad[2:] * len(targets)
+        ctx.mark_non_differentiable(*(copy for copy, needed in zip(results, wanted, strict=True) if not needed))
+        return tuple(results)
+
+    @staticmethod
+    def backward(ctx: Any, *grads: Tensor | None) -> tuple[Tensor | None, ...]:
+        count = len(grads) // len(ctx.targets)
+        totals: list[Tensor | None] = [None] * count
+        for target, span in zip(ctx.targets, spans([count] * len(ctx.targets)), strict=True):
+            given = {i: grad for i, grad in enumerate(grads[span]) if grad is not None}
+            (returned,) = spread(list(given.values()), target, [ctx.source])
+            with ctx.source.scope():
+                for i, grad in zip(given, returned, strict=True):
+                    total = totals[i]
+                    totals[i] = grad if total is None else total + grad
+        join([ctx.source])
+        return None, None, *totals
+
+
+def spread(tensors: Sequence[Tensor], source: Lane, targets: Sequence[Lane]) -> list[list[Tensor]]:
+    """A copy of `tensors` on each target. Their gradients come back summed, in the targets' order."""
+    flat = _Spread.apply(source, targets, *tensors) if tensors and targets else ()
+    return [list(flat[span]) for span in spans([len(tensors)] * len(targets))]
+
+
+class _Gather(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx: Any, sources: Sequence[Lane], target: Lane, dim: int, *parts: Tensor) -> Tensor:
+        ctx.sources, ctx.target, ctx.dim = sources, target, dim
+        ctx.sizes = [part.size(dim) for part in parts]
+        with target.scope():
+            join(sources)
+            whole = torch.cat([fetch(p, source, target) for p, source in zip(parts, sources, strict=True)], dim)
+            fork(sources)
+        return whole
+
+    @staticmethod
+    def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
+        parts = zip(grad.split(ctx.sizes, ctx.dim), ctx.sources, strict=True)
+        grads = [g if lane.index == ctx.target.index else spread([g], ctx.target, [lane])[0][0] for g, lane in parts]
+        return None, None, None, *grads
+
+
+def gather(parts: Sequence[Tensor], sources: Sequence[Lane], target: Lane, dim: int = 0) -> Tensor:
+    """`torch.cat` of one part from each source, on `target`."""
+    whole: Tensor = _Gather.apply(sources, target, dim, *parts)
+    return whole

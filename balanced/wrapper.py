@@ -1,0 +1,138 @@
+"""`BalancedDataParallel`: `nn.DataParallel` with a smaller share for device 0."""
+
+from collections.abc import Callable, Sequence
+from functools import partial
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from balanced import tree
+from balanced.batch import count_rows, cut, unmark
+from balanced.devices import DeviceLike, all_gpus, parse_device, resolve_devices
+from balanced.errors import SettingError, one_of
+from balanced.fanout import Fanout
+from balanced.replicas.batchnorm import POLICIES
+from balanced.replicas.clone import evaluating, is_lazy
+from balanced.split import make_splitter
+from balanced.sums import divisor, score
+
+
+def _add_prefix(net: "BalancedDataParallel", state: dict[str, Any], prefix: str, *_: Any) -> None:
+    """Let a bare module's state dict load too."""
+    keys = [key for key in state if key.startswith(prefix)]
+    bare = set(net.module.state_dict())
+    names = [key.removeprefix(prefix) for key in keys]
+    wrapped = sum(name.startswith("module.") and name.removeprefix("module.") in bare for name in names)
+    if sum(name in bare for name in names) > wrapped:
+        state.update({f"{prefix}module.{name}": state.pop(key) for key, name in zip(keys, names, strict=True)})
+
+
+def _forward(module: nn.Module, *args: Any, **kwargs: Any) -> Any:
+    return module(*args, **kwargs)
+
+
+class BalancedDataParallel(nn.Module):
+    """Stands where `nn.DataParallel` stood. Device 0 takes at most `gpu0_bsz` rows of each call.
+
+    Args:
+        gpu0_bsz: The cap for device 0. None is an even split.
+        module: The model, on the first device.
+        device_ids: Indices, strings or `torch.device`s; repeats and `cpu` are allowed. Every GPU by default.
+        output_device: Where outputs are gathered. The first device by default.
+        dim: The batch axis of inputs and outputs.
+        batchnorm: `sync` for statistics of the whole batch, `local` for each share's own.
+        output_dim: The batch axis of the outputs where it is not `dim`: a number, or a tuple or dict of them.
+    """
+
+    def __init__(
+        self,
+        gpu0_bsz: int | None,
+        module: nn.Module,
+        device_ids: Sequence[DeviceLike] | None = None,
+        output_device: DeviceLike | None = None,
+        dim: int = 0,
+        *,
+        batchnorm: str = "sync",
+        output_dim: Any = None,
+    ) -> None:
+        super().__init__()
+        if not isinstance(module, nn.Module):
+            raise SettingError(f"module={module!r} is not an nn.Module: call BalancedDataParallel(gpu0_bsz, module).")
+        one_of("batchnorm", batchnorm, POLICIES)
+        self._devices = resolve_devices(device_ids, "device_ids") if device_ids else all_gpus()
+        self.module, self.gpu0_bsz, self.dim = module, gpu0_bsz, dim
+        self.training = module.training
+        make_splitter(len(self._devices), gpu0_bsz)  # a wrong value fails here, not at the first call
+        self._batchnorm: str | None = batchnorm
+        self._output_dim = output_dim
+        self._output = next(iter(self._devices), None)
+        if output_device is not None:
+            self._output = parse_device(output_device, f"output_device={output_device!r}")
+        self._fanout: Fanout | None = None
+        if len(self._devices) == 1:
+            module.to(self._devices[0])
+        self.register_load_state_dict_pre_hook(_add_prefix)
+
+    @property
+    def device_ids(self) -> list[int | torch.device]:
+        return [d.index if d.type == "cuda" else d for d in self._devices]
+
+    @property
+    def output_device(self) -> int | torch.device | None:
+        return self._output.index if self._output is not None and self._output.type == "cuda" else self._output
+
+    def forward(self, /, *args: Any, **kwargs: Any) -> Any:
+        return self.call(_forward, *args, **kwargs)
+
+    def call(self, function: str | Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
+        """Split like `forward`, but run the method of that name, or `function(module, *args, **kwargs)`."""
+        return self._run(function, args, kwargs, self._output_dim if function is _forward else None)
+
+    def loss(self, loss_fn: Callable[..., tuple[Any, ...]], /, *args: Any, **kwargs: Any) -> Tensor:
+        """The batch's mean loss, taken inside the replicas, so that no output is gathered.
+
+        `loss_fn(module, *args, **kwargs)` returns a share's summed loss and the count of its targets.
+        """
+
+        def summed(module: nn.Module, /, *args: Any, **kwargs: Any) -> tuple[Tensor, Tensor]:
+            loss, sums = score(loss_fn(module, *args, **kwargs))
+            return loss, sums.count
+
+        losses, counts = self._run(summed, args, kwargs, None)
+        loss: Tensor = losses.sum()
+        return (loss / divisor(counts.sum())).to(loss.dtype)
+
+    def _shares(self, size: int) -> list[int]:
+        return make_splitter(len(self._devices), self.gpu0_bsz).shares(size)
+
+    def _flow(self) -> Fanout:
+        if self._fanout is None:
+            self._fanout = Fanout(self._devices, self._batchnorm, self.dim)
+        return self._fanout
+
+    def _run(self, function: str | Callable[..., Any], args: Any, kwargs: Any, output_dim: Any) -> Any:
+        def apply(module: nn.Module, shard: Any) -> Any:
+            bound = getattr(module, function) if isinstance(function, str) else partial(function, module)
+            return bound(*shard["args"], **shard["kwargs"])
+
+        batch = {"args": args, "kwargs": kwargs}
+        size = count_rows(batch, self.dim, "inputs") if len(self._devices) > 1 else None
+        if not size:
+            return _moved(apply(self.module, _moved(unmark(batch), next(iter(self._devices), None))), self._output)
+        if is_lazy(self.module):
+            with torch.no_grad(), evaluating(list(self.module.modules())):
+                apply(self.module, _moved(cut(batch, slice(0, min(size, 2)), size, self.dim), self._devices[0]))
+        return self._flow()(apply, self.module, batch, self._shares(size), self._output, output_dim)
+
+    def extra_repr(self) -> str:
+        return f"gpu0_bsz={self.gpu0_bsz}, device_ids={self.device_ids}, dim={self.dim}"
+
+    def __getstate__(self) -> dict[str, Any]:
+        return {**super().__getstate__(), "_fanout": None}  # threads and streams are made anew
+
+
+def _moved(value: Any, device: torch.device | None) -> Any:
+    if device is None or all(t.device == device for t in tree.tensors(value)):
+        return value
+    return tree.map_tensors(lambda t: t.to(device), value)

@@ -1,0 +1,51 @@
+defaults:
+  - _self_
+  - parallel: balanced
+  - model: cnn
+  - data: digits
+  - task: classification
+  - optimizer: adamw
+  - scheduler: cosine
+  - experiment: null
+  - override hydra/job_logging: none # each run writes its own log, once it holds its folder
+
+seed: 0
+resume: null # a run folder to go on in
+
+parallel:
+  devices: auto # or a count, or a list: [0,1], [cuda:0,cpu]
+  gpu0_bsz: null # the most samples device 0 takes per step; null is an even split; auto plans it
+  split: null # every share, such as [2,3,3]
+  memory_limit: null # a budget for all devices or for each: 300MiB, [4GiB,12GiB]
+  batchnorm: sync # or local
+  graphs: auto # CUDA graphs under balanced; auto uses them for models that declare graph_safe
+  shard_optimizer: auto # auto spreads optimizer state under balanced, and not under ddp
+  recover: true # redo a step in smaller micro-batches when memory runs out
+  timeout_s: 600 # how long a step may stall; null for no limit
+
+trainer:
+  batch_size: 64 # over all devices and micro-batches
+  accumulate: 1
+  epochs: 10
+  max_steps: null
+  precision: fp32 # or fp64, bf16, fp16
+  clip_norm: null
+  param_groups: [] # such as [{match: "*.bias", weight_decay: 0}]
+  shuffle: true
+  workers: 0 # loader processes
+  log_every: 10
+  checkpoint_every: 1000
+  keep_checkpoints: 3
+
+hydra:
+  output_subdir: null # the run writes it: Hydra would overwrite an earlier run's before that can be refused
+  job:
+    name: train
+    chdir: false
+  run:
+    dir: outputs/${now:%Y-%m-%d}/${now:%H-%M-%S}_${run_label:}_${unique:}
+  sweep:
+    dir: outputs/${now:%Y-%m-%d}/${now:%H-%M-%S}_sweep_${unique:}
+    subdir: ${hydra.job.num}_${run_label:}
+  help:
+    app_name: balanced train

@@ -1,0 +1,2 @@
+train: {_target_: balanced.data.digits.Digits, part: train}
+val: {_target_: balanced.data.digits.Digits, part: val}

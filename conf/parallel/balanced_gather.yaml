@@ -1,0 +1,1 @@
+strategy: balanced_gather

@@ -1,0 +1,1 @@
+"""Plain datasets of (input, target). They know nothing of parallelism."""

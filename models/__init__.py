@@ -1,0 +1,1 @@
+"""Plain modules. They know nothing of parallelism."""
