@@ -8,6 +8,7 @@ from balanced.errors import RunError, SettingError
 
 COMMANDS = {
     "train": "train a model; with -m, run a sweep",
+    "compare": "a table and a report over runs or sweeps",
 }
 
 
