@@ -1,13 +1,28 @@
 """Data-parallel training in which any split trains as one device would."""
 
+import importlib
 from pathlib import Path
+from typing import TYPE_CHECKING, Any
 
-from balanced.batch import along, whole
-from balanced.step.step import BalancedStep
-from balanced.wrapper import BalancedDataParallel
+if TYPE_CHECKING:
+    from balanced.batch import along, whole
+    from balanced.step.step import BalancedStep
+    from balanced.wrapper import BalancedDataParallel
 
 __all__ = ["BalancedDataParallel", "BalancedStep", "along", "whole"]
+_HOMES = {"BalancedDataParallel": "wrapper", "BalancedStep": "step.step", "along": "batch", "whole": "batch"}
 
 # A wheel holds conf/, models/ and data/ inside this package. In a clone they stand beside it.
-if not (Path(__file__).parent / "conf").is_dir():
+if not (Path(__file__).parent / "conf" / "config.yaml").exists():
     __path__.append(str(Path(__file__).parent.parent))
+
+
+def __getattr__(name: str) -> Any:
+    """Imported on first use, so that commands which need no torch start at once."""
+    if name not in _HOMES:
+        raise AttributeError(f"module 'balanced' has no attribute {name!r}")
+    return getattr(importlib.import_module(f"balanced.{_HOMES[name]}"), name)
+
+
+def __dir__() -> list[str]:
+    return __all__

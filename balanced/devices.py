@@ -4,6 +4,7 @@ import threading
 from collections.abc import Iterable, Iterator, Sequence
 from contextlib import contextmanager, nullcontext
 from dataclasses import dataclass
+from typing import Any
 
 import torch
 from torch import Tensor
@@ -20,12 +21,12 @@ def all_gpus() -> list[torch.device]:
     return [torch.device("cuda", i) for i in range(torch.cuda.device_count())]
 
 
-def parse_device(entry: object, setting: str) -> torch.device:
+def parse_device(entry: Any, setting: str) -> torch.device:
     """One entry of a device list. `setting` is the whole setting, as the user wrote it."""
     if isinstance(entry, str) and entry.isdecimal():
         entry = int(entry)
     try:
-        device = torch.device(f"cuda:{entry}" if isinstance(entry, int) else entry)  # type: ignore[arg-type]
+        device = torch.device(f"cuda:{entry}" if isinstance(entry, int) else entry)
     except (RuntimeError, TypeError):
         raise SettingError(f"{setting}: {entry!r} is not a device. Use a GPU index, cuda:N or cpu.") from None
     if device.type == "cpu":

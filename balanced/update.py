@@ -3,12 +3,12 @@
 import inspect
 import math
 from collections import defaultdict
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterable, Mapping
 from contextlib import AbstractContextManager, nullcontext
 from typing import Any
 
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 from torch.optim import Optimizer
 
 from balanced import private
@@ -56,6 +56,11 @@ def keep_kernel_choice(saved: list[dict[str, Any]], current: list[dict[str, Any]
         raise ValueError("The saved optimizer has other parameter groups than this one.")
     choices = ("fused", "foreach", "capturable")
     return [old | {key: new[key] for key in choices if key in new} for old, new in zip(saved, current, strict=True)]
+
+
+def sparse_weights(modules: Iterable[nn.Module]) -> set[int]:
+    """The ids of the weights whose gradients are sparse."""
+    return {id(m.weight) for m in modules if isinstance(m, nn.Embedding | nn.EmbeddingBag) and m.sparse}
 
 
 def _stored(grad: Tensor) -> Tensor:

@@ -1,7 +1,6 @@
 """Hydra's command line, shared by every command that takes overrides."""
 
 import logging
-import os
 import re
 import secrets
 import sys
@@ -66,7 +65,7 @@ def _explain(error: Exception) -> str:
 def _siblings(cause: BaseException | None, key: str) -> list[str]:
     node, full_key = getattr(cause, "parent_node", None), getattr(cause, "full_key", None) or key
     prefix = full_key[: full_key.rfind(".") + 1]
-    return [f"{prefix}{name}" for name in node if name != "hydra"] if isinstance(node, DictConfig) else []
+    return [f"{prefix}{name!s}" for name in node if name != "hydra"] if isinstance(node, DictConfig) else []
 
 
 def run_hydra(task: Callable[[DictConfig], Any], arguments: Sequence[str]) -> None:
@@ -109,6 +108,6 @@ def drop_if_empty(folder: Path) -> None:
         if path == Path.cwd() or not re.fullmatch(r"[\d-]{8,}.*|\d+_.*", path.name):
             return
         try:
-            os.rmdir(path)
+            path.rmdir()
         except OSError:
             return

@@ -25,7 +25,9 @@ class _ToConsole(logging.Handler):
         stream = sys.stderr if serious else sys.stdout
         text = f"{record.levelname.capitalize()}: {record.getMessage()}" if serious else record.getMessage()
         encoding = getattr(stream, "encoding", None) or "utf-8"
-        tqdm.write(text.replace("█", "#" if "utf" not in encoding.lower() else "█"), stream)
+        if "utf" not in encoding.lower():
+            text = text.replace("█", "#").encode(encoding, "replace").decode(encoding)
+        tqdm.write(text, stream)
         stream.flush()
 
 
@@ -54,9 +56,10 @@ def file_handler(path: Path) -> logging.Handler:
 
 
 def memory_bars(devices: Sequence[str], peaks: Sequence[int]) -> list[str]:
+    bars = ["█" * round(_BAR_WIDTH * peak / max(*peaks, 1)) for peak in peaks]
     return [
-        f"  device {i:<2} {device:<7} {'█' * round(_BAR_WIDTH * peak / max(*peaks, 1)):<{_BAR_WIDTH}} {format_bytes(peak)}"
-        for i, (device, peak) in enumerate(zip(devices, peaks, strict=True))
+        f"  device {i:<2} {device:<7} {bar:<{_BAR_WIDTH}} {format_bytes(peak)}"
+        for i, (device, bar, peak) in enumerate(zip(devices, bars, peaks, strict=True))
     ]
 
 

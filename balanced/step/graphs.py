@@ -6,7 +6,7 @@ third, on data that the capture has not seen.
 
 from collections.abc import Callable, Hashable, Sequence
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, cast
 
 import torch
 from torch import Tensor
@@ -108,7 +108,7 @@ class Graphs:
         torch.cuda.synchronize(self._replica.lane.device)
         try:
             # thread_local: a loader's thread may pin memory meanwhile.
-            graph.capture_begin(self._pool.id, capture_error_mode="thread_local")
+            graph.capture_begin(cast(Any, self._pool.id), capture_error_mode="thread_local")
             try:
                 outcome = run(static)
             finally:

@@ -14,12 +14,11 @@ from balanced.errors import SettingError
 from balanced.step.ownership import Part, assign
 from balanced.step.replica import Replica
 from balanced.transfer import fetch, merge
-from balanced.update import fuse, keep_kernel_choice, needs_closure, optimizer_like
+from balanced.update import fuse, keep_kernel_choice, needs_closure, optimizer_like, sparse_weights
 
 # These treat each element alone, so a tensor can be cut between two devices. Subclasses may not.
-_ELEMENTWISE = frozenset(
-    getattr(optim, name) for name in ["Adadelta", "Adagrad", "Adam", "Adamax", "AdamW", "ASGD", "NAdam", "RAdam", "RMSprop", "Rprop", "SGD"]
-)
+_ELEMENTWISE = {optim.Adadelta, optim.Adagrad, optim.Adam, optim.Adamax, optim.AdamW, optim.ASGD}
+_ELEMENTWISE |= {optim.NAdam, optim.RAdam, optim.RMSprop, optim.Rprop, optim.SGD}
 _PER_SHARD = ("params", "param_names", "fused")
 State = dict[str, Any]
 
@@ -77,7 +76,7 @@ class ShardedOptimizer(Optimizer):
         params = self._params()
         if any(id(p) not in position for p in params):
             raise SettingError("The optimizer has a parameter that is not the module's: register it in the module.")
-        sparse = {id(m.weight) for m in replicas[0].modules if getattr(m, "sparse", False) is True}
+        sparse = sparse_weights(replicas[0].modules)
         sliceable = type(self._template) in _ELEMENTWISE
         parts = assign(
             [p.numel() if p.requires_grad else 0 for p in params],
@@ -97,7 +96,7 @@ class ShardedOptimizer(Optimizer):
 
     def _make_shard(self, pieces: list[_Piece]) -> Optimizer:
         group_of = [g for g, group in enumerate(self.param_groups) for _ in group["params"]]
-        groups = [
+        groups: list[State] = [
             {k: v for k, v in group.items() if k != "param_names"} | {"params": []} for group in self.param_groups
         ]
         for piece in pieces:

@@ -178,8 +178,8 @@ class Team:
             return Sums(parts[0].names, values.view(len(parts), -1).sum(0))
 
     def share_buffers(self, passes: Passes) -> None:
-        """Buffers follow the first replica that ran, except BatchNorm's, which are pooled over all of them."""
-        master, lead = self.master, next(iter(passes[0]))
+        """Buffers follow the first replica that ran most often, except BatchNorm's, which are pooled."""
+        master, lead = self.master, max(self.replicas, key=lambda replica: sum(replica in micro for micro in passes))
         if not (places := saved_buffers(lead.modules)):
             return
         barrier(self.lanes)

@@ -124,7 +124,8 @@ class Distributed:
             raise failure or torch.OutOfMemoryError("Another rank ran out of memory.")
         if changed:
             self._habit, self._habits = habit, self._world.gather(habit)
-        self._lead = next(rank for rank, rows in enumerate(splitter.micro_batches(size)[0]) if rows)
+        passes = [min(share, splitter.accumulate) for share in splitter.shares(size)]
+        self._lead = passes.index(max(passes))
         return sums, noted
 
     def _finish(self, sums: Sums | None, noted: list[Noted]) -> tuple[Sums, bool]:

@@ -10,6 +10,7 @@ from torch import Tensor, nn
 from torch.nn.parallel import DistributedDataParallel
 
 from balanced.pulse import pulse
+from balanced.update import sparse_weights
 
 T = TypeVar("T")
 
@@ -29,13 +30,18 @@ class _Reach(torch.autograd.Function):
     """Reaches weights without giving them a gradient, which is enough for DDP to count them ready."""
 
     @staticmethod
-    def forward(ctx: Any, *weights: Tensor) -> Tensor:
-        ctx.count = len(weights)
+    def forward(ctx: Any, sparse: set[int], *weights: Tensor) -> Tensor:
+        ctx.weights = [weight if id(weight) in sparse else None for weight in weights]
         return weights[0].new_zeros(())
 
     @staticmethod
-    def backward(ctx: Any, grad: Tensor) -> tuple[None, ...]:
-        return (None,) * ctx.count
+    def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
+        return None, *(None if weight is None else _no_rows(weight) for weight in ctx.weights)
+
+
+def _no_rows(weight: Tensor) -> Tensor:
+    """DDP insists on a gradient for a sparse embedding."""
+    return weight.detach()[:0].to_sparse(1).sparse_resize_(weight.shape, 1, 1)
 
 
 class Reducer:
@@ -46,12 +52,12 @@ class Reducer:
         # Buffers are shared after the step, from a rank that had samples. torch 2.13 renamed the switch.
         renamed = "forward_sync_buffers" in inspect.signature(DistributedDataParallel).parameters
         no_buffers: dict[str, Any] = {"forward_sync_buffers" if renamed else "broadcast_buffers": False}
-        sparse = any(getattr(each, "sparse", False) is True for each in module.modules())
+        self._sparse = sparse_weights(module.modules())
         with pulse.wait():
-            self._ddp = DistributedDataParallel(_Caller(module), gradient_as_bucket_view=not sparse, **no_buffers)
-        self._hooks = [
-            w.register_post_accumulate_grad_hook(partial(self._note, i)) for i, w in enumerate(self._weights)
-        ]
+            self._ddp = DistributedDataParallel(_Caller(module), gradient_as_bucket_view=not self._sparse, **no_buffers)
+        # On the nodes that DDP listens to, so that both hear of the same weights.
+        self._nodes = [torch.autograd.graph.get_gradient_edge(weight).node for weight in self._weights]
+        self._hooks = [node.register_hook(partial(self._note, i)) for i, node in enumerate(self._nodes)]
         self._ranks = ranks
         self.begin()
 
@@ -62,10 +68,10 @@ class Reducer:
         self._ready: set[int] = set()
         self._armed = self._completing = False
 
-    def _note(self, index: int, weight: Tensor) -> None:
+    def _note(self, index: int, _: Any, grads: Sequence[Tensor | None]) -> None:
         if self._completing:
             return
-        if weight.grad is not None:
+        if grads[0] is not None:
             self._used.add(index)
         if self._armed:
             self._ready.add(index)
@@ -92,7 +98,7 @@ class Reducer:
                 weight.grad = None
         self._completing = True
         if missing:
-            reach = partial(_Reach.apply, *missing)
+            reach = partial(_Reach.apply, self._sparse, *missing)
             end = reach() if self._armed else self.forward(reach)
             with pulse.wait():
                 end.backward()

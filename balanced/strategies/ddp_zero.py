@@ -14,7 +14,7 @@ from balanced.world import World
 
 def sharded(template: Optimizer, world: World) -> Optimizer:
     with warnings.catch_warnings():  # the package is slow to import, and scripts its optimizers as it does
-        warnings.simplefilter("ignore", (DeprecationWarning, FutureWarning))  # type: ignore[arg-type]
+        warnings.simplefilter("ignore")
         from torch.distributed.optim import ZeroRedundancyOptimizer
 
     if needs_closure(template):

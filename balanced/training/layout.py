@@ -55,7 +55,7 @@ def make_layout(config: Config, devices: list[torch.device] | None = None) -> tu
 
 def _warnings(config: Config, layout: Layout, listed: int) -> list[str]:
     parallel, strategy = config.parallel, layout.strategy
-    ignored = {}
+    ignored: dict[str, str] = {}
     if strategy in ("single", "dp"):
         why = "it uses one device" if strategy == "single" else "it always cuts even chunks"
         ignored |= {key: why for key in ("gpu0_bsz", "split") if getattr(parallel, key) is not None}

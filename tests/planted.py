@@ -1,0 +1,101 @@
+"""Users' parts for the harness's tests, some with faults."""
+
+import os
+import signal
+import time
+from pathlib import Path
+
+import torch
+import torch.distributed as dist
+from torch import nn
+from torch.utils.data import Dataset
+
+
+class Rows(Dataset):
+    classes = 3
+
+    def __init__(self, count, seed=0, noise=0.0):
+        generator = torch.Generator().manual_seed(seed)
+        self.x, self.noise = torch.randn(count, 6, generator=generator), noise
+        self.y = self.x[:, :3].argmax(1)
+
+    def __len__(self):
+        return len(self.x)
+
+    def __getitem__(self, index):
+        return self.x[index] + self.noise * torch.randn(6), self.y[index]
+
+
+class Net(nn.Module):
+    """Does `fault` in the forward passes from number `at` on: on `rank`, or for shares of `rows`."""
+
+    def __init__(self, dropout=0.0, norm=False, fault=None, at=1, rank=None, rows=None, once=None, pause=0.0):
+        super().__init__()
+        middle = nn.BatchNorm1d(16) if norm else nn.Identity()
+        self.layers = nn.Sequential(nn.Linear(6, 16), nn.Tanh(), middle, nn.Dropout(dropout), nn.Linear(16, 3))
+        self.fault, self.at, self.rank, self.rows, self.once, self.pause, self.calls = (
+            fault,
+            at,
+            rank,
+            rows,
+            once,
+            pause,
+            0,
+        )
+
+    def forward(self, x):
+        time.sleep(self.pause)
+        self.calls += self.training
+        here = (self.rank is None or dist.get_rank() == self.rank) and self.rows in (None, len(x))
+        if (
+            self.fault
+            and self.training
+            and here
+            and self.calls >= self.at
+            and not (self.once and Path(self.once).exists())
+        ):
+            if self.once:
+                Path(self.once).touch()
+            return FAULTS[self.fault](self.layers(x))
+        return self.layers(x)
+
+
+def _raise(y):
+    raise ZeroDivisionError("planted")
+
+
+def _signal(number):
+    return lambda y: os.kill(os.getpid(), number) or y
+
+
+def _in_backward(action):
+    def fault(y):
+        y.register_hook(action)
+        return y
+
+    return fault
+
+
+FAULTS = {
+    "nan": lambda y: y * torch.nan,
+    "nan gradient": _in_backward(lambda grad: grad * torch.nan),
+    "raise": _raise,
+    "sleep": lambda y: time.sleep(1000),
+    "sleep in backward": _in_backward(lambda grad: time.sleep(1000)),
+    "kill": _signal(signal.SIGKILL),
+    "freeze": _signal(signal.SIGSTOP),
+    "term": _signal(signal.SIGTERM),
+}
+
+
+def job(*overrides, **model):
+    """Arguments for these parts: 50 rows in batches of 16, so an epoch ends with a batch of 2."""
+    return [
+        f"--config-dir={Path(__file__).parent / 'conf'}",
+        "model=planted",
+        "data=planted",
+        *(f"+model.{key}='{v}'" if isinstance(v, str) else f"+model.{key}={v}" for key, v in model.items()),
+        "trainer.batch_size=16",
+        "trainer.epochs=3",
+        *overrides,
+    ]

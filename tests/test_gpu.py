@@ -1,0 +1,212 @@
+"""What only a GPU can show: streams, graphs, autocast, NCCL and real copies between devices."""
+
+import copy
+import gc
+from dataclasses import replace
+from functools import partial
+
+import pytest
+import torch
+import torch.nn.functional as F
+from ranks import in_ranks
+from scenarios import SCENARIOS, assert_matches, assert_same_state, run
+from torch import nn
+from wrapper_cases import check_random_case
+
+from balanced import BalancedDataParallel, BalancedStep
+from balanced.models.cnn import CNN
+from balanced.models.lstm import LSTM
+from balanced.models.transformer import Transformer
+from balanced.strategies.dp import torch_dp
+from balanced.training.tasks import Classification
+
+pytestmark = pytest.mark.gpu
+LISTS = [
+    pytest.param(["cuda:0"] * 3, id="virtual"),
+    pytest.param(["cuda:0", "cpu", "cuda:0"], id="mixed"),
+    pytest.param(["cpu", "cuda:0", "cuda:0"], id="cpu first"),
+    pytest.param(["cuda:0", "cuda:1", "cuda:1"], id="separate", marks=pytest.mark.two_gpus),
+]
+GPUS = [torch.device("cuda:0")] * 3
+ADAMW = partial(torch.optim.AdamW, lr=1e-3)
+
+
+@pytest.mark.parametrize("devices", LISTS)
+@pytest.mark.parametrize("strategy", ["single", "dp", "balanced_gather", "balanced"])
+def test_strategies_are_exact(strategy, devices):
+    for scenario in SCENARIOS.values():
+        if not (strategy == "dp" and scenario.batchnorm):
+            assert_matches(run(strategy, scenario, [torch.device(d) for d in devices]), scenario)
+
+
+@pytest.mark.parametrize("devices", LISTS)
+def test_the_wrapper_is_exact(devices):
+    assert all(check_random_case(seed, lambda count: (devices * 2)[:count]) for seed in range(40))
+
+
+def every_scenario(devices, world):
+    dense = {name: each for name, each in SCENARIOS.items() if name != "sparse"}  # NCCL takes no sparse tensors
+    return {name: run("ddp", scenario, devices, world) for name, scenario in dense.items()}
+
+
+@pytest.mark.parametrize(
+    ("devices", "nccl"), [(["cuda:0"] * 3, False), (["cuda:0"] * 3, True), (["cuda:0", "cpu", "cuda:0"], False)]
+)
+def test_ddp_over_gloo_and_nccl(devices, nccl):
+    for name, result in in_ranks(every_scenario, devices, nccl)[0].items():
+        assert_matches(result, SCENARIOS[name])
+
+
+@pytest.mark.filterwarnings("ignore:Attempting to run cuBLAS")  # from DataParallel's new threads
+def test_our_dp_flow_agrees_with_torchs():
+    scenario = replace(SCENARIOS["batchnorm, one row"], sizes=(12, 12, 8, 12))
+    ours, theirs = run("dp", scenario, GPUS), run("dp", scenario, GPUS, build=torch_dp)
+    assert_same_state(ours[0], theirs[0])
+    assert ours[1] == pytest.approx(theirs[1], rel=1e-9)
+
+
+def words(rows, tokens=16):
+    return torch.randint(50, (rows, tokens)), torch.randint(50, (rows, tokens))
+
+
+def pictures(rows):
+    return torch.randn(rows, 1, 8, 8, dtype=torch.float64), torch.randint(10, (rows,))
+
+
+def graph_count(step):
+    return sum(len(graphs) for graphs in step._engine.team.graphs.values())
+
+
+@pytest.mark.parametrize("devices", LISTS)
+@pytest.mark.parametrize(
+    ("make", "batch", "options"),
+    [
+        (partial(Transformer, 50, 16, 32, dropout=0.2, tied=True), words, {"gpu0_bsz": 3, "accumulate": 2}),
+        (partial(CNN, (1, 8, 8), 10, dropout=0.2), pictures, {"gpu0_bsz": 2, "batchnorm": "local", "clip_norm": 0.5}),
+    ],
+    ids=["transformer", "cnn"],
+)
+def test_graph_replay_equals_the_eager_step(make, batch, options, devices):
+    results = []
+    for graphs in False, True:
+        torch.manual_seed(0)
+        sgd = partial(torch.optim.SGD, lr=0.05, momentum=0.9)
+        step = BalancedStep(make().double(), Classification(), sgd, devices, graphs=graphs, **options)
+        losses = []
+        for rows in 13, 13, 13, 13, 8, 13, 8, 8, 13, 8:
+            losses += [float(step(batch(rows))), step.evaluate(batch(11))["loss"]]
+        assert (graph_count(step) >= 3) == graphs
+        results.append((step.module.state_dict(), losses))
+    assert_same_state(results[1][0], results[0][0])
+    assert results[1][1] == pytest.approx(results[0][1], rel=1e-9)
+
+
+def test_replayed_graphs_do_not_share_dropout_masks():
+    model = nn.Linear(4096, 1, bias=False)
+    loss_fn = lambda m, x: (m(F.dropout(x)).sum(), 1)  # noqa: E731
+    step = BalancedStep(model, loss_fn, partial(torch.optim.SGD, lr=1), [0, 0], graphs=True)
+    moves = []
+    for _ in range(6):
+        before = model.weight.detach().clone()
+        step(torch.ones(2, 4096))
+        moves.append((before - model.weight.detach()).round())
+    assert all(0.4 < (move == 1).float().mean() < 0.6 for move in moves)  # kept by exactly one of the two
+    assert graph_count(step) == 2 and not torch.equal(moves[-1], moves[-2])
+
+
+def test_a_graph_that_would_skip_python_is_refused():
+    calls = []
+
+    def counting(model, x):
+        calls.append(0)
+        return model(x).square().sum() * len(calls), len(x)
+
+    step = BalancedStep(nn.Linear(4, 4), counting, ADAMW, [0, 0], graphs=True)
+    with pytest.raises(RuntimeError, match="differs from the eager step"):
+        for _ in range(4):
+            step(torch.randn(6, 4))
+
+
+def capture_a_host_wait(devices, world):
+    step = BalancedStep(nn.Linear(4, 4), lambda m, x: (m(x).sum() * x.sum().item(), 1), ADAMW, [0, 0], graphs=True)
+    with pytest.raises(RuntimeError, match="cannot be captured.*graphs=False") as caught:
+        for _ in range(3):
+            step(torch.randn(6, 4))
+    return str(caught.value)
+
+
+def test_a_model_that_cannot_be_captured_says_so():
+    assert ".item()" in in_ranks(capture_a_host_wait, ["cuda:0"])[0]  # a failed capture may spoil its process
+
+
+@pytest.mark.filterwarnings("ignore:Attempting to run cuBLAS")
+def test_torchs_dp_runs_in_bf16():
+    from balanced.split import Chunker
+    from balanced.strategies.base import Setup
+    from balanced.update import Update
+
+    seen, model = set(), nn.Linear(4, 3)
+    model.register_forward_hook(lambda _, args, out: seen.add(out.dtype))
+    setup = Setup(model, Classification(), ADAMW, GPUS, Chunker(3), Update("bf16"))
+    torch_dp(setup).train((torch.randn(6, 4), torch.zeros(6).long()), 6)
+    assert seen == {torch.bfloat16}
+
+
+def test_an_lstm_trains_alike_through_both_entry_points():
+    torch.manual_seed(0)
+    bare, data = LSTM(50, 16, layers=2).double(), [words(7) for _ in range(3)]
+    sgd = partial(torch.optim.SGD, lr=0.5)
+    net = BalancedDataParallel(1, copy.deepcopy(bare), [0, 0, 0]).cuda()
+    step = BalancedStep(copy.deepcopy(bare), Classification(), sgd, [0, 0, 0], 1)
+    for x, y in data:
+        step((x, y))
+        for model in bare, net:
+            model.zero_grad()
+            F.cross_entropy(model(x).cpu().flatten(0, 1), y.flatten()).backward()
+            sgd(model.parameters()).step()
+    for trained in net.module, step.module:
+        assert_same_state(trained.state_dict(), bare.state_dict())
+
+
+def test_the_wrapper_leaks_nothing_over_200_steps():
+    net = BalancedDataParallel(2, CNN((1, 8, 8), 10).double(), [0, 0, 0]).cuda()
+    optimizer, (x, y), held = ADAMW(net.parameters()), pictures(16), []
+    for i in range(220):
+        optimizer.zero_grad()
+        F.cross_entropy(net(x), y.cuda()).backward()
+        optimizer.step()
+        if i in (19, 219):
+            gc.collect()
+            held.append(torch.cuda.memory_allocated())
+    assert held[1] <= held[0]
+
+
+@pytest.mark.parametrize("precision", ["bf16", "fp16"])
+@pytest.mark.parametrize(
+    "job",
+    ["parallel=single", "parallel=dp", "parallel=balanced_gather", "parallel=balanced", "parallel=ddp", "model=mlp"],
+)
+def test_mixed_precision_trains(train, precision, job):
+    run = train(
+        job, f"trainer.precision={precision}", "parallel.devices=[0,0,0]", "parallel.gpu0_bsz=2", "trainer.epochs=5"
+    )
+    assert run.summary["val_accuracy"] > 0.93 and run.summary["memory_source"] == "allocator"
+    assert run.summary["graphs"] == (job == "model=mlp")
+
+
+def test_memory_is_even_and_far_below_dps(train):
+    dp, balanced = (
+        train("experiment=memory", f"parallel={name}", "parallel.devices=[0,0,0,0]").summary
+        for name in ("dp", "balanced")
+    )
+    assert balanced["graphs"] and balanced["imbalance"] <= 1.05
+    assert max(balanced["peak_bytes"]) <= 0.4 * max(dp["peak_bytes"])
+
+
+@pytest.mark.two_gpus
+@pytest.mark.parametrize("strategy", ["dp", "balanced_gather", "balanced", "ddp"])
+def test_two_physical_gpus(train, strategy):
+    common = "model=mlp", "trainer.precision=fp64", "trainer.max_steps=30"
+    run = train(f"parallel={strategy}", "parallel.devices=[0,1]", "parallel.gpu0_bsz=5", *common)
+    assert not run.summary["virtual"]
+    assert_same_state(run.weights, train("parallel=single", *common).weights)

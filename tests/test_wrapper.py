@@ -1,0 +1,388 @@
+"""`BalancedDataParallel` against the bare module."""
+
+import copy
+import gc
+import io
+import types
+import weakref
+from dataclasses import dataclass
+
+import pytest
+import torch
+import torch.nn.functional as F
+from scenarios import assert_same_state
+from torch import nn
+from torch.nn.utils import parametrizations
+from torch.nn.utils.rnn import pack_padded_sequence, pad_packed_sequence
+from torch.utils.checkpoint import checkpoint
+from wrapper_cases import check_random_case
+
+from balanced import BalancedDataParallel, along, whole
+
+CPUS = ["cpu"] * 3
+
+
+@pytest.fixture(autouse=True)
+def seeded_fp64():
+    torch.manual_seed(0)
+    torch.set_default_dtype(torch.float64)
+    yield
+    torch.set_default_dtype(torch.float32)
+
+
+class Does(nn.Module):
+    """A linear layer, and a forward pass of the test's choosing."""
+
+    def __init__(self, function, **more):
+        super().__init__()
+        self.linear, self.function = nn.Linear(4, 4), function
+        for name, value in more.items():
+            setattr(self, name, value)
+
+    def forward(self, *args, **kwargs):
+        return self.function(self, *args, **kwargs)
+
+    def scores(self, x):
+        return self.linear(x).sum(1), [len(x)] * len(x)
+
+
+def wrap(function, cap=2, **options):
+    return BalancedDataParallel(cap, Does(function), CPUS, **options)
+
+
+def assert_trains_alike(make, *args, cap=1, steps=2, **options):
+    torch.manual_seed(0)
+    bare = make()
+    torch.manual_seed(0)
+    net = BalancedDataParallel(cap, make(), CPUS, **options)
+    for model in bare, net:
+        torch.manual_seed(1)
+        for _ in range(steps):
+            output = model(*args)
+            optimizer = torch.optim.SGD(model.parameters(), lr=0.1, weight_decay=0.1)
+            optimizer.zero_grad()
+            output.sin().sum().backward()
+            optimizer.step()
+    assert_same_state(net.module.state_dict(), bare.state_dict())
+
+
+@pytest.mark.parametrize("seed", range(120))
+def test_random_sizes_caps_devices_axes_and_nesting(seed):
+    assert check_random_case(seed, lambda count: ["cpu"] * count)
+
+
+@pytest.mark.parametrize(("rows", "cap", "shares"), [(7, 2, [2, 3, 2]), (1, 0, [1]), (1, 2, [1]), (8, 0, [4, 4])])
+def test_the_cap_holds_and_rows_keep_their_order(rows, cap, shares, capfd):
+    seen = []
+    x = torch.randn(rows, 4)
+    assert torch.equal(wrap(lambda _, x: seen.append(len(x)) or x * 1, cap)(x), x)
+    assert seen == shares
+    assert capfd.readouterr() == ("", "")
+
+
+@pytest.mark.parametrize("devices", [["cpu"], None])
+def test_one_device_or_none_calls_the_module_itself(devices):
+    if devices is None and torch.cuda.device_count():
+        pytest.skip("there is a GPU")
+    module, x = Does(lambda self, x, mask: (self, x, mask)), torch.randn(5, 4)
+    got = BalancedDataParallel(0, module, devices)(x, whole(x))
+    assert got[0] is module and got[1] is x and got[2] is x
+
+
+def test_the_mean_of_mean_losses_is_weighted_by_the_shares():
+    net = BalancedDataParallel(1, Does(lambda _, x: (x.mean(), x.sum().unsqueeze(0))), ["cpu", "cpu"])
+    x = torch.tensor([4.0, 0, 0, 0], requires_grad=True)
+    mean, summed = net(x)
+    assert mean.tolist() == [4, 0] and summed.sum() == 4
+    assert mean.mean() == torch.mean(mean) == mean.float().mean(0) == 1 and (2 * mean + 1).mean() == 3
+    mean.mean().backward()
+    assert x.grad.tolist() == [0.25] * 4
+
+
+def test_loss_inside_the_replicas_counts_targets():
+    def loss_fn(model, x, y):
+        return F.cross_entropy(model(x), y, reduction="sum"), (y != -100).sum()
+
+    bare = nn.Sequential(nn.Linear(4, 3), nn.BatchNorm1d(3), nn.Tanh())
+    net = BalancedDataParallel(1, copy.deepcopy(bare), CPUS)
+    x, y = torch.randn(7, 4), torch.tensor([-100, 0, -100, -100, 1, 2, 1])
+    got, expected = net.loss(loss_fn, x, y=y), F.cross_entropy(bare(x), y)
+    torch.autograd.backward([got, expected])
+    assert got.item() == pytest.approx(expected.item(), rel=1e-12) and type(got) is torch.Tensor
+    torch.testing.assert_close(net.module[0].weight.grad, bare[0].weight.grad, rtol=1e-9, atol=1e-14)
+    with pytest.raises(TypeError, match="summed loss, count"):
+        net.loss(lambda model, x: model(x).mean(), x)
+
+
+def normed(*layers):
+    return nn.Sequential(nn.Linear(4, 4), nn.Tanh(), *layers, nn.Linear(4, 2))
+
+
+class NormThenAct(nn.BatchNorm1d):
+    def forward(self, x):
+        return super().forward(x).relu()
+
+
+def with_closures():
+    module = Does(lambda self, x: self.bound(x)[0].unsqueeze(1) + self.closure(x) + self.plain[0](x) + self.table)
+    module.bound, module.plain, module.table = module.scores, [module.linear], torch.arange(4.0)
+    module.closure = lambda x: module.linear(x)
+    return module
+
+
+MODULES = {
+    "batchnorm": lambda: normed(nn.BatchNorm1d(4)),
+    "batchnorm subclass": lambda: normed(NormThenAct(4)),
+    "batchnorm without weights or statistics": lambda: normed(
+        nn.BatchNorm1d(4, affine=False, track_running_stats=False)
+    ),
+    "frozen batchnorm": lambda: normed(nn.BatchNorm1d(4).eval()),
+    "torch's SyncBatchNorm": lambda: normed(nn.SyncBatchNorm(4)),
+    "checkpointed batchnorm": lambda: Does(
+        lambda self, x: checkpoint(self.inner, self.linear(x), use_reentrant=False),
+        inner=normed(nn.BatchNorm1d(4, track_running_stats=False)),
+    ),
+    "checkpointed reentrantly": lambda: Does(
+        lambda self, x: checkpoint(self.linear, self.linear(x), use_reentrant=True)
+    ),
+    "own parameters": lambda: Does(lambda self, x: x @ next(self.parameters())),
+    "parameter containers": lambda: Does(
+        lambda self, x: x * self.many[0] + self.named["a"],
+        many=nn.ParameterList([torch.randn(4)]),
+        named=nn.ParameterDict({"a": torch.randn(4)}),
+    ),
+    "weight norm": lambda: normed(parametrizations.weight_norm(nn.Linear(4, 4))),
+    "spectral norm": lambda: normed(parametrizations.spectral_norm(nn.Linear(4, 4))),
+    "hooked spectral norm": lambda: normed(nn.utils.spectral_norm(nn.Linear(4, 4))),
+    "lazy": lambda: nn.Sequential(nn.LazyLinear(3), nn.Tanh(), nn.LazyBatchNorm1d()),
+    "closures": with_closures,
+    "attention": lambda: Does(
+        lambda self, x: self.layer(x.unsqueeze(1)), layer=nn.TransformerEncoderLayer(4, 2, 8, 0.0, batch_first=True)
+    ),
+    "compiled": lambda: torch.compile(normed(), backend="eager"),
+    "scripted": lambda: torch.jit.script(normed()),
+}
+
+
+@pytest.mark.filterwarnings("ignore:The .grad attribute", "ignore:.*torch.jit.script")  # torch's own
+@pytest.mark.parametrize("cap", [0, 1])
+@pytest.mark.parametrize("name", MODULES)
+def test_layers_and_containers(name, cap):
+    assert_trains_alike(MODULES[name], torch.randn(7, 4), cap=cap)
+
+
+def test_reentrant_checkpointing_of_batchnorm_is_refused():
+    module = Does(lambda self, x: checkpoint(self.norm, self.linear(x), use_reentrant=True), norm=nn.BatchNorm1d(4))
+    with pytest.raises(RuntimeError, match="use_reentrant=False"):
+        BalancedDataParallel(1, module, CPUS)(torch.randn(6, 4)).sum().backward()
+
+
+def test_a_gradient_penalty_differentiates_twice():
+    bare = normed(nn.BatchNorm1d(4))
+    net, x = BalancedDataParallel(1, copy.deepcopy(bare), CPUS), torch.randn(6, 4, requires_grad=True)
+    for model in bare, net:
+        (slope,) = torch.autograd.grad(model(x).sin().sum(), x, create_graph=True)
+        slope.square().sum().backward()
+    torch.testing.assert_close(net.module[0].weight.grad, bare[0].weight.grad, rtol=1e-9, atol=0)
+
+
+def test_local_batchnorm_on_one_row_names_the_split():
+    with pytest.raises(ValueError, match=r"split is \[1, 3, 3\].*batchnorm=sync"):
+        BalancedDataParallel(1, nn.BatchNorm1d(4), CPUS, batchnorm="local")(torch.randn(7, 4))
+
+
+def test_replicas_that_reach_different_batchnorm_layers_are_told_so():
+    module = Does(lambda self, x: (self.a if len(x) == 1 else self.b)(x), a=nn.BatchNorm1d(4), b=nn.BatchNorm1d(4))
+    with pytest.raises(RuntimeError, match="different BatchNorm layers"):
+        BalancedDataParallel(1, module, CPUS)(torch.randn(7, 4))
+
+
+@dataclass
+class Output:
+    logits: torch.Tensor
+    hidden: tuple | None = None
+
+
+def test_outputs_keep_their_types_and_plain_values_follow_the_rule():
+    def forward(_, x, names):
+        held = types.SimpleNamespace(layers=[x, x])
+        return {
+            "out": Output(x),
+            "held": held,
+            "same": ("net", 3),
+            "differs": len(x),
+            "rows": [n.upper() for n in names],
+        }
+
+    x = torch.randn(7, 4)
+    got = wrap(forward)(x, list("abcdefg"))
+    assert type(got["out"]) is Output and got["out"].hidden is None and torch.equal(got["out"].logits, x)
+    assert torch.equal(got["held"].layers[1], x)
+    assert (got["same"], got["differs"], got["rows"]) == (("net", 3), [2, 3, 2], list("ABCDEFG"))
+
+
+def test_outputs_padded_to_different_lengths_are_named():
+    with pytest.raises(
+        ValueError, match=r"output\['states'\] has shapes \[\(2, 2\), \(3, 3\), \(2, 2\)\].*total_length"
+    ):
+        wrap(lambda _, x: {"states": x[:, : len(x)]})(torch.randn(7, 4))
+
+
+@pytest.mark.parametrize(("rows", "options"), [(7, {}), (9, {}), (6, {"output_dim": (0, 1)})])
+def test_an_lstms_state_has_its_own_axis(rows, options):
+    lstm = nn.LSTM(4, 5, num_layers=2, batch_first=True)
+    x, state = torch.randn(rows, 3, 4), (torch.randn(2, rows, 5), torch.randn(2, rows, 5))
+    got = BalancedDataParallel(None, lstm, CPUS, **options)(x, along(1, state))
+    torch.testing.assert_close(got, lstm(x, state), rtol=1e-9, atol=1e-14)
+
+
+def test_packed_sequences_and_lists_of_lengths():
+    lstm, x, lengths = nn.GRU(4, 5), torch.randn(6, 7, 4), [2, 6, 1, 3, 3, 5, 4]
+    packed = pack_padded_sequence(x, lengths, enforce_sorted=False)
+    (got, state), (expected, expected_state) = BalancedDataParallel(1, lstm, CPUS)(packed), lstm(packed)
+    torch.testing.assert_close((pad_packed_sequence(got), state), (pad_packed_sequence(expected), expected_state))
+    assert wrap(lambda _, x, n: torch.tensor(n))(x[0], along(0, lengths)).tolist() == lengths
+
+
+def test_arguments_without_the_batchs_rows_go_whole():
+    net = wrap(lambda _, weight, x, scale, mask: (x * weight * scale) @ mask)
+    weight, scale, mask = torch.randn(1, 4), torch.tensor(2.0), torch.randn(4, 4)
+    x = torch.randn(4, 4)
+    torch.testing.assert_close(net(weight, x, scale, whole(mask)), (x * weight * scale) @ mask)
+    x = torch.randn(7, 4)
+    with pytest.warns(UserWarning, match=r"balanced\.whole"):
+        torch.testing.assert_close(net(weight, x, scale, mask), (x * weight * scale) @ mask)
+    with pytest.raises(ValueError, match="4 rows on the axis given to along"):
+        net(weight, x, scale, along(1, mask))
+
+
+@pytest.mark.parametrize("threads", [False, True])
+def test_replicas_run_in_the_callers_modes(threads):
+    def forward(self, x):
+        modes.append((self.linear(self.norm(x)).dtype, torch.is_grad_enabled(), torch.is_inference_mode_enabled()))
+        return x
+
+    net = BalancedDataParallel(1, Does(forward, norm=nn.BatchNorm1d(4) if threads else nn.Identity()).float(), CPUS)
+    for context, expected in [
+        (torch.autocast("cpu", torch.bfloat16), (torch.bfloat16, True, False)),
+        (torch.no_grad(), (torch.float32, False, False)),
+        (torch.inference_mode(), (torch.float32, False, True)),
+        (torch.enable_grad(), (torch.float32, True, False)),
+    ]:
+        modes = []
+        with context:
+            net(torch.randn(7, 4).float())
+        assert modes == [expected] * 3
+
+
+def test_other_methods_are_split_too():
+    net, x = wrap(None), torch.randn(7, 4)
+    scores, sizes = net.call("scores", x)
+    torch.testing.assert_close(scores, net.module.scores(x)[0])
+    assert sizes == [2, 2, 3, 3, 3, 2, 2]
+
+
+@pytest.mark.parametrize("nested", [False, True])
+def test_weights_load_with_or_without_the_prefix(nested):
+    def make():
+        net = BalancedDataParallel(1, normed(nn.BatchNorm1d(4)), CPUS)
+        return nn.Sequential(net) if nested else net
+
+    source = make()
+    assert all("module." in key for key in source.state_dict())
+    for state in source.state_dict(), {k.replace("module.", ""): v for k, v in source.state_dict().items()}:
+        target, keys = make(), list(state)
+        target.load_state_dict(state)
+        assert_same_state(target.state_dict(), source.state_dict(), 0)
+        assert list(state) == keys
+    with pytest.raises(RuntimeError, match="Missing key"):
+        target.load_state_dict({k: v for k, v in state.items() if "bias" not in k})
+
+
+@pytest.mark.parametrize("threads", [False, True])
+def test_a_replicas_exception_keeps_its_type_and_says_where(threads):
+    def forward(self, x):
+        if len(x) == 3 and self.fail:
+            raise IndexError("planted")
+        return self.norm(x)
+
+    net = BalancedDataParallel(2, Does(forward, fail=True, norm=nn.BatchNorm1d(4) if threads else nn.Identity()), CPUS)
+    with pytest.raises(IndexError, match=r"planted.*device 1 \(cpu\).*share of 3 of 7"):
+        net(torch.randn(7, 4))
+    net.module.fail = False
+    assert net(torch.randn(7, 4)).shape == (7, 4)
+
+
+def test_it_behaves_as_a_module():
+    net, x, seen = BalancedDataParallel(1, normed(nn.BatchNorm1d(4), nn.Dropout()), CPUS), torch.randn(7, 4), []
+    net(x)
+    net.eval()
+    torch.save(net, saved := io.BytesIO())
+    saved.seek(0)
+    for clone in copy.deepcopy(net), torch.load(saved, weights_only=False):
+        torch.testing.assert_close(clone(x), net.module(x))
+    net.module[0].register_forward_hook(lambda _, args, out: seen.append(len(out)))
+    net.module[0].register_full_backward_hook(lambda _, ins, outs: seen.append(-len(outs[0])))
+    net.register_forward_hook(lambda _, args, out: seen.append(len(out)))
+    net.float()(x.float().requires_grad_()).sum().backward()
+    assert seen[:4] == [1, 3, 3, 7] and sorted(seen[4:]) == [-3, -3, -1]
+    assert "gpu0_bsz=1" in repr(net)
+
+
+@pytest.mark.parametrize("cap", [0, 1])
+def test_what_forward_changes_in_the_module_is_kept(cap):
+    def forward(self, x):
+        self.calls += 1
+        self.total = self.total + 1
+        return x
+
+    module = Does(forward, calls=0, total=nn.Buffer(torch.zeros(())))
+    net = BalancedDataParallel(cap, module, CPUS)
+    net(torch.randn(7, 4)), net(torch.randn(7, 4))
+    assert (module.calls, module.total) == (2, 2)
+
+
+@pytest.mark.parametrize("threads", [False, True])
+def test_dropout_masks_differ_and_follow_the_seed(threads):
+    module = Does(
+        lambda self, x: F.dropout(x) + 0 * self.norm(x), norm=nn.BatchNorm1d(64) if threads else nn.Identity()
+    )
+    net, x, runs = BalancedDataParallel(None, module, CPUS), torch.ones(3, 64), []
+    for _ in range(2):
+        torch.manual_seed(5)
+        runs.append(torch.cat([net(x), net(x)]))
+    assert torch.equal(*runs) and len(runs[0].unique(dim=0)) == 6
+
+
+def test_without_dropout_the_callers_random_stream_is_untouched():
+    net, x = wrap(lambda self, x: self.linear(x)), torch.randn(7, 4)
+    before = torch.get_rng_state()
+    net(x)
+    assert torch.equal(torch.get_rng_state(), before)
+
+
+def test_replicas_are_freed_without_the_collector():
+    def forward(self, x):
+        weights.append(weakref.ref(self.linear.weight))
+        return self.norm(self.linear(x))
+
+    weights, net = [], BalancedDataParallel(0, Does(forward, norm=nn.BatchNorm1d(4)), CPUS)
+    gc.disable()
+    try:
+        net(torch.randn(7, 4)).sum().backward()
+        assert [ref() for ref in weights] == [None, None]
+    finally:
+        gc.enable()
+
+
+@pytest.mark.parametrize(
+    ("arguments", "message"),
+    [
+        ((-1, nn.ReLU()), "gpu0_bsz=-1"),
+        ((nn.ReLU(), 2), "gpu0_bsz, module"),
+        ((1, nn.ReLU(), [0, 99]), "does not exist"),
+    ],
+)
+def test_wrong_arguments(arguments, message):
+    with pytest.raises(ValueError, match=message):
+        BalancedDataParallel(*arguments)
