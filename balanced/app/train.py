@@ -3,6 +3,7 @@
 import logging
 import os
 from collections.abc import Sequence
+from contextlib import nullcontext
 from pathlib import Path
 
 from hydra.core.hydra_config import HydraConfig
@@ -14,10 +15,16 @@ from balanced.app.job import JobFailedError, Request, run_job, run_worker
 from balanced.app.resume import HYDRA_CONFIG, OVERRIDES, with_stored_overrides
 from balanced.errors import RunError, SettingError
 from balanced.report.console import console_handler, logging_to
+from balanced.report.sweep import reporting_sweeps
 from balanced.training import torchrun
 from balanced.training.folder import HYDRA
 
 log = logging.getLogger("balanced")
+
+
+def _is_later_rank() -> bool:
+    """Under torchrun every rank runs this command, and rank 0 speaks for all."""
+    return torchrun.is_worker() and os.environ["RANK"] != "0"
 
 
 def _request(composed: DictConfig) -> Request:
@@ -38,7 +45,7 @@ def job(composed: DictConfig) -> float | None:
     """Hydra calls this once per job, perhaps in another process. The validation loss is for its sweepers."""
     request = _request(composed)
     console = console_handler()
-    if torchrun.is_worker() and os.environ["RANK"] != "0":
+    if _is_later_rank():
         console.setLevel(logging.ERROR)
     with logging_to(console), users_parts():
         try:
@@ -58,7 +65,8 @@ def job(composed: DictConfig) -> float | None:
 
 def main(arguments: Sequence[str]) -> int:
     try:
-        run_hydra(job, with_stored_overrides(arguments))
+        with nullcontext() if _is_later_rank() else reporting_sweeps():
+            run_hydra(job, with_stored_overrides(arguments))
     except JobFailedError:
         return 1
     return 0

@@ -1,0 +1,203 @@
+"""The report's charts, as SVG. Marks are drawn in collections: an artist for each would be slow for many runs."""
+
+import io
+import textwrap
+import warnings
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
+from typing import Any
+
+import matplotlib
+import numpy as np
+from matplotlib.collections import LineCollection, PolyCollection
+from matplotlib.figure import Figure
+from matplotlib.ticker import MaxNLocator, PercentFormatter
+
+from balanced.report.rows import Row
+from balanced.report.table import amount, memory_unit, printable
+
+_COLOURS = ("#2563eb", "#dc2626", "#059669", "#d97706", "#7c3aed", "#0891b2", "#db2777", "#65a30d", "#78350f")
+_DASHES = ((), (5, 2), (1.5, 2), (8, 2, 1.5, 2))  # strategies that agree draw the same curve
+_FIRST, _OTHERS, _INK, _FAINT = "#ea580c", "#7c93b2", "#1e293b", "#64748b"
+_WIDTH = 12.0  # inches, as are all lengths here
+_MOST_POINTS, _POINTS_IN_ALL = 400, 12_000  # on one curve; on one chart
+_FEW = 24  # rows: up to here, each bar has its figure
+_TITLES = {
+    "train/loss": "Training loss",
+    "val/loss": "Validation loss",
+    "train/accuracy": "Training accuracy",
+    "val/accuracy": "Validation accuracy",
+}
+_STYLE: Any = {
+    "svg.fonttype": "none",  # the browser draws the text, in any script
+    "svg.hashsalt": "balanced",
+    "font.family": "sans-serif",
+    "font.size": 9.5,
+    "text.parse_math": False,  # a label may hold dollar signs
+    "text.usetex": False,
+    "text.color": _INK,
+    "axes.titlesize": 11,
+    "axes.titleweight": "bold",
+    "axes.titlelocation": "left",
+    "axes.titley": 1.0,
+    "axes.edgecolor": "#cbd5e1",
+    "axes.labelcolor": _FAINT,
+    "axes.spines.top": False,
+    "axes.spines.right": False,
+    "axes.axisbelow": True,
+    "axes.formatter.useoffset": False,
+    "grid.color": "#e8edf3",
+    "xtick.color": _FAINT,
+    "ytick.color": _FAINT,
+    "xtick.major.size": 0,
+    "ytick.major.size": 0,
+}
+
+
+def stroke(index: int) -> tuple[str, tuple[float, ...]]:
+    """The colour and the dashes of a row's curves."""
+    return _COLOURS[index % len(_COLOURS)], _DASHES[index % len(_DASHES)]
+
+
+@contextmanager
+def _styled() -> Iterator[None]:
+    with matplotlib.rc_context(), warnings.catch_warnings():
+        matplotlib.rcdefaults()  # the user's own style is not made for this page
+        matplotlib.rcParams.update(_STYLE)
+        warnings.filterwarnings("ignore", "Glyph .* missing|Matplotlib currently does not support")
+        yield
+
+
+def _svg(figure: Any) -> str:
+    text = io.StringIO()
+    figure.savefig(text, format="svg", transparent=True, metadata=dict.fromkeys(("Date", "Creator", "Format", "Type")))
+    return "<svg" + text.getvalue().partition("<svg")[2]
+
+
+def _bars(axes: Any, bars: Sequence[tuple[float, float, float, str, str]], empty: float = 0.2) -> None:
+    """Each is a middle, a thickness, a length, a colour and a caption."""
+    shapes = [[(0, y - h / 2), (x, y - h / 2), (x, y + h / 2), (0, y + h / 2)] for y, h, x, _, _ in bars]
+    axes.add_collection(PolyCollection(shapes, facecolors=[bar[3] for bar in bars], linewidths=0))
+    longest = max((bar[2] for bar in bars), default=0) or 1
+    axes.set_xlim(0, longest * (1 + empty))
+    for y, _, x, _, caption in bars:
+        if caption:
+            axes.text(x + longest * 0.015, y, caption, va="center", size=8, color=_FAINT)
+
+
+def _memory(axes: Any, rows: Sequence[Row], middles: Sequence[float], pitch: float) -> None:
+    (unit, scale), few = memory_unit(rows), len(rows) <= _FEW
+    bars = [
+        (y + (i - (len(row.peaks) - 1) / 2) * pitch, pitch * 0.82, peak / scale, _OTHERS if i else _FIRST, caption)
+        for row, y in zip(rows, middles, strict=True)
+        for i, peak in enumerate(row.peaks)
+        for caption in [amount(peak / scale) if few else ""]
+    ]
+    _bars(axes, bars, empty=0.1)
+    axes.set_title(f"Peak memory per device ({unit})")
+
+
+def _quality(axes: Any, rows: Sequence[Row], middles: Sequence[float]) -> None:
+    name = "accuracy" if any(row.metric("accuracy") for row in rows) else "loss"
+    seeds = [(value, y) for row, y in zip(rows, middles, strict=True) for value in row.values(name).values()]
+    means = [(figure, y) for row, y in zip(rows, middles, strict=True) if (figure := row.metric(name))]
+    spans = [[(f.mean - (f.spread or 0), y), (f.mean + (f.spread or 0), y)] for f, y in means]
+    axes.add_collection(LineCollection(spans, colors=_INK, linewidths=1.2))
+    axes.plot(*zip(*seeds, strict=True), "o", color=_OTHERS, markersize=4, alpha=0.7, markeredgewidth=0)
+    axes.plot([f.mean for f, _ in means], [y for _, y in means], "D", color=_INK, markersize=5)
+    ends = [x for span in spans for x, _ in span] + [x for x, _ in seeds]
+    margin = max(0.15 * (max(ends) - min(ends)), 0.005)  # or rounding noise would fill the chart
+    axes.set_xlim(min(ends) - margin, max(ends) + margin)
+    if name == "accuracy":
+        axes.xaxis.set_major_formatter(PercentFormatter(1))
+    axes.set_title(_TITLES[f"val/{name}"])
+
+
+def _speed(axes: Any, rows: Sequence[Row], middles: Sequence[float]) -> None:
+    speeds = [(speed.mean, y) for row, y in zip(rows, middles, strict=True) if (speed := row.speed)]
+    _bars(axes, [(y, 0.15, x, _OTHERS, amount(x) if len(rows) <= _FEW else "") for x, y in speeds], empty=0.3)
+    axes.set_title("Samples/s" + (" (virtual)" if any(row.first.summary["virtual"] for row in rows) else ""))
+
+
+def _name(row: Row) -> list[str]:
+    lines = textwrap.wrap(printable(row.label), 32, max_lines=3, placeholder=" …")
+    return lines + ["virtual devices"] * bool(row.first.summary["virtual"])
+
+
+def overview(rows: Sequence[Row]) -> str:
+    """Memory, quality and speed side by side, with a band for each of these finished rows."""
+    pitch = 0.135 if len(rows) <= _FEW else 0.06
+    names = [_name(row) for row in rows]
+    bands = [max(len(row.peaks) * pitch, len(name) * 0.16) + 0.2 for row, name in zip(rows, names, strict=True)]
+    edges = np.cumsum([0, *bands])
+    middles, height = list((edges[:-1] + edges[1:]) / 2), edges[-1] + 0.65
+    margin = min(0.25 + 0.085 * max(len(line) for name in names for line in name), 3.0) / _WIDTH
+    with _styled():
+        figure = Figure(figsize=(_WIDTH, height))
+        place = {"left": margin, "right": 0.99, "bottom": 0.3 / height, "top": 1 - 0.35 / height, "wspace": 0.12}
+        panels = figure.subplots(1, 3, width_ratios=[2.2, 1, 1], gridspec_kw=place)
+        _memory(panels[0], rows, middles, pitch)
+        _quality(panels[1], rows, middles)
+        _speed(panels[2], rows, middles)
+        for axes, ticks in zip(panels, (6, 3, 3), strict=True):
+            axes.set(ylim=(edges[-1], 0), yticks=[])
+            axes.xaxis.set_major_locator(MaxNLocator(ticks, steps=[1, 2, 5, 10]))
+            axes.grid(axis="x")
+            rules = [[(0, y), (1, y)] for y in edges[1:-1]]
+            lines = LineCollection(rules, colors="#e2e8f0", linewidths=0.8, transform=axes.get_yaxis_transform())
+            axes.add_collection(lines, autolim=False)
+        for row, name, middle in zip(rows, names, middles, strict=True):
+            for i, line in enumerate(name):
+                y = middle + (i - (len(name) - 1) / 2) * 0.16
+                faint = row.first.summary["virtual"] and i == len(name) - 1
+                look = {"color": _FAINT, "size": 8} if faint else {}
+                figure.text(margin - 0.008, 1 - (0.35 + y) / height, line, ha="right", va="center", **look)
+        return _svg(figure)
+
+
+def curve(row: Row, tag: str, most: int) -> Any:
+    """Steps, and the mean, lowest and highest value over the row's runs. Past `most` points, neighbours are pooled."""
+    curves = [run.curves[tag] for run in row.runs if run.curves[tag]]
+    steps = sorted(set(curves[0]).intersection(*curves[1:])) if curves else []
+    if not steps:
+        return np.empty((4, 0))
+    values = np.array([[each[step] for step in steps] for each in curves])
+    points = np.array([steps, values.mean(0), values.min(0), values.max(0)])
+    starts = np.linspace(0, len(steps), min(most, len(steps)), endpoint=False).astype(int)
+    return np.add.reduceat(points, starts, axis=1) / np.diff([*starts, len(steps)])
+
+
+def curves(rows: Sequence[Row]) -> str | None:
+    """A row's marks have ids that end in `-row` and its index, by which the page picks them out."""
+    tags = [tag for tag in _TITLES if any(run.curves[tag] for row in rows for run in row.runs)]
+    if not tags:
+        return None
+    most, lines = max(40, min(_MOST_POINTS, _POINTS_IN_ALL // len(rows))), (len(tags) + 1) // 2
+    with _styled():
+        height = 3.1 * lines
+        figure = Figure(figsize=(_WIDTH, height))
+        figure.subplots_adjust(0.06, 0.5 / height, 0.99, 1 - 0.35 / height, wspace=0.14, hspace=0.38)
+        for number, tag in enumerate(tags, 1):
+            axes = figure.add_subplot(lines, 2, number)
+            for index, row in enumerate(rows):
+                steps, mean, low, high = curve(row, tag, most)
+                if not len(steps):
+                    continue
+                colour, dashes = stroke(index)
+                dots = {"marker": "o", "markersize": 4} if len(steps) <= (12 if len(rows) <= _FEW else 1) else {}
+                gid = f"curve{number}-row{index}"
+                axes.plot(steps, mean, color=colour, linestyle=(0, dashes), linewidth=1.6, gid=gid, **dots)
+                if len(row.runs) > 1 and len(rows) <= _FEW:
+                    axes.fill_between(
+                        steps, low, high, color=colour, alpha=0.1, linewidth=0, gid=gid.replace("-", "band-")
+                    )
+            axes.set(title=_TITLES[tag], xlabel="optimizer step")
+            axes.set_xlim(left=0)
+            axes.xaxis.set_major_locator(MaxNLocator(6, integer=True, steps=[1, 2, 5, 10]))
+            bottom, top = axes.get_ylim()
+            if top - bottom < 0.01:  # or rounding noise would fill the chart
+                axes.set_ylim(bottom - 0.005, top + 0.005)
+            if tag.endswith("accuracy"):
+                axes.yaxis.set_major_formatter(PercentFormatter(1))
+            axes.grid()
+        return _svg(figure)

@@ -1,0 +1,71 @@
+"""TensorBoard's event files. Its own reader checks every byte in Python, which is too slow for many runs."""
+
+import struct
+from collections.abc import Collection, Iterator
+from pathlib import Path
+from typing import Any
+
+from google.protobuf.message import DecodeError  # type: ignore[import-untyped,unused-ignore]
+from tensorboard.compat.proto.event_pb2 import Event
+
+from balanced.errors import RunError
+
+Curve = dict[int, float]  # by step
+_HEAD, _TAIL = 12, 4  # a record is its length, a checksum, the event and another checksum
+
+
+def _files(folder: Path) -> list[Path]:
+    return sorted(folder.glob("events.out.tfevents.*"))  # the names start with the time
+
+
+def _records(data: bytes) -> Iterator[tuple[bytes, Any]]:
+    """Each record and its event. A killed run may leave half a record at the end, which is dropped."""
+    start = 0
+    while start + _HEAD <= len(data):
+        end = start + _HEAD + struct.unpack_from("<Q", data, start)[0] + _TAIL
+        if end > len(data):
+            return
+        yield data[start:end], Event.FromString(data[start + _HEAD : end - _TAIL])
+        start = end
+
+
+def read_curves(folder: Path, tags: Collection[str]) -> tuple[dict[str, Curve], list[str]]:
+    """The curves, and the names of the files that could be read only in part."""
+    curves: dict[str, Curve] = {tag: {} for tag in tags}
+    damaged = []
+    for path in _files(folder):
+        try:
+            for _, event in _records(path.read_bytes()):
+                for value in event.summary.value:
+                    if (curve := curves.get(value.tag)) is not None:
+                        curve[event.step] = value.simple_value
+        except (OSError, DecodeError):
+            damaged.append(path.name)
+    return curves, damaged
+
+
+def rewind(folder: Path, step: int) -> set[str]:
+    """Prepare the log for a run that goes on after `step`. Returns the tags that have a point at that step.
+
+    Later points go, as their steps are taken again. So do the settings and the status: TensorBoard
+    believes the first that it reads, and would show a run that failed once as failed for ever.
+    """
+    present: set[str] = set()
+    for path in _files(folder):
+        try:
+            data, kept = path.read_bytes(), []
+            try:
+                for record, event in _records(data):
+                    values = event.summary.value
+                    if event.step <= step and all(value.HasField("simple_value") for value in values):
+                        kept.append(record)
+                        present.update(value.tag for value in values if event.step == step)
+            except DecodeError:
+                pass  # TensorBoard stops reading there too
+            if sum(map(len, kept)) < len(data):
+                partial = folder / ".log.partial"  # TensorBoard would read any name with "tfevents" in it
+                partial.write_bytes(b"".join(kept))
+                partial.replace(path)
+        except OSError as error:
+            raise RunError(f"Cannot update {path}: {error.strerror}. Mend that, then resume again.") from None
+    return present

@@ -1,0 +1,52 @@
+"""Which settings tell runs apart."""
+
+from collections.abc import Mapping, Sequence
+
+from balanced.report.runs import PARTS, Record
+
+# A sweep crosses these with every strategy, but they change nothing in these two.
+_UNUSED = {
+    "single": {f"parallel.{key}" for key in ("devices", "gpu0_bsz", "split", "batchnorm", "graphs", "shard_optimizer")},
+    "dp": {f"parallel.{key}" for key in ("gpu0_bsz", "split", "batchnorm", "graphs", "shard_optimizer")},
+}
+
+
+def _counts(run: Record, key: str) -> bool:
+    # A run that was refused has its interpolations unresolved, so their values are unknown.
+    return (
+        bool(run.settings) and key not in _UNUSED.get(run.strategy or "", ()) and "${" not in run.settings.get(key, "")
+    )
+
+
+def _follows(runs: Sequence[Record], key: str, leader: str) -> bool:
+    """As `data.train.context` follows `data.context`, when it is an interpolation of it."""
+    return leader.rpartition(".")[2] in key.rpartition(".")[2] and all(
+        run.settings[key] == run.settings.get(leader) for run in runs if key in run.settings and _counts(run, key)
+    )
+
+
+def differences(runs: Sequence[Record]) -> list[dict[str, str]]:
+    """For each run, the settings in which it differs from some other, but for the strategy and the seed."""
+    keys = dict.fromkeys([*PARTS, *(key for run in runs for key in run.settings)])
+    result: list[dict[str, str]] = [{} for _ in runs]
+    leaders = ["seed"] if len({run.seed for run in runs if run.settings}) > 1 else []
+    for key in (key for key in keys if key not in ("seed", "parallel.strategy")):
+        # `model=mlp` says it all: a part's own settings are compared only among runs that have that part.
+        part, dot, _ = key.partition(".")
+        peers: dict[str | None, list[int]] = {}
+        for i, run in enumerate(runs):
+            if _counts(run, key):
+                peers.setdefault(run.settings.get(part) if dot else None, []).append(i)
+        differing = [i for same in peers.values() if len({runs[i].settings.get(key) for i in same}) > 1 for i in same]
+        related = (leader for leader in leaders if leader == "seed" or leader.startswith(f"{part}."))
+        if differing and not any(_follows(runs, key, leader) for leader in related):
+            leaders.append(key)
+            for i in differing:
+                if key in runs[i].settings:
+                    result[i][key] = runs[i].settings[key]
+    return result
+
+
+def label(strategy: str | None, settings: Mapping[str, str]) -> str:
+    pairs = (f"{key.removeprefix('parallel.').removeprefix('trainer.')}={value}" for key, value in settings.items())
+    return " ".join([strategy or "unknown", *pairs])

@@ -1,0 +1,137 @@
+"""The rows of a comparison: runs that differ only in their seed, and how far they are from `single`."""
+
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, field
+from statistics import fmean, stdev
+
+from balanced.report.labels import differences, label
+from balanced.report.runs import Record, shown
+
+# Equal settings can still give these other values: `parallel.devices=auto` on two machines, a file that has grown.
+_FACTS = ("hardware", "devices", "split", "virtual", "memory_source", "train_samples", "val_samples", "steps")
+# With `parallel.*`, the settings in which a run may differ from the `single` that it is held against.
+_SAME_TRAINING = {f"trainer.{key}" for key in ("accumulate", "workers", "log_every", "checkpoint_every")} | {
+    "trainer.keep_checkpoints"
+}
+
+
+@dataclass(frozen=True)
+class Figure:
+    mean: float
+    spread: float | None  # the sample standard deviation over seeds; None for one seed
+
+
+def _figure(values: Sequence[float]) -> Figure | None:
+    return Figure(fmean(values), stdev(values) if len(values) > 1 else None) if values else None
+
+
+@dataclass(eq=False)
+class Row:
+    """Finished runs of one setup. Any other run has a row to itself, so that it is in no mean."""
+
+    label: str
+    settings: dict[str, str]
+    runs: list[Record] = field(default_factory=list)
+    single: "Row | None" = None
+
+    @property
+    def first(self) -> Record:
+        return self.runs[0]
+
+    @property
+    def finished(self) -> bool:
+        return self.first.status == "finished"
+
+    @property
+    def seeds(self) -> list[int]:
+        return sorted({run.seed for run in self.runs if run.seed is not None})
+
+    @property
+    def fullest(self) -> Record:
+        """Memory has to fit in every run, so a row shows its worst."""
+        return max(self.runs, key=lambda run: max(run.summary["peak_bytes"] or [0]))
+
+    @property
+    def peaks(self) -> list[int]:
+        return self.fullest.summary["peak_bytes"] or []
+
+    def _by_seed(self, read: Callable[[Record], float | None]) -> dict[int | None, float]:
+        """A seed that was run twice counts once, or it would shrink the spread."""
+        values: dict[int | None, list[float]] = {}
+        for run in self.runs:
+            if (value := read(run)) is not None:
+                values.setdefault(run.seed, []).append(value)
+        return {seed: fmean(repeats) for seed, repeats in values.items()}
+
+    def values(self, metric: str) -> dict[int | None, float]:
+        return self._by_seed(lambda run: run.metrics.get(metric))
+
+    def metric(self, metric: str) -> Figure | None:
+        return _figure(list(self.values(metric).values()))
+
+    @property
+    def speed(self) -> Figure | None:
+        return _figure(list(self._by_seed(lambda run: run.summary["samples_per_s"]).values()))
+
+    def from_single(self, metric: str) -> Figure | None:
+        """Seed by seed: with a seed missing on one side, the difference of the means would be partly luck."""
+        theirs = self.single.values(metric) if self.single else {}
+        return _figure([value - theirs[seed] for seed, value in self.values(metric).items() if seed in theirs])
+
+
+def metric_names(rows: Sequence[Row]) -> list[str]:
+    names = dict.fromkeys(name for row in rows for run in row.runs for name in run.metrics)
+    return sorted(names, key=lambda name: (name != "accuracy", name != "loss"))
+
+
+def _facts(run: Record) -> dict[str, str]:
+    facts = {key: run.summary[key] for key in _FACTS} | {"hardware": sorted(set(run.summary["hardware"] or []))}
+    return {key: shown(value) for key, value in facts.items()}
+
+
+def _tell_apart(rows: Sequence[Row]) -> None:
+    """Where finished rows have the same label, add the facts that differ until they do not."""
+    for key in _FACTS:
+        alike: dict[str, list[Row]] = {}
+        for row in rows:
+            alike.setdefault(row.label, []).append(row)
+        for same in (same for same in alike.values() if len(same) > 1):
+            values = [_facts(row.first)[key] for row in same]
+            if len(set(values)) > 1:
+                for row, value in zip(same, values, strict=True):
+                    row.label += f" {key}={value}"
+
+
+def _training(row: Row) -> tuple[object, ...]:
+    settings = [(k, v) for k, v in row.settings.items() if not k.startswith("parallel.") and k not in _SAME_TRAINING]
+    return *settings, *(row.first.summary[key] for key in ("train_samples", "val_samples", "steps"))
+
+
+def _pair_with_single(rows: Sequence[Row]) -> None:
+    singles: dict[tuple[object, ...], list[Row]] = {}
+    for row in rows:
+        if row.first.strategy == "single":
+            singles.setdefault(_training(row), []).append(row)
+    for row in rows:
+        if row.first.strategy != "single":
+            ours = (row.settings | _facts(row.first)).items()
+            candidates = [single for single in singles.get(_training(row), []) if set(single.seeds) & set(row.seeds)]
+            row.single = max(candidates, key=lambda s: len(ours & (s.settings | _facts(s.first)).items()), default=None)
+
+
+def make_rows(runs: Sequence[Record]) -> list[Row]:
+    rows: dict[object, Row] = {}
+    several_seeds = len({run.seed for run in runs} - {None}) > 1
+    for run, settings in zip(runs, differences(runs), strict=True):
+        key: object = run.folder
+        if not run.settings:
+            text = f"{run.strategy} ({run.name})" if run.strategy else run.name
+        elif run.status == "finished":
+            text, key = label(run.strategy, settings), (run.strategy, *settings.items(), *_facts(run).values())
+        else:
+            text = label(run.strategy, settings | ({"seed": shown(run.seed)} if several_seeds else {}))
+        rows.setdefault(key, Row(text, settings)).runs.append(run)
+    known = [row for row in rows.values() if row.finished and row.first.settings]
+    _tell_apart(known)
+    _pair_with_single(known)
+    return list(rows.values())

@@ -1,0 +1,162 @@
+"""Finding runs' folders and reading them, whatever state they are in."""
+
+import math
+import os
+import re
+from collections.abc import Callable, Iterable, Mapping
+from contextlib import suppress
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import Any
+
+import yaml
+
+from balanced.report.events import Curve, read_curves
+from balanced.training.folder import CHECKPOINTS, CONFIG, HYDRA, SUMMARY, read_summary
+
+CURVES = ("train/loss", "val/loss", "train/accuracy", "val/accuracy")
+PARTS = ("model", "data", "task", "optimizer", "scheduler")
+_LOADER: Any = getattr(yaml, "CSafeLoader", yaml.SafeLoader)  # the C one is ten times as fast
+
+
+@dataclass
+class Record:
+    """What a run's folder says. `summary` has every key of `_KINDS`, null where it is not known."""
+
+    name: str
+    folder: Path
+    status: str  # the summary's, or "damaged"
+    summary: dict[str, Any]
+    settings: dict[str, str] = field(default_factory=dict)  # by dotted key; a part's own key holds its name
+    curves: dict[str, Curve] = field(default_factory=dict)
+    problem: str | None = None  # why it is not finished
+    flaws: list[str] = field(default_factory=list)  # in files that the results do not depend on
+
+    @property
+    def strategy(self) -> str | None:
+        return self.summary["strategy"] or self.settings.get("parallel.strategy")
+
+    @property
+    def seed(self) -> int | None:
+        seed = self.settings.get("seed", "")
+        return int(seed) if seed.isdecimal() else None
+
+    @property
+    def metrics(self) -> dict[str, float]:
+        known = {"loss": self.summary["val_loss"], "accuracy": self.summary["val_accuracy"]}
+        return {name: v for name, v in ((self.summary["val_metrics"] or {}) | known).items() if v is not None}
+
+
+def flattened(node: Mapping[Any, Any], prefix: str = "") -> dict[str, Any]:
+    flat = {}
+    for key, value in node.items():
+        flat |= flattened(value, f"{prefix}{key}.") if isinstance(value, Mapping) else {f"{prefix}{key}": value}
+    return flat
+
+
+def shown(value: Any) -> str:
+    """A value as one would write it in an override."""
+    if isinstance(value, list | tuple):
+        return f"[{','.join(map(shown, value))}]"
+    if isinstance(value, Mapping):
+        return "{" + ",".join(f"{key}:{shown(item)}" for key, item in value.items()) + "}"
+    return "null" if value is None else str(value).lower() if isinstance(value, bool) else str(value)
+
+
+def _number(value: Any) -> bool:
+    return type(value) in (int, float) and abs(value) < math.inf
+
+
+def _count(value: Any) -> bool:
+    return type(value) is int and 0 <= value < 2**63
+
+
+def _text(value: Any) -> bool:
+    return isinstance(value, str)
+
+
+def _list_of(fits: Callable[[Any], bool]) -> Callable[[Any], bool]:
+    return lambda value: isinstance(value, list) and all(map(fits, value))
+
+
+_KINDS: dict[str, Callable[[Any], bool]] = {
+    **dict.fromkeys(("strategy", "memory_source", "error"), _text),
+    **dict.fromkeys(("devices", "hardware"), _list_of(_text)),
+    **dict.fromkeys(("split", "peak_bytes"), _list_of(_count)),
+    **dict.fromkeys(("accumulate", "steps", "train_samples", "val_samples"), _count),
+    **dict.fromkeys(("train_loss", "val_loss", "val_accuracy", "samples_per_s", "imbalance"), _number),
+    "virtual": lambda value: isinstance(value, bool),
+    "val_metrics": lambda value: isinstance(value, dict) and all(v is None or _number(v) for v in value.values()),
+}
+
+
+def _outcome(folder: Path) -> tuple[str, dict[str, Any], str | None]:
+    try:
+        summary = read_summary(folder)
+        if not summary:
+            return "interrupted", {}, f"It has no {SUMMARY}: it is starting, or was killed as it started."
+        status = summary.get("status")
+        if status not in ("finished", "failed", "interrupted"):
+            raise ValueError(f"its status is {status!r}")
+        for key, fits in _KINDS.items():
+            value = summary.get(key)
+            if not (fits(value) if value is not None else status != "finished" or key != "val_loss"):
+                raise ValueError(f"its {key} is {shown(value)}")
+    except (OSError, ValueError) as error:
+        return "damaged", {}, f"{SUMMARY} cannot be read: {error}."
+    reasons = {"failed": "See its train.log.", "interrupted": "It was stopped or killed, or is still going."}
+    return status, summary, None if status == "finished" else summary.get("error") or reasons[status]
+
+
+def _settings(folder: Path) -> dict[str, str]:
+    config = yaml.load((folder / CONFIG).read_bytes(), _LOADER)
+    if not isinstance(config, dict):
+        raise yaml.YAMLError
+    settings = {key: shown(value) for key, value in flattened(config).items() if key != "resume"}
+    choices = {}
+    with suppress(OSError, ValueError, yaml.YAMLError, KeyError, TypeError):  # then a part is named after its class
+        choices = dict(yaml.load((folder / HYDRA / "hydra.yaml").read_bytes(), _LOADER)["hydra"]["runtime"]["choices"])
+    for part in PARTS:
+        target = settings.get(f"{part}._target_") or settings.get(f"{part}.train._target_", "none")
+        settings[part] = str(choices.get(part) or target.rpartition(".")[2])
+    return settings
+
+
+def _read(folder: Path, name: str) -> Record:
+    status, summary, problem = _outcome(folder)
+    record = Record(name, folder, status, {key: summary.get(key) for key in _KINDS}, problem=problem)
+    try:
+        record.settings = _settings(folder)
+    except (OSError, ValueError, yaml.YAMLError):
+        record.flaws.append(f"{CONFIG} is missing or damaged, so its settings are unknown")
+    record.curves, damaged = read_curves(folder, CURVES)
+    record.flaws += [f"{file} is damaged, so its curves may stop short" for file in damaged]
+    return record
+
+
+def _natural(path: Path) -> list[int | str]:
+    """Job 10 comes after job 9."""
+    return [int(part) if i % 2 else part for i, part in enumerate(re.split(r"([0-9]+)", str(path)))]
+
+
+def find_runs(root: Path) -> list[Path]:
+    """The runs' folders at and below `root`."""
+    found, seen = [], set()
+    for folder, subfolders, files in os.walk(root.resolve(), followlinks=True):
+        real = Path(folder).resolve()
+        skipped = real in seen  # a link may lead in a circle
+        subfolders[:] = [name for name in subfolders if not (skipped or name == CHECKPOINTS or name.startswith("."))]
+        if not skipped and (SUMMARY in files or {CONFIG, "train.log"} <= set(files)):
+            found.append(real)
+        seen.add(real)
+    return sorted(found, key=_natural)
+
+
+def read_runs(folders: Iterable[Path]) -> list[Record]:
+    """Each run once, named by its path from the folder that holds them all."""
+    unique = list(dict.fromkeys(folders))
+    try:
+        base = Path(os.path.commonpath([folder.parent for folder in unique]))
+    except ValueError:  # they are on different drives
+        return [_read(folder, folder.as_posix()) for folder in unique]
+    return [_read(folder, folder.relative_to(base).as_posix()) for folder in unique]

@@ -1,0 +1,69 @@
+"""The report that ends a sweep.
+
+Hydra skips `on_multirun_end` when a job has failed, and a launcher may run the jobs in other processes.
+So a callback only notes the folders as the sweep starts, and the report is made from what they hold afterwards.
+"""
+
+import sys
+from collections.abc import Iterator
+from contextlib import contextmanager
+from pathlib import Path
+from typing import Any
+
+from hydra.conf import HydraConf
+from hydra.core.config_store import ConfigStore
+from hydra.core.override_parser.overrides_parser import OverridesParser
+from hydra.experimental.callback import Callback
+from omegaconf import DictConfig
+
+from balanced.errors import SettingError
+from balanced.report.runs import find_runs, read_runs
+
+_folders: list[Path] = []  # the sweep's, then those of the runs that it resumes
+
+
+class NoteFolders(Callback):
+    def on_multirun_start(self, config: DictConfig, **kwargs: Any) -> None:
+        _folders.append(Path(config.hydra.sweep.dir).absolute())
+        for override in OverridesParser.create().parse_overrides(list(config.hydra.overrides.task)):
+            if override.key_or_group == "resume":
+                values = override.sweep_iterator() if override.is_sweep_override() else [override.value()]
+                _folders.extend(Path(str(getattr(v, "text", v))).expanduser() for v in values if v is not None)
+
+
+def _set_callbacks(**callbacks: Any) -> None:
+    """In Hydra's own defaults, where no `--config-name` can lose them."""
+    ConfigStore.instance().store(group="hydra", name="config", node=HydraConf(callbacks=callbacks), provider="hydra")
+
+
+def _report(folders: list[Path], failed: bool) -> None:
+    if not (found := [run for folder in folders for run in find_runs(folder)]):
+        return  # no job started, and the error says why
+    from balanced.report.publish import REPORT, publish, say  # a single run need not wait for matplotlib
+
+    runs = read_runs(found)
+    print()
+    try:
+        publish(runs, folders[0] / REPORT, folders[0].name)
+    except SettingError as error:
+        if not failed:
+            raise
+        say(f"Error: {error}", sys.stderr)
+    if names := [run.name for run in runs if run.status == "failed"]:
+        say(f"{len(names)} of {len(runs)} jobs failed: {', '.join(names)}", sys.stderr)
+    elif failed and all(run.status == "finished" for run in runs):
+        say("The sweep did not finish. The table shows what its folders hold, which may be older runs.", sys.stderr)
+
+
+@contextmanager
+def reporting_sweeps() -> Iterator[None]:
+    """If Hydra runs a sweep inside this block, report on it, however it ends."""
+    _set_callbacks(balanced_report={"_target_": f"{__name__}.{NoteFolders.__name__}"})
+    failed = True
+    try:
+        yield
+        failed = False
+    finally:
+        _set_callbacks()
+        folders, _folders[:] = list(_folders), []
+        _report(folders, failed)

@@ -1,0 +1,105 @@
+"""The comparison's table: its cells, which the page shares, and its form in the console."""
+
+import unicodedata
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+
+from balanced.report.findings import VIRTUAL, difference, findings
+from balanced.report.rows import Figure, Row, metric_names
+from balanced.units import format_bytes
+
+NOTHING = "-"
+
+
+@dataclass(frozen=True)
+class Column:
+    title: str
+    cells: list[str]
+    numeric: bool = True
+
+
+def printable(text: str) -> str:
+    """A folder's name may hold a line break, a terminal's escape code, or bytes that are not text."""
+    return "".join(c if c.isprintable() else c.encode("unicode_escape").decode() for c in text)
+
+
+def _with_spread(figure: Figure | None, form: str) -> str:
+    if figure is None:
+        return NOTHING
+    return format(figure.mean, form) + ("" if figure.spread is None else f" ± {figure.spread:{form}}")
+
+
+def memory_unit(rows: Sequence[Row]) -> tuple[str, int]:
+    """One for all rows, so that their figures can be read against each other."""
+    unit = format_bytes(max((peak for row in rows for peak in row.peaks), default=0)).split()[1]
+    return unit, 1024 ** ["B", "KiB", "MiB", "GiB"].index(unit)
+
+
+def amount(value: float) -> str:
+    return f"{value:,.{0 if value >= 100 else 1 if value >= 10 else 2}f}"
+
+
+def _split(row: Row) -> str:
+    summary = row.first.summary
+    return ",".join(map(str, summary["split"] or [NOTHING])) + (" virtual" if summary["virtual"] else "")
+
+
+def _status(row: Row) -> str:
+    steps = row.first.summary["steps"]
+    return row.first.status + (f" at step {steps}" if steps and not row.finished else "")
+
+
+def columns(rows: Sequence[Row]) -> list[Column]:
+    """Those that have something to say."""
+    found = []
+
+    def add(title: str, cell: Callable[[Row], str], numeric: bool = True) -> None:
+        cells = [cell(row) for row in rows]
+        if set(cells) != {NOTHING}:
+            found.append(Column(title, cells, numeric))
+
+    def add_metric(name: str) -> None:
+        add(name, lambda row: _with_spread(row.metric(name), ".2%" if name == "accuracy" else ".4f"))
+        add("vs single", lambda row: difference(name, gap.mean) if (gap := row.from_single(name)) else NOTHING)
+
+    unit, scale = memory_unit(rows)
+    add("run", lambda row: row.label, numeric=False)
+    if not all(row.finished for row in rows):
+        add("status", _status, numeric=False)
+    add("split", _split, numeric=False)
+    if any(len(row.seeds) > 1 for row in rows):
+        add("seeds", lambda row: str(len(row.seeds) or NOTHING))
+    for name in metric_names(rows):
+        add_metric(name)
+    add("samples/s", lambda row: _with_spread(row.speed, ",.0f" if row.speed and row.speed.mean >= 10 else ".2f"))
+    add("imbalance", lambda row: f"{value:.2f}" if (value := row.fullest.summary["imbalance"]) else NOTHING)
+    add(f"peak {unit} per device", lambda row: " ".join(amount(p / scale) for p in row.peaks) or NOTHING, numeric=False)
+    return found
+
+
+def reason(problem: str) -> str:
+    """One line of it. A traceback's last says most."""
+    lines = problem.strip().splitlines() or [""]
+    return lines[-1] if "Traceback (most recent call last)" in problem else lines[0]
+
+
+def _width(text: str) -> int:
+    return sum(2 if unicodedata.east_asian_width(c) in "WF" else 1 for c in text)
+
+
+def _padded(column: Column) -> list[str]:
+    cells = [printable(cell) for cell in (column.title, *column.cells)]
+    width = max(map(_width, cells))
+    gaps = (" " * (width - _width(cell)) for cell in cells)
+    padded = [gap + cell if column.numeric else cell + gap for cell, gap in zip(cells, gaps, strict=True)]
+    return [padded[0], "-" * width, *padded[1:]]
+
+
+def console_text(rows: Sequence[Row]) -> str:
+    table = ["  ".join(cells).rstrip() for cells in zip(*map(_padded, columns(rows)), strict=True)]
+    notes = [f"{finding.title}: {finding.figure}, {finding.detail}." for finding in findings(rows)]
+    notes += [VIRTUAL] * any(row.first.summary["virtual"] for row in rows)
+    notes += [
+        f"{row.first.name} ({row.first.status}): {reason(row.first.problem)}" for row in rows if row.first.problem
+    ]
+    return "\n".join([*table, "", *map(printable, notes)]).rstrip()
