@@ -8,6 +8,7 @@ from typing import Any
 
 import yaml
 from tensorboard.compat.proto.summary_pb2 import Summary
+from tensorboard.plugins.custom_scalar.metadata import CONFIG_SUMMARY_TAG
 from tensorboard.plugins.hparams import api_pb2, metadata, plugin_data_pb2
 from torch.utils.tensorboard import SummaryWriter
 
@@ -16,7 +17,18 @@ from balanced.report.runs import flattened, shown
 from balanced.training.loop import Run
 
 _PEAK, _LARGEST_PEAK = "memory/peak_mib/", "memory/largest_peak_mib"
-_RESULTS = ("val/accuracy", _LARGEST_PEAK, "memory/imbalance", "speed/samples_per_s", "val/loss")
+_RESULTS = {
+    "val/accuracy": "accuracy",
+    _LARGEST_PEAK: "largest peak MiB",
+    "memory/imbalance": "imbalance",
+    "speed/samples_per_s": "samples/s",
+    "val/loss": "loss",
+}
+_OPENING = 5  # the HParams table opens with this many settings, taking first those marked as differing
+_WRITTEN_ONCE = {
+    *(metadata.EXPERIMENT_TAG, metadata.SESSION_START_INFO_TAG, metadata.SESSION_END_INFO_TAG),
+    *(CONFIG_SUMMARY_TAG, "split/text_summary", "config/text_summary"),
+}
 # A column has one type for all runs, and most settings may be a number in one run and null or auto in the next.
 _NUMBERS = ("seed", "trainer.batch_size", "trainer.accumulate", "optimizer.lr")
 _STATUSES = {"finished": api_pb2.STATUS_SUCCESS, "failed": api_pb2.STATUS_FAILURE}
@@ -37,7 +49,7 @@ def _charts(separate_gpus: bool) -> dict[str, Any]:
 
 def _hparams(run: Run, config: Mapping[str, Any]) -> dict[str, str | float]:
     settings = flattened(config)
-    first = {  # the table opens with its first five columns
+    first = {
         "strategy": settings.pop("parallel.strategy"),
         "split": run.layout.split,
         "seed": settings["seed"],
@@ -53,8 +65,13 @@ def _hparams(run: Run, config: Mapping[str, Any]) -> dict[str, str | float]:
 def _experiment(hparams: Mapping[str, str | float]) -> Any:
     kinds = {True: api_pb2.DATA_TYPE_STRING, False: api_pb2.DATA_TYPE_FLOAT64}
     return api_pb2.Experiment(
-        hparam_infos=[api_pb2.HParamInfo(name=key, type=kinds[isinstance(v, str)]) for key, v in hparams.items()],
-        metric_infos=[api_pb2.MetricInfo(name=api_pb2.MetricName(tag=tag)) for tag in _RESULTS],
+        hparam_infos=[
+            api_pb2.HParamInfo(name=key, type=kinds[isinstance(value, str)], differs=i < _OPENING)
+            for i, (key, value) in enumerate(hparams.items())
+        ],
+        metric_infos=[
+            api_pb2.MetricInfo(name=api_pb2.MetricName(tag=tag), display_name=title) for tag, title in _RESULTS.items()
+        ],
     )
 
 
@@ -74,7 +91,7 @@ class Board:
     def started(self, run: Run) -> None:
         step, resumed = run.progress.step, run.parts.config.resume is not None
         if resumed:  # it may log its first step once more, to finish an evaluation
-            self._present = {(step, tag) for tag in rewind(run.folder, step)}
+            self._present = {(step, tag) for tag in rewind(run.folder, step, _WRITTEN_ONCE)}
         # A TensorBoard that is open has read the points that were just removed: `purge_step` tells it.
         self._writer = SummaryWriter(str(run.folder), purge_step=step + 1)
         config = {key: value for key, value in asdict(run.parts.config).items() if key != "resume"}

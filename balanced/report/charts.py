@@ -17,7 +17,7 @@ from balanced.report.rows import Row
 from balanced.report.table import amount, memory_unit, printable
 
 _COLOURS = ("#2563eb", "#dc2626", "#059669", "#d97706", "#7c3aed", "#0891b2", "#db2777", "#65a30d", "#78350f")
-_DASHES = ((), (5, 2), (1.5, 2), (8, 2, 1.5, 2))  # strategies that agree draw the same curve
+_DASHES = ((7, 2), (4, 3), (2.5, 4), (1, 2.5))  # strategies that agree draw the same curve: let each show through
 _FIRST, _OTHERS, _INK, _FAINT = "#ea580c", "#7c93b2", "#1e293b", "#64748b"
 _WIDTH = 12.0  # inches, as are all lengths here
 _MOST_POINTS, _POINTS_IN_ALL = 400, 12_000  # on one curve; on one chart
@@ -56,7 +56,7 @@ _STYLE: Any = {
 
 def stroke(index: int) -> tuple[str, tuple[float, ...]]:
     """The colour and the dashes of a row's curves."""
-    return _COLOURS[index % len(_COLOURS)], _DASHES[index % len(_DASHES)]
+    return _COLOURS[index % len(_COLOURS)], _DASHES[(index - 1) % len(_DASHES)] if index else ()
 
 
 @contextmanager
@@ -134,7 +134,7 @@ def overview(rows: Sequence[Row]) -> str:
     margin = min(0.25 + 0.085 * max(len(line) for name in names for line in name), 3.0) / _WIDTH
     with _styled():
         figure = Figure(figsize=(_WIDTH, height))
-        place = {"left": margin, "right": 0.99, "bottom": 0.3 / height, "top": 1 - 0.35 / height, "wspace": 0.12}
+        place = {"left": margin, "right": 0.99, "bottom": 0.3 / height, "top": 1 - 0.35 / height, "wspace": 0.17}
         panels = figure.subplots(1, 3, width_ratios=[2.2, 1, 1], gridspec_kw=place)
         _memory(panels[0], rows, middles, pitch)
         _quality(panels[1], rows, middles)
@@ -173,6 +173,7 @@ def curves(rows: Sequence[Row]) -> str | None:
     if not tags:
         return None
     most, lines = max(40, min(_MOST_POINTS, _POINTS_IN_ALL // len(rows))), (len(tags) + 1) // 2
+    last = max(max(run.curves[tag], default=1) for tag in tags for row in rows for run in row.runs)
     with _styled():
         height = 3.1 * lines
         figure = Figure(figsize=(_WIDTH, height))
@@ -185,14 +186,15 @@ def curves(rows: Sequence[Row]) -> str | None:
                     continue
                 colour, dashes = stroke(index)
                 dots = {"marker": "o", "markersize": 4} if len(steps) <= (12 if len(rows) <= _FEW else 1) else {}
+                width = 1.8 if len(rows) <= _FEW else 1.0
                 gid = f"curve{number}-row{index}"
-                axes.plot(steps, mean, color=colour, linestyle=(0, dashes), linewidth=1.6, gid=gid, **dots)
+                axes.plot(steps, mean, color=colour, linestyle=(0, dashes), linewidth=width, gid=gid, **dots)
                 if len(row.runs) > 1 and len(rows) <= _FEW:
                     axes.fill_between(
                         steps, low, high, color=colour, alpha=0.1, linewidth=0, gid=gid.replace("-", "band-")
                     )
             axes.set(title=_TITLES[tag], xlabel="optimizer step")
-            axes.set_xlim(left=0)
+            axes.set_xlim(0, 1.03 * last)
             axes.xaxis.set_major_locator(MaxNLocator(6, integer=True, steps=[1, 2, 5, 10]))
             bottom, top = axes.get_ylim()
             if top - bottom < 0.01:  # or rounding noise would fill the chart

@@ -44,11 +44,11 @@ def read_curves(folder: Path, tags: Collection[str]) -> tuple[dict[str, Curve], 
     return curves, damaged
 
 
-def rewind(folder: Path, step: int) -> set[str]:
+def rewind(folder: Path, step: int, replaced: Collection[str]) -> set[str]:
     """Prepare the log for a run that goes on after `step`. Returns the tags that have a point at that step.
 
-    Later points go, as their steps are taken again. So do the settings and the status: TensorBoard
-    believes the first that it reads, and would show a run that failed once as failed for ever.
+    Later points go, as their steps are taken again. So do the `replaced` tags: TensorBoard believes
+    the first settings and status that it reads, and would show a run that failed once as failed for ever.
     """
     present: set[str] = set()
     for path in _files(folder):
@@ -57,7 +57,7 @@ def rewind(folder: Path, step: int) -> set[str]:
             try:
                 for record, event in _records(data):
                     values = event.summary.value
-                    if event.step <= step and all(value.HasField("simple_value") for value in values):
+                    if event.step <= step and not any(value.tag in replaced for value in values):
                         kept.append(record)
                         present.update(value.tag for value in values if event.step == step)
             except DecodeError:

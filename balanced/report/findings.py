@@ -90,7 +90,9 @@ def difference(metric: str, value: float) -> str:
 
 
 def _memory(rows: Sequence[Row]) -> Finding:
-    best, worst = (pick(rows, key=lambda row: max(row.peaks)) for pick in (min, max))
+    best = min(rows, key=lambda row: max(row.peaks))
+    rivals = [row for row in rows if row is not best and len(row.peaks) > 1]  # beating one device says little
+    worst = max(rivals or rows, key=lambda row: max(row.peaks))
     low, high = max(best.peaks), max(worst.peaks)
     gain = f", {1 - low / high:.0%} below {worst.label}" if low < 0.995 * high else ""
     virtual = " (virtual devices)" if best.first.summary["virtual"] else ""
@@ -121,5 +123,8 @@ def findings(rows: Sequence[Row]) -> list[Finding]:
         found.append(Finding("Fastest", f"{max(speeds)[0]:,.0f} samples/s", max(speeds)[1]))
     if scores := [(score.mean, row.label) for row in rows if (score := row.metric("accuracy"))]:
         top = f"{max(scores)[0]:.2%}"
-        found.append(Finding("Highest accuracy", top, some([name for mean, name in scores if f"{mean:.2%}" == top])))
+        names = [name for mean, name in scores if f"{mean:.2%}" == top]
+        found.append(
+            Finding("Highest accuracy", top, "the same in every row" if len(names) == len(rows) else some(names))
+        )
     return found + _furthest(rows)

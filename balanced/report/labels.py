@@ -12,10 +12,9 @@ _UNUSED = {
 
 
 def _counts(run: Record, key: str) -> bool:
+    unused = _UNUSED.get(run.strategy or "", ()) if run.status == "finished" else ()  # a bad value fails any run
     # A run that was refused has its interpolations unresolved, so their values are unknown.
-    return (
-        bool(run.settings) and key not in _UNUSED.get(run.strategy or "", ()) and "${" not in run.settings.get(key, "")
-    )
+    return bool(run.settings) and key not in unused and "${" not in run.settings.get(key, "")
 
 
 def _follows(runs: Sequence[Record], key: str, leader: str) -> bool:

@@ -26,8 +26,8 @@ ul { margin: 0; padding-left: 20px; }
 .wide { overflow-x: auto; }
 .wide > svg { width: 100%; min-width: 820px; height: auto; display: block; }
 table { border-collapse: collapse; width: 100%; font-size: 14px; font-variant-numeric: tabular-nums; }
-th, td { padding: 6px 9px; text-align: left; white-space: nowrap; border-bottom: 1px solid #e8edf3; }
-td:first-child { white-space: normal; overflow-wrap: anywhere; min-width: 11em; font-weight: 600; }
+th, td { padding: 6px 8px; text-align: left; border-bottom: 1px solid #e8edf3; }
+td:first-child { overflow-wrap: anywhere; min-width: 14em; font-weight: 600; }
 #results td:last-child { word-spacing: .5em; }
 .number { text-align: right; }
 .failed, .damaged { color: #b91c1c; }
@@ -73,14 +73,18 @@ def _cards(rows: Sequence[Row]) -> str:
     return f'<div class="cards">{cards}</div>' * bool(cards)
 
 
+def _cell(look: str, content: object) -> str:
+    """In a tight table a figure may break before its spread, and nowhere else."""
+    text = _text(content)
+    return f"<td{look}>{text.replace(' ', '&nbsp;').replace('&nbsp;±', ' ±') if look else text}</td>"
+
+
 def _table(heads: Sequence[tuple[str, bool]], lines: Sequence[tuple[str, Sequence[object]]]) -> str:
     """`heads` are titles, and whether the column holds numbers. Each of `lines` has a status and its cells."""
     looks = [' class="number"' * numeric for _, numeric in heads]
     head = "".join(f"<th{look}>{_text(title)}</th>" for look, (title, _) in zip(looks, heads, strict=True))
     body = "\n".join(
-        f'<tr class="{status}">'
-        + "".join(f"<td{look}>{_text(cell)}</td>" for look, cell in zip(looks, cells, strict=True))
-        + "</tr>"
+        f'<tr class="{status}">' + "".join(_cell(look, cell) for look, cell in zip(looks, cells, strict=True)) + "</tr>"
         for status, cells in lines
     )
     return f'<div class="wide"><table><thead><tr>{head}</tr></thead><tbody>{body}</tbody></table></div>'

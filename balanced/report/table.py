@@ -68,7 +68,7 @@ def columns(rows: Sequence[Row]) -> list[Column]:
         add("status", _status, numeric=False)
     add("split", _split, numeric=False)
     if any(len(row.seeds) > 1 for row in rows):
-        add("seeds", lambda row: str(len(row.seeds) or NOTHING))
+        add("seeds", lambda row: str(len(row.seeds)) if row.finished and row.seeds else NOTHING)
     for name in metric_names(rows):
         add_metric(name)
     add("samples/s", lambda row: _with_spread(row.speed, ",.0f" if row.speed and row.speed.mean >= 10 else ".2f"))

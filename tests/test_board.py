@@ -1,0 +1,102 @@
+"""A run's log, as TensorBoard's own reader sees it."""
+
+import html
+import re
+
+import pytest
+import yaml
+from tensorboard.backend.event_processing.event_accumulator import EventAccumulator
+from tensorboard.plugin_util import markdown_to_safe_html
+from tensorboard.plugins.custom_scalar.layout_pb2 import Layout
+from tensorboard.plugins.hparams import api_pb2, metadata
+from torch.utils.tensorboard import SummaryWriter
+
+from balanced.training.loop import Run
+
+SHORT = "model=mlp", "trainer.log_every=2", "parallel.gpu0_bsz=2"
+TAGS = {
+    *("train/loss", "train/accuracy", "train/lr", "val/loss", "val/accuracy", "speed/samples_per_s"),
+    *("memory/imbalance", "memory/largest_peak_mib", *(f"memory/peak_mib/device{i}" for i in range(3))),
+}
+MARKUP = "```\n# <img src=x> **a** [b](c) &amp;"
+
+
+def read(folder):
+    """Nothing is purged, so a point that was written twice shows twice."""
+    return EventAccumulator(str(folder), {"tensors": 0}, purge_orphaned_data=False).Reload()
+
+
+def steps(log, tag):
+    return [point.step for point in log.Scalars(tag)]
+
+
+def session(log):
+    content = log.PluginTagToContent("hparams")
+    start = metadata.parse_session_start_info_plugin_data(content[metadata.SESSION_START_INFO_TAG])
+    end = metadata.parse_session_end_info_plugin_data(content[metadata.SESSION_END_INFO_TAG])
+    return {key: getattr(value, value.WhichOneof("kind")) for key, value in start.hparams.items()}, end.status
+
+
+def tensor(log, tag):
+    (event,) = log.Tensors(tag)
+    return event.tensor_proto.string_val[0]
+
+
+def test_one_run_holds_scalars_layout_hparams_and_text(train):
+    result = train(*SHORT, "trainer.max_steps=5", f"+data.note='{MARKUP}'")
+    log, summary = read(result.folder), result.summary
+    assert [path.parent for path in result.folder.rglob("*tfevents*")] == [result.folder]
+    assert set(log.Tags()["scalars"]) == TAGS
+    assert all(steps(log, tag) == ([5] if tag.startswith("val/") else [2, 4, 5]) for tag in TAGS)
+
+    charts = [c for group in Layout.FromString(tensor(log, "custom_scalars__config__")).category for c in group.chart]
+    matches = [{tag for tag in TAGS for pattern in chart.multiline.tag if re.match(pattern, tag)} for chart in charts]
+    assert all(matches) and {tag for tag in TAGS if "device" in tag} in matches
+
+    hparams, status = session(log)
+    assert (hparams["strategy"], hparams["split"], status) == ("balanced", "[2,31,31]", api_pb2.STATUS_SUCCESS)
+    experiment = metadata.parse_experiment_plugin_data(log.PluginTagToContent("hparams")[metadata.EXPERIMENT_TAG])
+    results = {info.name.tag: log.Scalars(info.name.tag)[-1].value for info in experiment.metric_infos}
+    assert results["val/accuracy"] == pytest.approx(summary["val_accuracy"])
+    assert results["memory/largest_peak_mib"] == pytest.approx(max(summary["peak_bytes"]) / 2**20)
+    assert results["memory/imbalance"] == pytest.approx(summary["imbalance"])
+
+    assert b"split 2, 31, 31" in tensor(log, "split/text_summary")
+    shown = re.fullmatch(r"<pre><code>([^<]*)</code></pre>", markdown_to_safe_html(tensor(log, "config/text_summary")))
+    assert yaml.safe_load(html.unescape(shown[1]))["data"]["note"] == MARKUP
+
+
+def test_a_resumed_run_has_its_new_status_and_split_and_each_step_once(train, monkeypatch):
+    step = Run._step
+
+    def failing(run, *batch):
+        if run.progress.step == 7:
+            raise OSError("the disk is gone")
+        step(run, *batch)
+
+    with monkeypatch.context() as patch:
+        patch.setattr(Run, "_step", failing)
+        folder = train(*SHORT, "trainer.max_steps=8", "trainer.checkpoint_every=3", ok=False).folder
+    assert session(read(folder))[1] == api_pb2.STATUS_FAILURE
+    (folder / "checkpoints/step_00000006.pt").unlink()  # the log is now ahead of the checkpoint
+    with SummaryWriter(str(folder), filename_suffix=".mine") as users:
+        users.add_text("mine", "kept", 1)
+
+    train(f"resume={folder}", "parallel.gpu0_bsz=4")
+    log = read(folder)
+    hparams, status = session(log)
+    assert (hparams["split"], status) == ("[4,30,30]", api_pb2.STATUS_SUCCESS)
+    assert steps(log, "train/loss") == steps(log, "memory/imbalance") == [2, 4, 6, 8]
+    assert b"split 4, 30, 30" in tensor(log, "split/text_summary") and tensor(log, "mine/text_summary") == b"kept"
+
+
+def test_a_run_stopped_in_its_evaluation_logs_that_step_once(train, monkeypatch):
+    with monkeypatch.context() as patch:
+        patch.setattr(Run, "_evaluate", lambda run: False)  # as after a signal
+        folder = train(*SHORT, "trainer.max_steps=2", ok=False).folder
+    assert session(read(folder))[1] == api_pb2.STATUS_UNKNOWN
+
+    train(f"resume={folder}")
+    log = read(folder)
+    assert session(log)[1] == api_pb2.STATUS_SUCCESS
+    assert all(steps(log, tag) == [2] for tag in TAGS)
