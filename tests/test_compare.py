@@ -37,10 +37,22 @@ def make_run(folder, strategy="balanced", seed=0, settings=None, losses=(), **su
         node[last] = value
     count = 1 if strategy == "single" else 2
     usual = {
-        "status": "finished", "strategy": strategy, "virtual": False, "steps": 10, "accumulate": 1,
-        "devices": ["cuda:0", "cuda:1"][:count], "hardware": ["A100"] * count, "split": [[8], [2, 6]][count - 1],
-        "peak_bytes": [300 * MIB, 100 * MIB][:count], "imbalance": [1, 1.5][count - 1], "samples_per_s": 100.0,
-        "val_loss": 0.5, "val_accuracy": 0.9, "train_samples": 80, "val_samples": 20, "memory_source": "allocator",
+        "status": "finished",
+        "strategy": strategy,
+        "virtual": False,
+        "steps": 10,
+        "accumulate": 1,
+        "devices": ["cuda:0", "cuda:1"][:count],
+        "hardware": ["A100"] * count,
+        "split": [[8], [2, 6]][count - 1],
+        "peak_bytes": [300 * MIB, 100 * MIB][:count],
+        "imbalance": [1, 1.5][count - 1],
+        "samples_per_s": 100.0,
+        "val_loss": 0.5,
+        "val_accuracy": 0.9,
+        "train_samples": 80,
+        "val_samples": 20,
+        "memory_source": "allocator",
     }
     write_summary(folder, usual | summary)
     (folder / "config.yaml").write_text(yaml.safe_dump(config, sort_keys=False))
@@ -238,6 +250,7 @@ def test_a_sweep_ends_with_its_report(cli, tmp_path):
     single, ours = report(tmp_path / "sweep")["rows"]
     assert (single["label"], ours["label"], ours["virtual"]) == ("single", "balanced", True)
     assert ours["from_single"]["loss"]["mean"] == pytest.approx(0, abs=1e-5)
+    assert "model=mlp · data=digits" in (tmp_path / "sweep/report.html").read_text(encoding="utf-8")
     assert ours["peak_bytes"] == json.loads((tmp_path / "sweep/1_balanced/summary.json").read_text())["peak_bytes"]
 
     refused = cli("train", "-m", "parallel=single,balanced", *SHORT)

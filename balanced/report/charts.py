@@ -11,6 +11,7 @@ import matplotlib
 import numpy as np
 from matplotlib.collections import LineCollection, PolyCollection
 from matplotlib.figure import Figure
+from matplotlib.lines import Line2D
 from matplotlib.ticker import MaxNLocator, PercentFormatter
 
 from balanced.report.rows import Row
@@ -150,7 +151,7 @@ def overview(rows: Sequence[Row]) -> str:
             for i, line in enumerate(name):
                 y = middle + (i - (len(name) - 1) / 2) * 0.16
                 faint = row.first.summary["virtual"] and i == len(name) - 1
-                look = {"color": _FAINT, "size": 8} if faint else {}
+                look: Any = {"color": _FAINT, "size": 8} if faint else {}
                 figure.text(margin - 0.008, 1 - (0.35 + y) / height, line, ha="right", va="center", **look)
         return _svg(figure)
 
@@ -185,15 +186,17 @@ def curves(rows: Sequence[Row]) -> str | None:
                 if not len(steps):
                     continue
                 colour, dashes = stroke(index)
-                dots = {"marker": "o", "markersize": 4} if len(steps) <= (12 if len(rows) <= _FEW else 1) else {}
+                dots: Any = {"marker": "o", "markersize": 4} if len(steps) <= (12 if len(rows) <= _FEW else 1) else {}
                 width = 1.8 if len(rows) <= _FEW else 1.0
                 gid = f"curve{number}-row{index}"
-                axes.plot(steps, mean, color=colour, linestyle=(0, dashes), linewidth=width, gid=gid, **dots)
+                axes.add_artist(Line2D(steps, mean, color=colour, ls=(0, dashes), lw=width, gid=gid, **dots))
+                axes.update_datalim([(0, mean.min()), (last, mean.max())])  # `plot` does both, but slowly
                 if len(row.runs) > 1 and len(rows) <= _FEW:
                     axes.fill_between(
                         steps, low, high, color=colour, alpha=0.1, linewidth=0, gid=gid.replace("-", "band-")
                     )
             axes.set(title=_TITLES[tag], xlabel="optimizer step")
+            axes.autoscale_view()
             axes.set_xlim(0, 1.03 * last)
             axes.xaxis.set_major_locator(MaxNLocator(6, integer=True, steps=[1, 2, 5, 10]))
             bottom, top = axes.get_ylim()

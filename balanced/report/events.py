@@ -1,5 +1,6 @@
 """TensorBoard's event files. Its own reader checks every byte in Python, which is too slow for many runs."""
 
+import re
 import struct
 from collections.abc import Collection, Iterator
 from pathlib import Path
@@ -7,6 +8,7 @@ from typing import Any
 
 from google.protobuf.message import DecodeError  # type: ignore[import-untyped,unused-ignore]
 from tensorboard.compat.proto.event_pb2 import Event
+from tensorboard.compat.proto.summary_pb2 import Summary
 
 from balanced.errors import RunError
 
@@ -32,13 +34,15 @@ def _records(data: bytes) -> Iterator[tuple[bytes, Any]]:
 def read_curves(folder: Path, tags: Collection[str]) -> tuple[dict[str, Curve], list[str]]:
     """The curves, and the names of the files that could be read only in part."""
     curves: dict[str, Curve] = {tag: {} for tag in tags}
+    # A scalar's encoding ends in its four bytes. Searching for it is much faster than visiting every value.
+    starts = {Summary.Value(tag=tag, simple_value=0).SerializeToString()[:-4]: curves[tag] for tag in tags}
+    scalar = re.compile(b"(%b)(....)" % b"|".join(map(re.escape, starts)), re.DOTALL)
     damaged = []
     for path in _files(folder):
         try:
-            for _, event in _records(path.read_bytes()):
-                for value in event.summary.value:
-                    if (curve := curves.get(value.tag)) is not None:
-                        curve[event.step] = value.simple_value
+            for record, event in _records(path.read_bytes()):
+                for start, value in scalar.findall(record):
+                    starts[start][event.step] = struct.unpack("<f", value)[0]
         except (OSError, DecodeError):
             damaged.append(path.name)
     return curves, damaged

@@ -78,7 +78,7 @@ def warnings(rows: Sequence[Row]) -> list[str]:
     finished = [row for row in rows if row.finished]
     alone = [row.label for row in finished if row.first.strategy != "single" and row.single is None]
     if alone and any(row.first.strategy == "single" for row in finished):
-        found.append(f"No finished run of single has the training settings and a seed of {some(alone)}.")
+        found.append(f"No finished run of single has the same training settings and seed as: {some(alone)}.")
     return found + [f"{run.name}: {flaw}." for row in rows for run in row.runs for flaw in run.flaws]
 
 

@@ -28,8 +28,9 @@ ul { margin: 0; padding-left: 20px; }
 table { border-collapse: collapse; width: 100%; font-size: 14px; font-variant-numeric: tabular-nums; }
 th, td { padding: 6px 8px; text-align: left; border-bottom: 1px solid #e8edf3; }
 td:first-child { overflow-wrap: anywhere; min-width: 14em; font-weight: 600; }
-#results td:last-child { word-spacing: .5em; }
+#results td:last-child { word-spacing: .4em; min-width: 11.5em; }
 .number { text-align: right; }
+.number span { white-space: nowrap; }
 .failed, .damaged { color: #b91c1c; }
 .interrupted { color: #b45309; }
 .first { color: #c2410c; }
@@ -76,7 +77,7 @@ def _cards(rows: Sequence[Row]) -> str:
 def _cell(look: str, content: object) -> str:
     """In a tight table a figure may break before its spread, and nowhere else."""
     text = _text(content)
-    return f"<td{look}>{text.replace(' ', '&nbsp;').replace('&nbsp;±', ' ±') if look else text}</td>"
+    return f"<td{look}><span>{text.replace(' ±', '</span> <span>±')}</span></td>" if look else f"<td>{text}</td>"
 
 
 def _table(heads: Sequence[tuple[str, bool]], lines: Sequence[tuple[str, Sequence[object]]]) -> str:

@@ -48,7 +48,7 @@ class Record:
 
 
 def flattened(node: Mapping[Any, Any], prefix: str = "") -> dict[str, Any]:
-    flat = {}
+    flat: dict[str, Any] = {}
     for key, value in node.items():
         flat |= flattened(value, f"{prefix}{key}.") if isinstance(value, Mapping) else {f"{prefix}{key}": value}
     return flat
@@ -108,14 +108,20 @@ def _outcome(folder: Path) -> tuple[str, dict[str, Any], str | None]:
     return status, summary, None if status == "finished" else summary.get("error") or reasons[status]
 
 
+def _choices(folder: Path) -> dict[str, Any]:
+    """Such as `model: cnn`. The rest of Hydra's file is long, so it is left unparsed."""
+    with suppress(OSError, ValueError, TypeError, yaml.YAMLError):
+        if block := re.search(rb"\n( +)choices:\s*?\n((?:\1 .*\n)+)", (folder / HYDRA / "hydra.yaml").read_bytes()):
+            return dict(yaml.load(block[2], _LOADER))
+    return {}
+
+
 def _settings(folder: Path) -> dict[str, str]:
     config = yaml.load((folder / CONFIG).read_bytes(), _LOADER)
     if not isinstance(config, dict):
         raise yaml.YAMLError
     settings = {key: shown(value) for key, value in flattened(config).items() if key != "resume"}
-    choices = {}
-    with suppress(OSError, ValueError, yaml.YAMLError, KeyError, TypeError):  # then a part is named after its class
-        choices = dict(yaml.load((folder / HYDRA / "hydra.yaml").read_bytes(), _LOADER)["hydra"]["runtime"]["choices"])
+    choices = _choices(folder)
     for part in PARTS:
         target = settings.get(f"{part}._target_") or settings.get(f"{part}.train._target_", "none")
         settings[part] = str(choices.get(part) or target.rpartition(".")[2])
