@@ -9,6 +9,9 @@ from balanced.errors import RunError, SettingError
 COMMANDS = {
     "train": "train a model; with -m, run a sweep",
     "compare": "a table and a report over runs or sweeps",
+    "check": "does the model get the one-device gradient under this strategy?",
+    "plan": "predicted memory per device, the best split and the largest batch",
+    "doctor": "devices, versions, and timed, value-checked copies and all-reduce",
 }
 
 

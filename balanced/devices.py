@@ -1,5 +1,6 @@
 """Device lists, and lanes: where each entry of a list runs its work."""
 
+import platform
 import threading
 from collections.abc import Iterable, Iterator, Sequence
 from contextlib import contextmanager, nullcontext
@@ -67,6 +68,10 @@ def resolve_devices(spec: object, name: str = "devices") -> list[torch.device]:
             "or repeat entries for virtual devices, as in [0,0,1,1]."
         )
     return gpus[:count]
+
+
+def hardware_name(device: torch.device) -> str:
+    return torch.cuda.get_device_name(device) if device.type == "cuda" else f"{device.type} ({platform.machine()})"
 
 
 def is_virtual(devices: Sequence[torch.device]) -> bool:

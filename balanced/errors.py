@@ -8,6 +8,10 @@ class RunError(RuntimeError):
     """A run cannot go on. The message is the whole story."""
 
 
+class GraphError(RunError):
+    """The model cannot be replayed as a CUDA graph."""
+
+
 class SettingError(ValueError):
     """A setting is wrong. The message names it, its value and the way out."""
 

@@ -11,10 +11,11 @@ from balanced.batch import cut
 from balanced.devices import Lane, barrier, make_lanes, plain_lane
 from balanced.errors import RunError, SettingError
 from balanced.outputs import Joiner
-from balanced.replicas.batchnorm import Norms, Noted, norm_layers, pooled, uses_batch_statistics
+from balanced.replicas.batchnorm import Norms, Noted, norm_layers, uses_batch_statistics
 from balanced.replicas.buffers import copy_buffers, pool_running
 from balanced.replicas.clone import clone_modules, saved_buffers
 from balanced.replicas.crew import Crew, Seat
+from balanced.replicas.whole_batch import in_one_graph, pooled
 from balanced.split import spans
 from balanced.transfer import spread
 
@@ -42,8 +43,7 @@ class _JointPool:
 
 
 class Fanout:
-    def __init__(self, devices: Sequence[torch.device], batchnorm: str | None, dim: int = 0) -> None:
-        """With `batchnorm=None` the layers are left alone, as `nn.DataParallel` leaves them."""
+    def __init__(self, devices: Sequence[torch.device], batchnorm: str, dim: int = 0) -> None:
         self.lanes = make_lanes(devices, own_streams=False)
         self.crew = Crew(devices)
         self._batchnorm, self._dim = batchnorm, dim
@@ -64,7 +64,7 @@ class Fanout:
         lanes = self._lanes_now()
         home, modules = lanes[0], list(module.modules())
         active = {lane: share for lane, share in zip(lanes, shares, strict=True) if share}
-        pooling = self._batchnorm is not None and uses_batch_statistics(norm_layers(modules))
+        pooling = uses_batch_statistics(norm_layers(modules, self._batchnorm))
         meet = pooling and self._batchnorm == "sync" and len(active) > 1
 
         barrier(lanes)
@@ -78,7 +78,7 @@ class Fanout:
 
         def job(seat: Seat) -> tuple[Any, Noted]:
             own = replicas[seat.lane]
-            norms = Norms(norm_layers(own) if pooling else [], _JointPool(seat) if meet else None, shares)
+            norms = Norms(norm_layers(own) if pooling else [], in_one_graph(_JointPool(seat)) if meet else None, shares)
             norms.install()
             return function(own[0], shards.pop(seat.lane)), norms.noted()
 

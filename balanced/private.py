@@ -1,5 +1,6 @@
 """Every private torch interface that the project uses, each behind one small function."""
 
+import sys
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from typing import Any
@@ -98,6 +99,16 @@ def dispatching(modes: Sequence[TorchDispatchMode]) -> Iterator[None]:
     finally:
         for _ in modes:
             torch._C._pop_torch_dispatch_stack(None)
+
+
+def clear_blas_workspaces() -> None:
+    """Only while no CUDA graph exists: one would still write to them."""
+    if torch.cuda.is_initialized():
+        torch._C._cuda_clearCublasWorkspaces()
+
+
+def compiler_loaded() -> bool:
+    return "torch._dynamo" in sys.modules
 
 
 def in_backward() -> bool:

@@ -1,5 +1,6 @@
 """What this process is doing now. Writing it costs an assignment; the watchdog's thread reads it."""
 
+import math
 from collections.abc import Iterator
 from contextlib import contextmanager
 
@@ -7,12 +8,15 @@ from contextlib import contextmanager
 class Pulse:
     def __init__(self) -> None:
         self.beats = 0
+        self.advice, self.patience = "", math.inf
         self.task: str | None = None  # None: something that may take any time, such as planning
         self.waiting = False  # for other ranks
         self.working: dict[int, str] = {}  # the lanes whose replica is running
 
-    def beat(self, task: str | None) -> None:
+    def beat(self, task: str | None, advice: str = "", patience: float = math.inf) -> None:
+        """A task that should be quick can have less `patience` than the run's timeout, and its own `advice`."""
         self.beats += 1
+        self.advice, self.patience = advice, patience
         self.task, self.waiting = task, False
 
     @contextmanager

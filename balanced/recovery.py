@@ -12,6 +12,7 @@ from torch import Tensor, nn
 
 from balanced import private
 from balanced.errors import RunError
+from balanced.memory.budget import available
 from balanced.split import Splitter
 from balanced.transfer import by_dtype
 from balanced.units import format_bytes
@@ -47,18 +48,16 @@ class Backup:
             private.copy_all([targets[i] for i in group], [sources[i] for i in group])
 
 
-def _cannot_fit(devices: Sequence[torch.device]) -> str:
-    lines = []
-    for device in dict.fromkeys(d for d in devices if d.type == "cuda"):
-        free, total = torch.cuda.mem_get_info(device)
-        cap = int(total * torch.cuda.get_per_process_memory_fraction(device))
-        budget = min(cap, free + torch.cuda.memory_reserved(device))
-        fixed = torch.cuda.memory_allocated(device)
-        lines.append(f" On {device} the fixed cost is {format_bytes(fixed)} and the budget is {format_bytes(budget)}.")
+def cannot_fit(devices: Sequence[torch.device], when: str = "even with one sample per device") -> str:
+    figures = [
+        f" On {device} the fixed cost is {format_bytes(torch.cuda.memory_allocated(device))} "
+        f"and the budget is {format_bytes(available(device))}."
+        for device in dict.fromkeys(devices)
+        if device.type == "cuda"
+    ]
     return (
-        f"Out of memory even with one sample per device.{''.join(lines)} What would help: bf16 precision, "
-        "shorter inputs, activation checkpointing, an optimizer with less state, more devices to spread that "
-        "state over, or a smaller model."
+        f"Out of memory {when}.{''.join(figures)} What would help: bf16 precision, shorter inputs, activation "
+        "checkpointing, an optimizer with less state, more devices to spread that state over, or a smaller model."
     )
 
 
@@ -86,7 +85,7 @@ class Recovery:
             torch.cuda.empty_cache()
             largest = max(splitter.shares(size))
             if splitter.accumulate >= largest:
-                raise RunError(_cannot_fit(self._devices))
+                raise RunError(cannot_fit(self._devices))
             splitter = replace(splitter, accumulate=min(2 * splitter.accumulate, largest))
         if splitter is not first:
             self._keep(splitter, training)

@@ -17,6 +17,7 @@ from balanced.errors import SettingError, one_of
 from balanced.sums import Sums, divisor
 from balanced.transfer import by_dtype, gather, spread
 
+MakeOptimizer = Callable[[list[nn.Parameter]], Optimizer]
 PRECISIONS = ("fp32", "fp64", "bf16", "fp16")
 _AUTOCAST = {"bf16": torch.bfloat16, "fp16": torch.float16}
 # The loss is a sum, so it starts far below the 65536 that suits a mean.

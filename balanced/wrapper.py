@@ -64,7 +64,7 @@ class BalancedDataParallel(nn.Module):
         self.module, self.gpu0_bsz, self.dim = module, gpu0_bsz, dim
         self.training = module.training
         make_splitter(len(self._devices), gpu0_bsz)  # a wrong value fails here, not at the first call
-        self._batchnorm: str | None = batchnorm
+        self._batchnorm = batchnorm
         self._output_dim = output_dim
         self._output = next(iter(self._devices), None)
         if output_device is not None:

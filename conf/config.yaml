@@ -17,7 +17,8 @@ parallel:
   gpu0_bsz: null # the most samples device 0 takes per step; null is an even split; auto plans it
   split: null # every share, such as [2,3,3]
   memory_limit: null # a budget for all devices or for each: 300MiB, [4GiB,12GiB]
-  batchnorm: sync # or local
+  batchnorm: sync # or local; device0 is DataParallel's habit, to compare against
+  reduction: exact # mean_of_means is the usual habit, to compare against
   graphs: auto # CUDA graphs under balanced; auto uses them for models that declare graph_safe
   shard_optimizer: auto # auto spreads optimizer state under balanced, and not under ddp
   recover: true # redo a step in smaller micro-batches when memory runs out
@@ -29,6 +30,7 @@ trainer:
   epochs: 10
   max_steps: null
   precision: fp32 # or fp64, bf16, fp16
+  compile: false # torch.compile, under single, balanced and ddp
   clip_norm: null
   param_groups: [] # such as [{match: "*.bias", weight_decay: 0}]
   shuffle: true
@@ -36,6 +38,7 @@ trainer:
   log_every: 10
   checkpoint_every: 1000
   keep_checkpoints: 3
+  profile: false # write a trace of a few steps into the run folder
 
 hydra:
   output_subdir: null # the run writes it: Hydra would overwrite an earlier run's before that can be refused

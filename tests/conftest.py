@@ -1,5 +1,6 @@
 import json
 import os
+import re
 import sys
 from dataclasses import dataclass
 from pathlib import Path
@@ -41,7 +42,7 @@ class Result:
     def refused(self, *words):
         """It failed with one message that holds all the words, and no traceback."""
         assert self.status != 0
-        assert "Traceback" not in self.err and self.err.count("Error: ") == 1, self.err
+        assert "Traceback" not in self.err and len(re.findall(r"^Error: ", self.err, re.M)) == 1, self.err
         for word in words:
             assert word in self.err, self.err
 

@@ -8,15 +8,15 @@ from functools import partial
 import pytest
 import torch
 import torch.nn.functional as F
+from balanced.models.cnn import CNN
+from balanced.models.lstm import LSTM
+from balanced.models.transformer import Transformer
 from ranks import in_ranks
 from scenarios import SCENARIOS, assert_matches, assert_same_state, run
 from torch import nn
 from wrapper_cases import check_random_case
 
 from balanced import BalancedDataParallel, BalancedStep
-from balanced.models.cnn import CNN
-from balanced.models.lstm import LSTM
-from balanced.models.transformer import Transformer
 from balanced.strategies.dp import torch_dp
 from balanced.training.tasks import Classification
 
@@ -127,9 +127,14 @@ def test_a_graph_that_would_skip_python_is_refused():
             step(torch.randn(6, 4))
 
 
+def test_graphs_with_whole_batch_batchnorm_are_refused():
+    with pytest.raises(ValueError, match="batchnorm=local"):
+        BalancedStep(CNN((1, 8, 8), 10).double(), Classification(), ADAMW, [0, 0], graphs=True)(pictures(4))
+
+
 def capture_a_host_wait(devices, world):
     step = BalancedStep(nn.Linear(4, 4), lambda m, x: (m(x).sum() * x.sum().item(), 1), ADAMW, [0, 0], graphs=True)
-    with pytest.raises(RuntimeError, match="cannot be captured.*graphs=False") as caught:
+    with pytest.raises(RuntimeError, match=r"cannot be captured.*graphs=False") as caught:
         for _ in range(3):
             step(torch.randn(6, 4))
     return str(caught.value)

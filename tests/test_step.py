@@ -226,7 +226,6 @@ def test_fp16_skips_a_step_that_overflows_and_lowers_the_scale():
         ({"precision": "int8"}, "precision='int8'"),
         ({"clip_norm": 0}, "clip_norm=0"),
         ({"accumulate": 0}, "accumulate=0"),
-        ({"graphs": True}, "batchnorm=local"),
         ({"optimizer": optim.SGD(make_model().parameters())}, "must be a function"),
         ({"optimizer": lambda _: optim.SGD(make_model().parameters())}, "not the module's"),
     ],

@@ -30,7 +30,15 @@ def test_the_main_job(train):
 
     [events] = run.folder.rglob("events.out.*")
     board = EventAccumulator(str(events)).Reload()
-    tags = "train/loss train/accuracy train/lr val/loss val/accuracy speed/samples_per_s memory/imbalance".split()
+    tags = [
+        "train/loss",
+        "train/accuracy",
+        "train/lr",
+        "val/loss",
+        "val/accuracy",
+        "speed/samples_per_s",
+        "memory/imbalance",
+    ]
     assert {*tags, *(f"memory/peak_mib/device{i}" for i in range(4))} <= set(board.Tags()["scalars"])
     assert [event.step for event in board.Scalars("val/loss")] == list(range(23, 231, 23))
     assert board.Scalars("memory/peak_mib/device1")[-1].value == pytest.approx(summary["peak_bytes"][1] / 2**20)

@@ -4,6 +4,7 @@ import logging
 import re
 import secrets
 import sys
+import tempfile
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from importlib import resources
@@ -13,13 +14,14 @@ from typing import Any
 import hydra
 from hydra.core.hydra_config import HydraConfig
 from hydra.core.utils import env_override
-from hydra.errors import HydraException, MissingConfigException
+from hydra.errors import HydraException, MissingConfigException, OverrideParseException
 from omegaconf import DictConfig, OmegaConf
 from omegaconf.errors import OmegaConfBaseException
 from yaml import YAMLError
 
 from balanced.errors import SettingError
-from balanced.training.config import suggestion
+from balanced.report.console import console_handler, logging_to
+from balanced.training.config import Config, parse, suggestion
 
 log = logging.getLogger("balanced")
 
@@ -44,6 +46,8 @@ OmegaConf.register_new_resolver("unique", lambda: secrets.token_hex(3), use_cach
 
 def _explain(error: Exception) -> str:
     text = str(error).strip()
+    if isinstance(error, OverrideParseException):
+        return f"{error.override} cannot be read ({text.splitlines()[0]}): check its brackets, and quote any odd value."
     if isinstance(error, MissingConfigException) and error.options and error.missing_cfg_file:
         group, _, option = error.missing_cfg_file.rpartition("/")
         return (
@@ -78,6 +82,21 @@ def run_hydra(task: Callable[[DictConfig], Any], arguments: Sequence[str]) -> No
         raise SettingError(_explain(error)) from None
     finally:
         sys.argv = before
+
+
+def compose_one(arguments: Sequence[str], command: Callable[[Config], int]) -> int:
+    """For a command that takes train's overrides but leaves no folder. With -m, the worst status of all."""
+    statuses = []
+
+    def task(composed: DictConfig) -> None:
+        with logging_to(console_handler()), users_parts():
+            statuses.append(command(parse(composed)))
+
+    first = next((i for i, argument in enumerate(arguments) if "=" in argument and argument[0] != "-"), len(arguments))
+    with tempfile.TemporaryDirectory() as scratch:
+        elsewhere = [f"hydra.{kind}.dir='{Path(scratch).as_posix()}'" for kind in ("run", "sweep")]
+        run_hydra(task, [*arguments[:first], *elsewhere, *arguments[first:]])
+    return max(statuses, default=0)
 
 
 def user_config_dirs() -> list[str]:

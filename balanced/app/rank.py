@@ -21,7 +21,8 @@ from balanced.training.folder import CONFIG, MODEL, read_summary, write_text
 from balanced.training.group import joined, local_store
 from balanced.training.launch import Fail
 from balanced.training.layout import Layout
-from balanced.training.prepare import own_devices, prepared
+from balanced.training.prepare import prepared
+from balanced.training.profile import Profiler
 from balanced.training.watchdog import handling, watched
 from balanced.world import World
 
@@ -59,7 +60,7 @@ def _stopping_on_signals(world: World) -> Iterator[None]:
 def run_rank(job: Job, world: World, fail: Fail) -> dict[str, Any]:
     """Train, and return the summary. `fail` reports a stall, after which the process ends."""
     layout, folder = job.layout, job.folder
-    devices = own_devices(layout, world)
+    devices = layout.own_devices(world)
     log.debug("Rank %d of %d, process %d, on %s", world.rank, world.size, os.getpid(), ", ".join(map(str, devices)))
     where = str(devices[0]) if world.size > 1 else f"device 0 ({devices[0]})"
     with (
@@ -80,6 +81,8 @@ def run_rank(job: Job, world: World, fail: Fail) -> dict[str, Any]:
                 job.write_records()
                 checkpoints.set_aside_later(folder, run.progress.step)
                 run.observers = Console(), Board()
+            if job.config.trainer.profile:
+                run.observers = *run.observers, Profiler()
             summary = run.fit()
             log.debug("Rank %d ended after step %d: %s", world.rank, summary["steps"], summary["status"])
             world.gather(None)  # rank 0 has written everything

@@ -97,7 +97,7 @@ class TensorMeter:
             self._count.adopt(tensor, 0)
 
     def watch(self) -> AbstractContextManager[Any]:
-        return private.dispatching([self._count])
+        return self._count.counting()
 
     def peaks(self) -> list[int]:
         return [self._count.peak[i] for i in range(self._size)]

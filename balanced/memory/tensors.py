@@ -4,12 +4,14 @@ import threading
 import weakref
 from collections import Counter
 from collections.abc import Iterator, Sequence
+from contextlib import contextmanager, nullcontext
 from dataclasses import dataclass
 from typing import Any
 
 import torch
 from torch import Tensor
 
+from balanced import private
 from balanced.devices import current_lane
 from balanced.private import TorchDispatchMode
 
@@ -42,13 +44,22 @@ class TensorCount(TorchDispatchMode):
         self.live: Counter[int] = Counter()
         self.peak: Counter[int] = Counter()
 
+    @contextmanager
+    def counting(self) -> Iterator[None]:
+        """Compiled code allocates past the dispatcher, so it runs eagerly meanwhile."""
+        with (
+            torch.compiler.set_stance("force_eager") if private.compiler_loaded() else nullcontext(),
+            private.dispatching([self]),
+        ):
+            yield
+
     def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         result = func(*args, **(kwargs or {}))
         if not func.is_view:  # a view of the whole batch is not the lane's memory
-            self.charge(func, args, result)
+            self.charge(args, result)
         return result
 
-    def charge(self, func: Any, args: Any, result: Any) -> int:
+    def charge(self, args: Any, result: Any) -> int:
         lane = self._lane_of(args)
         for tensor in _dense(result):
             self.adopt(tensor, lane)

@@ -3,15 +3,13 @@
 Under `sync` the replicas meet in each layer and normalise with the whole batch's moments; under `local`
 each uses its own. Either way a replica only notes its moments, and `update_running` pools them after
 the step. So an idle device stays current, and a step that is redone is counted once.
-
-Moments are tensors of shape [3, channels]: count, mean and biased variance.
 """
 
 from collections import Counter
-from collections.abc import Callable, Hashable, Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass
-from functools import partial
+from functools import cache, partial
 from itertools import groupby
 from typing import Any
 
@@ -23,50 +21,25 @@ from torch.overrides import TorchFunctionMode
 from balanced import private
 from balanced.errors import SettingError
 from balanced.private import BatchNorm
+from balanced.replicas.whole_batch import Normalise, pooled
 from balanced.split import spans
 
 POLICIES = ("sync", "local")
-Exchange = Callable[[Hashable, Tensor, Callable[[Tensor], Tensor]], Tensor]
-Pool = Callable[[int, Tensor], Tensor]  # (layer, a replica's moments) -> the whole batch's
+DEVICE0 = "device0"  # the layers are left alone, as `nn.DataParallel` leaves them
 Call = tuple[int, int]  # (earlier calls of that layer in this pass, layer)
 
 
-def norm_layers(modules: Sequence[nn.Module]) -> list[BatchNorm]:
-    return [module for module in modules if isinstance(module, BatchNorm)]
+def norm_layers(modules: Sequence[nn.Module], policy: str = "sync") -> list[BatchNorm]:
+    """The layers that `policy` takes over."""
+    return [module for module in modules if isinstance(module, BatchNorm) and policy != DEVICE0]
 
 
 def uses_batch_statistics(layers: Sequence[BatchNorm]) -> bool:
     return any(layer.training or layer.running_mean is None for layer in layers)
 
 
-def pooled(moments: Tensor) -> Tensor:
-    """The moments of the union, from [replicas, 3, channels]. No squares of means, which would cancel."""
-    count, mean, variance = moments.unbind(1)
-    total = count.sum(0)
-    weight = (count / total).detach()
-    centre = (weight * mean).sum(0)
-    return torch.stack([total, centre, (weight * (variance + (mean - centre).square())).sum(0)])
-
-
-class _PoolBothWays(torch.autograd.Function):
-    @staticmethod
-    def forward(ctx: Any, own: Tensor, layer: int, exchange: Exchange) -> Tensor:
-        whole = exchange(layer, own, pooled)
-        ctx.layer, ctx.exchange = layer, exchange
-        ctx.save_for_backward(own, whole)
-        return whole
-
-    @staticmethod
-    def backward(ctx: Any, grad: Tensor) -> tuple[Tensor, None, None]:
-        own, whole = ctx.saved_tensors
-        total = ctx.exchange(~ctx.layer, grad, lambda grads: grads.sum(0)) * (own[0] / whole[0])
-        total[1] += 2 * (own[1] - whole[1]) * total[2]
-        return total, None, None
-
-
-def pool_both_ways(exchange: Exchange) -> Pool:
-    """For replicas that each run their own backward pass, and so must meet there too."""
-    return lambda layer, own: _PoolBothWays.apply(own, layer, exchange)
+def meets(module: nn.Module, policy: str, devices: int) -> bool:
+    return policy == "sync" and devices > 1 and uses_batch_statistics(norm_layers(list(module.modules())))
 
 
 @dataclass(frozen=True)
@@ -90,11 +63,26 @@ class _Redirect(TorchFunctionMode):
         return func(*args, **kwargs)
 
 
-class Norms:
-    """Takes over one replica's BatchNorm layers for one pass. Without `pool` the policy is `local`."""
+def _call(function: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
+    return function(*args, **kwargs)
 
-    def __init__(self, layers: Sequence[BatchNorm], pool: Pool | None, shares: Sequence[int]) -> None:
-        self._layers, self._pool, self._shares = layers, pool, shares
+
+@cache
+def _uncompiled_call() -> Callable[..., Any]:
+    call: Callable[..., Any] = torch.compiler.disable(_call)
+    return call
+
+
+def _eagerly() -> Callable[..., Any]:
+    """torch.compile must not trace a meeting. Asking it so would import it, which takes seconds."""
+    return _uncompiled_call() if private.compiler_loaded() else _call
+
+
+class Norms:
+    """Takes over one replica's BatchNorm layers for one pass. Without `sync` the policy is `local`."""
+
+    def __init__(self, layers: Sequence[BatchNorm], sync: Normalise | None, shares: Sequence[int]) -> None:
+        self._layers, self._sync, self._shares = layers, sync, shares
         self._seen: dict[Call, Tensor] = {}
         self._calls: Counter[int] = Counter()
 
@@ -102,7 +90,7 @@ class Norms:
         for index, layer in enumerate(self._layers):
             # torch's SyncBatchNorm would run collectives of its own.
             plain = partial(BatchNorm.forward, layer) if isinstance(layer, nn.SyncBatchNorm) else layer.forward
-            vars(layer)["forward"] = partial(self._forward, index, plain)
+            vars(layer)["forward"] = partial(_eagerly(), self._forward, index, plain)
 
     @contextmanager
     def installed(self) -> Iterator[None]:
@@ -132,10 +120,10 @@ class Norms:
     def _normalise(
         self, index: int, x: Tensor, running: Tensor | None, weight: Tensor | None, bias: Tensor | None, eps: float
     ) -> Tensor:
-        if self._pool is None:
+        if self._sync is None:
             y, own = self._by_share(x, weight, bias, eps)
         else:
-            y, own = _by_batch(x, weight, bias, eps, partial(self._pool, index))
+            y, own = self._sync(index, x, weight, bias, eps)
         if running is not None:
             self._seen[self._calls[index], index] = own.detach()
             self._calls[index] += 1
@@ -152,21 +140,6 @@ class Norms:
         mean, unbiased = x.new_zeros(2, x.size(1), dtype=wide if weight is None else weight.dtype)
         y = F.batch_norm(x, mean, unbiased, weight, bias, True, 1.0, eps)
         return y, torch.stack([torch.full_like(mean, count, dtype=wide), mean, unbiased * ((count - 1) / count)])
-
-
-def _by_batch(
-    x: Tensor, weight: Tensor | None, bias: Tensor | None, eps: float, pool: Callable[[Tensor], Tensor]
-) -> tuple[Tensor, Tensor]:
-    count = x.numel() // x.size(1)
-    wide = x.to(torch.promote_types(x.dtype, torch.float32))
-    axes = [0, *range(2, x.dim())]
-    variance, mean = torch.var_mean(wide, axes, correction=0) if count else (wide.sum(axes),) * 2
-    own = torch.stack([torch.full_like(mean, count), mean, variance])
-    _, mean, variance = pool(own)
-    scale = (variance + eps).rsqrt() if weight is None else (variance + eps).rsqrt() * weight
-    shift = -mean * scale if bias is None else bias - mean * scale
-    shape = [-1] + [1] * (x.dim() - 2)
-    return torch.addcmul(shift.view(shape), wide, scale.view(shape)).to(x.dtype), own
 
 
 def aligned(noted: Noted, calls: Sequence[Call], layers: Sequence[BatchNorm]) -> Tensor:

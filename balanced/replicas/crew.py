@@ -155,6 +155,7 @@ class Crew:
         self._dice = [Dice(device) for device in devices]
         # A lane keeps its thread: cuBLAS holds a workspace for each pair of thread and stream.
         self._threads = [ThreadPoolExecutor(1, f"balanced-device{i}") for i in range(len(devices))]
+        self._has_met = False
         self._busy = threading.Lock()
 
     def close(self) -> None:
@@ -184,7 +185,8 @@ class Crew:
                 table.leave(lane)
 
         with self._busy, thrown([self._dice[lane.index] for lane in lanes]):
-            if meet:
+            self._has_met |= meet
+            if self._has_met and not inline:
                 self._in_threads(work, [[lane] for lane in lanes], table)
             elif inline or len(turns) == 1:
                 work(sorted(lanes, key=lambda lane: lane.stream is None))  # GPUs first: they run on meanwhile

@@ -1,6 +1,7 @@
 """One optimizer step over resident replicas. The harness and `BalancedStep` both drive it."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager, nullcontext
 from typing import Any
 
 import torch
@@ -8,17 +9,15 @@ from torch import nn
 from torch.optim import Optimizer
 
 from balanced.devices import barrier, fork, join, make_lanes
-from balanced.errors import SettingError, one_of
+from balanced.errors import SettingError
 from balanced.recovery import Backup, Recovery
-from balanced.replicas.batchnorm import POLICIES, uses_batch_statistics
 from balanced.replicas.clone import is_lazy
 from balanced.split import Splitter
+from balanced.step.room import RoomFinder
 from balanced.step.shards import ShardedOptimizer
 from balanced.step.team import Passes, Team
 from balanced.sums import LossFn, Sums
-from balanced.update import Update, take_step
-
-MakeOptimizer = Callable[[list[nn.Parameter]], Optimizer]
+from balanced.update import MakeOptimizer, Update, take_step
 
 
 class Engine:
@@ -38,35 +37,29 @@ class Engine:
         room: Sequence[int] | None = None,
         dim: int = 0,
     ) -> None:
-        one_of("batchnorm", batchnorm, POLICIES)
         if is_lazy(module):
             raise SettingError("The module has lazy parameters with no shape yet: run one forward pass first.")
         self.lanes = make_lanes(devices, own_streams=True)
         self.module, self.update = module.to(devices[0]), update
-        self.team = Team(module, loss_fn, self.lanes, update, batchnorm == "sync", graphs, dim)
-        if graphs and batchnorm == "sync" and len(devices) > 1 and uses_batch_statistics(self.team.master.layers):
-            raise SettingError(
-                "graphs=true cannot be combined with batchnorm=sync, under which the replicas meet in every "
-                "BatchNorm layer: use batchnorm=local, or graphs=false."
-            )
+        self.team = Team(module, loss_fn, self.lanes, update, batchnorm, graphs, dim)
         self.recovery = Recovery(splitter, devices, recover, bool(self.team.master.layers))
         template = make_optimizer(list(module.parameters()))
         if not isinstance(template, Optimizer):
             raise SettingError(f"optimizer returned {template!r}: give a function such as partial(AdamW, lr=1e-3).")
         self.optimizer = ShardedOptimizer(template, shard_optimizer)
-        self.place(room or [1] * len(devices))
+        self.place(room)
 
-    def place(self, room: Sequence[int]) -> None:
-        """Spread the optimizer's state in proportion to `room`."""
-        self._room, self._groups = room, [len(group["params"]) for group in self.optimizer.param_groups]
+    def place(self, room: Sequence[int] | None) -> None:
+        """Spread the optimizer's state in proportion to `room`. With None, the next step finds out where there is room."""
+        self.room, self._groups = room, [len(group["params"]) for group in self.optimizer.param_groups]
         self._backup = Backup(self.team.master.modules, self.recovery.enabled)
         barrier(self.lanes)
-        self.optimizer.place(self.team.replicas, room)
+        self.optimizer.place(self.team.replicas, room or [1] * len(self.lanes))
 
     def catch_up(self, force: bool = False) -> None:
         rebuilt = self.team.follow_master(force)
         if rebuilt or self._groups != [len(group["params"]) for group in self.optimizer.param_groups]:
-            self.place(self._room)
+            self.place(self.room)
 
     def train(self, batch: Any, size: int) -> Sums:
         try:
@@ -84,12 +77,25 @@ class Engine:
             self.team.follow_master(force=True)
         self._backup.save()
         fork(self.lanes)
-        passes: Passes = self.recovery.run(lambda s: self.team.train(batch, size, s), self._undo, size, training=True)
+        with nullcontext() if self.room or self.optimizer.whole else self._finding_room(size):
+            passes: Passes = self.recovery.run(
+                lambda s: self.team.train(batch, size, s), self._undo, size, training=True
+            )
         sums = self.team.add_up(passes)
         self.team.share_buffers(passes)
         barrier(self.lanes)
         active = [replica for replica in self.team.replicas if any(replica in micro for micro in passes)]
         return sums, self.update.finish(self.optimizer.collect(active), sums.count)
+
+    @contextmanager
+    def _finding_room(self, size: int) -> Iterator[None]:
+        finder = RoomFinder([lane.device for lane in self.lanes], self.recovery.training.shares(size))
+        with finder.count.counting() if finder.needed else nullcontext():
+            yield
+        self.room = [1] * len(self.lanes)
+        weights = sum(weight.nbytes for weight in self.team.master.weights)
+        if finder.needed and (room := finder.room(self.optimizer.template, weights)):
+            self.place(room)
 
     def _undo(self, training: bool = True) -> None:
         barrier(self.lanes)

@@ -12,7 +12,7 @@ import torch
 from torch import Tensor
 
 from balanced import private, tree
-from balanced.errors import RunError
+from balanced.errors import GraphError
 from balanced.recovery import Backup
 from balanced.replicas.dice import Dice
 from balanced.step.replica import Outcome, Replica
@@ -27,6 +27,7 @@ class _Graph:
     graph: torch.cuda.CUDAGraph
     inputs: list[Tensor]
     outcome: Outcome
+    writes: bool
     checked: bool = False
 
     def replay(self, shard: Any) -> Outcome:
@@ -66,7 +67,7 @@ class Graphs:
         """Graphs must go before their pool."""
         torch.cuda.synchronize(self._replica.lane.device)
         self._graphs.clear()
-        self._replica.grads = [None] * len(self._replica.grads)
+        self._replica.drop_grads()
 
     def eagerly(self, run: Callable[[Any], Outcome], shard: Any) -> Outcome:
         lane = self._replica.lane
@@ -76,20 +77,29 @@ class Graphs:
             outcome = run(loaded)
         return _copied(outcome)
 
-    def train(self, shard: Any, shares: Sequence[int], dice: Dice, modes: Hashable) -> Outcome:
+    def train(self, shard: Any, shares: Sequence[int], dice: Dice, modes: Hashable, first: bool) -> Outcome:
+        """Add `shard`'s gradient to the replica's or, in a step's `first` pass, put it in their place."""
+
         def run(loaded: Any) -> Outcome:
             return self._replica.train(loaded, None, shares, cache_casts=False)
 
         self._drop_if_overlapped()
-        key = modes, _signature(shard)
-        if graph := self._graphs.get(key):
-            return graph.replay(shard) if graph.checked else self._check(graph, run, shard, dice)
-        if key in self._seen and len(self._graphs) < _MOST_GRAPHS:
-            graph = self._graphs[key] = self._capture(run, shard)
-            return graph.replay(shard)
-        if len(self._seen) < _MOST_SHAPES:
+        key = modes, _signature(shard), first
+        graph = self._graphs.get(key)
+        if graph is None and key in self._seen and len(self._graphs) < _MOST_GRAPHS and (first or self._graphs):
+            graph = self._graphs[key] = self._capture(run, shard, writes=not self._graphs)
+        elif graph is not None and not graph.checked:
+            return self._check(graph, run, shard, dice, first)
+        elif len(self._seen) < _MOST_SHAPES:
             self._seen.add(key)
-        return self.eagerly(run, shard)
+        if first and not self._graphs:
+            self._replica.drop_grads()
+        elif first and not (graph and graph.writes):
+            private.zero_all(self._grads())
+        return graph.replay(shard) if graph else self.eagerly(run, shard)
+
+    def _grads(self) -> list[Tensor]:
+        return [grad for grad in self._replica.grads if grad is not None]
 
     def _live_blocks(self) -> set[int]:
         segments = self._pool.snapshot()
@@ -102,7 +112,10 @@ class Graphs:
             self._graphs.clear()
         self._borrowed = False
 
-    def _capture(self, run: Callable[[Any], Outcome], shard: Any) -> _Graph:
+    def _capture(self, run: Callable[[Any], Outcome], shard: Any, writes: bool) -> _Graph:
+        """The first graph `writes` the gradients, which saves zeroing and adding. All later passes add to those."""
+        if writes:
+            self._replica.drop_grads()
         static = tree.map_tensors(self._replica.lane.load, shard)
         graph = torch.cuda.CUDAGraph()
         torch.cuda.synchronize(self._replica.lane.device)
@@ -117,17 +130,17 @@ class Graphs:
             raise
         except RuntimeError as error:
             cause = str(error.__context__ or error).splitlines()[0]
-            raise RunError(
+            raise GraphError(
                 f"The model cannot be captured as a CUDA graph ({cause}). {_WAY_OUT}, "
                 "or remove what makes the host wait, such as .item() or branching on a tensor."
             ) from error
         self._held = self._live_blocks()
-        return _Graph(graph, tree.tensors(static), outcome)
+        return _Graph(graph, tree.tensors(static), outcome, writes)
 
-    def _check(self, graph: _Graph, run: Callable[[Any], Outcome], shard: Any, dice: Dice) -> Outcome:
+    def _check(self, graph: _Graph, run: Callable[[Any], Outcome], shard: Any, dice: Dice, first: bool) -> Outcome:
         """Run both ways from the same state, and keep the eager result."""
-        grads = [grad for grad in self._replica.grads if grad is not None]
-        earlier = [grad.cpu() for grad in grads] if any(norm != 0 for norm in private.norms(grads)) else None
+        grads = self._grads()
+        earlier = [] if first else [grad.cpu() for grad in grads]
         buffers, random_state = Backup(self._replica.modules), dice.state()
         buffers.save()
 
@@ -140,13 +153,13 @@ class Graphs:
 
         _, replayed = fingerprint(lambda: graph.replay(shard))
         outcome, eager = fingerprint(lambda: self.eagerly(run, shard))
-        for grad, before in zip(grads, earlier or (), strict=False):
+        for grad, before in zip(grads, earlier, strict=False):
             grad.add_(before.to(grad.device))
         if eager.isfinite().all():  # else fp16 overflowed, and the check waits for the next batch
             slack = self._tolerance * (eager.abs() + eager[2:].max())
-            same_weights = len(grads) == sum(grad is not None for grad in self._replica.grads)
+            same_weights = len(grads) == len(self._grads())
             if not (same_weights and ((replayed - eager).abs() <= slack).all()):
-                raise RunError(
+                raise GraphError(
                     f"A CUDA graph's replay differs from the eager step (loss {replayed[0]:.6g} against "
                     f"{eager[0]:.6g}). A replay skips Python, so the model or the loss probably branches "
                     f"or counts there. {_WAY_OUT}."

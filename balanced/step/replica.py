@@ -6,10 +6,10 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from balanced import private
 from balanced.devices import Lane
-from balanced.replicas.batchnorm import Norms, Noted, Pool, norm_layers
+from balanced.replicas.batchnorm import Norms, Noted, norm_layers
 from balanced.replicas.clone import clone_modules
+from balanced.replicas.whole_batch import Normalise
 from balanced.sums import LossFn, Sums, score
 from balanced.transfer import copies
 from balanced.update import Update
@@ -20,7 +20,10 @@ Outcome = tuple[Sums, Noted]
 class Replica:
     """On device 0 it is the user's module itself."""
 
-    def __init__(self, lane: Lane, home: Lane, module: nn.Module, loss_fn: LossFn, update: Update) -> None:
+    def __init__(
+        self, lane: Lane, home: Lane, module: nn.Module, loss_fn: LossFn, update: Update, batchnorm: str
+    ) -> None:
+        self._batchnorm = batchnorm
         self.lane, self._home, self._loss_fn, self._update = lane, home, loss_fn, update
         self.modules: list[nn.Module] = list(module.modules())
         self.weights: list[Tensor] = list(module.parameters())
@@ -30,7 +33,7 @@ class Replica:
                 self.weights.append(nn.Parameter(copy, master.requires_grad))
                 vars(self.weights[-1]).update(vars(master))
             self.mirror(self.modules)
-        self.layers = norm_layers(self.modules)
+        self.layers = norm_layers(self.modules, self._batchnorm)
         with lane.scope():
             for each in self.modules:
                 if isinstance(each, nn.RNNBase):
@@ -46,23 +49,21 @@ class Replica:
         old, new = [*master[0].parameters(), *buffers], [*self.weights, *copies(buffers, self._home, self.lane)]
         with self.lane.scope(), torch.no_grad():
             self.modules = clone_modules(master, old, new, self._home.device, self.lane.device)
-        self.layers = norm_layers(self.modules)
+        self.layers = norm_layers(self.modules, self._batchnorm)
 
-    def begin_step(self, keep_grads: bool) -> None:
-        """A graph needs its gradients at fixed addresses. Otherwise they are freed, which lowers the peak."""
-        if not keep_grads:
-            self.grads = [None] * len(self.weights)
-        elif kept := [grad for grad in self.grads if grad is not None]:
-            private.zero_all(kept)
+    def drop_grads(self) -> None:
+        self.grads = [None] * len(self.weights)
+
+    def follow_scale(self) -> None:
         if self._scale_value != self._update.scale:
             self._scale_value = self._update.scale
             self._scale.fill_(self._scale_value)
 
-    def train(self, shard: Any, pool: Pool | None, shares: Sequence[int], cache_casts: bool = True) -> Outcome:
+    def train(self, shard: Any, sync: Normalise | None, shares: Sequence[int], cache_casts: bool = True) -> Outcome:
         """Add the gradient of `shard`'s summed loss to `grads`."""
         for weight, grad in zip(self.weights, self.grads, strict=True):
             weight.grad = grad
-        norms = Norms(self.layers, pool, shares)
+        norms = Norms(self.layers, sync, shares)
         try:
             # Autograd has one thread per GPU: replicas that met in it would wait on each other for ever.
             with norms.installed(), torch.enable_grad(), torch.autograd.set_multithreading_enabled(False):
@@ -75,7 +76,7 @@ class Replica:
                 weight.grad = None
         return sums, norms.noted()
 
-    def evaluate(self, shard: Any, pool: Pool | None, shares: Sequence[int]) -> Outcome:
-        norms = Norms([layer for layer in self.layers if layer.running_mean is None], pool, shares)
+    def evaluate(self, shard: Any, sync: Normalise | None, shares: Sequence[int]) -> Outcome:
+        norms = Norms([layer for layer in self.layers if layer.running_mean is None], sync, shares)
         with norms.installed(), torch.no_grad(), self._update.autocast(self.lane.device):
             return score(self._loss_fn(self.modules[0], shard))[1], Noted()

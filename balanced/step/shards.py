@@ -11,6 +11,7 @@ from torch.optim import Optimizer
 from balanced import private, tree
 from balanced.devices import CPU, Lane, barrier
 from balanced.errors import SettingError
+from balanced.memory.state import corner
 from balanced.step.ownership import Part, assign
 from balanced.step.replica import Replica
 from balanced.transfer import fetch, merge
@@ -56,14 +57,16 @@ class ShardedOptimizer(Optimizer):
 
     def __init__(self, template: Optimizer, shard: bool) -> None:
         super().__init__(template.param_groups, template.defaults)
-        self._template = template
+        self.template = template
         self.closure = needs_closure(template)
         nested = any(isinstance(value, Optimizer) for value in vars(template).values())
         self.whole = not shard or self.closure or nested  # these look at all parameters at once
         self._replicas: Sequence[Replica] = ()
         self._shards: list[Optimizer] = []
         self._owned: list[list[_Piece]] = []
-        self._unplaced = {i: template.state.pop(p) for i, p in enumerate(self._params()) if p in template.state}
+        self._unplaced = {i: template.state[p] for i, p in enumerate(self._params()) if p in template.state}
+        if not self.whole:  # state that its constructor made: only its form is still needed, by `measure_state`
+            template.state.update({p: tree.map_tensors(corner, state) for p, state in template.state.items()})
 
     def _params(self) -> list[Tensor]:
         return [p for group in self.param_groups for p in group["params"]]
@@ -77,7 +80,7 @@ class ShardedOptimizer(Optimizer):
         if any(id(p) not in position for p in params):
             raise SettingError("The optimizer has a parameter that is not the module's: register it in the module.")
         sparse = sparse_weights(replicas[0].modules)
-        sliceable = type(self._template) in _ELEMENTWISE
+        sliceable = type(self.template) in _ELEMENTWISE
         parts = assign(
             [p.numel() if p.requires_grad else 0 for p in params],
             [sliceable and p.requires_grad and p.is_contiguous() and id(p) not in sparse for p in params],
@@ -90,8 +93,8 @@ class ShardedOptimizer(Optimizer):
             tensor = param if self.whole else nn.Parameter(views[part.owner], param.requires_grad)
             vars(tensor).update(vars(param))
             self._owned[part.owner].append(_Piece(part, position[id(param)], views, tensor))
-        self._shards = [self._template] if self.whole else [self._make_shard(pieces) for pieces in self._owned]
-        self._template.param_groups = self.param_groups
+        self._shards = [self.template] if self.whole else [self._make_shard(pieces) for pieces in self._owned]
+        self.template.param_groups = self.param_groups
         self._load_states(states)
 
     def _make_shard(self, pieces: list[_Piece]) -> Optimizer:
@@ -101,7 +104,7 @@ class ShardedOptimizer(Optimizer):
         ]
         for piece in pieces:
             groups[group_of[piece.part.tensor]]["params"].append(piece.tensor)
-        shard = optimizer_like(self._template, groups)
+        shard = optimizer_like(self.template, groups)
         fuse(shard)
         return shard
 
@@ -122,7 +125,7 @@ class ShardedOptimizer(Optimizer):
     def step(self, closure: Callable[[], Any] | None = None) -> Any:
         if self.whole:
             with self._replicas[0].lane.scope():
-                self._template.step(*([closure] if closure else []))
+                self.template.step(*([closure] if closure else []))
         else:
             self._step_shards()
         self.publish()
@@ -191,7 +194,7 @@ class ShardedOptimizer(Optimizer):
         groups = keep_kernel_choice(state_dict["param_groups"], self.param_groups)
         order = [key for group in groups for key in group["params"]]
         super().load_state_dict({"param_groups": groups, "state": {}})
-        self._template.param_groups = self.param_groups
+        self.template.param_groups = self.param_groups
         self._load_states({i: state_dict["state"][key] for i, key in enumerate(order) if key in state_dict["state"]})
 
 

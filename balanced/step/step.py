@@ -7,13 +7,17 @@ from torch import Tensor, nn
 from torch.optim import Optimizer
 
 from balanced import tree
-from balanced.batch import count_rows
+from balanced.batch import count_rows, cut
 from balanced.devices import CPU, DeviceLike, resolve_devices
-from balanced.errors import SettingError
+from balanced.errors import SettingError, one_of
+from balanced.memory.probe import Workload
+from balanced.replicas.batchnorm import POLICIES
 from balanced.split import make_splitter
-from balanced.step.engine import Engine, MakeOptimizer
+from balanced.step.auto import Planning
+from balanced.step.engine import Engine
 from balanced.sums import LossFn, Sums, add_up, means, read_all
-from balanced.update import Update
+from balanced.units import parse_limits
+from balanced.update import MakeOptimizer, Update
 
 STATE_FORMAT = 1
 
@@ -27,9 +31,10 @@ class BalancedStep:
             of its targets, and optionally a dict of metrics: each a sum over that count, or a (sum, count) pair.
         optimizer: Makes an optimizer from the module's parameters, such as `partial(AdamW, lr=1e-3)`.
         devices: `auto`, a count, or a list of indices, strings and `torch.device`s.
-        gpu0_bsz: The most rows that device 0 takes per step. None is an even split.
+        gpu0_bsz: The most rows that device 0 takes per step. None is an even split, and `auto` plans it.
         split: Every device's share of a full batch, in place of `gpu0_bsz`.
         accumulate: Micro-batches per step.
+        memory_limit: A budget for all devices or for each, such as `"4GiB"`. The default is their free memory.
         clip_norm: Clip by the global gradient norm.
         precision: `bf16` and `fp16` use autocast; `fp32` and `fp64` leave the dtypes as they are.
         batchnorm: `sync` for statistics of the whole batch, `local` for each share's own.
@@ -45,10 +50,11 @@ class BalancedStep:
         loss_fn: LossFn,
         optimizer: MakeOptimizer,
         devices: Sequence[DeviceLike] | int | str = "auto",
-        gpu0_bsz: int | None = None,
+        gpu0_bsz: int | str | None = None,
         *,
         split: Sequence[int] | None = None,
         accumulate: int = 1,
+        memory_limit: Sequence[int | str] | int | str | None = None,
         clip_norm: float | None = None,
         precision: str = "fp32",
         batchnorm: str = "sync",
@@ -62,8 +68,11 @@ class BalancedStep:
                 f"optimizer is a {type(optimizer).__name__}, but must be a function that makes one from the "
                 "parameters, such as partial(torch.optim.AdamW, lr=1e-3)."
             )
+        one_of("batchnorm", batchnorm, POLICIES)
         resolved = resolve_devices(devices)
-        splitter = make_splitter(len(resolved), gpu0_bsz, split, accumulate)
+        auto = gpu0_bsz == "auto" and split is None
+        splitter = make_splitter(len(resolved), None if auto else gpu0_bsz, split, accumulate)
+        limits = parse_limits("memory_limit", memory_limit, len(resolved))
         update = Update(precision, clip_norm)
         self._engine = Engine(
             module,
@@ -79,6 +88,10 @@ class BalancedStep:
             dim=dim,
         )
         self._dim = dim
+        self._planning = None
+        if auto or limits:
+            workload = Workload(module, loss_fn, optimizer, precision=precision, batchnorm=batchnorm)
+            self._planning = Planning(workload, splitter, limits, auto, dim)
         self._last: Sums | None = None
 
     @property
@@ -97,14 +110,27 @@ class BalancedStep:
 
     def __call__(self, batch: Any) -> Tensor:
         """Take one optimizer step. Returns the batch's mean loss, without waiting for it."""
-        self._last = self._engine.train(batch, self._rows(batch))
+        size = self._rows(batch)
+        if self._planning and not self._planning.covers(batch, size):
+            self._planning.plan(self._engine, batch, size)
+        self._last = self._engine.train(batch, size)
         return self._last.mean_loss()
 
     def evaluate(self, batches: Iterable[Any]) -> dict[str, float]:
         """The mean loss and metrics over `batches`, such as a DataLoader, in evaluation mode."""
         if isinstance(batches, Tensor | Mapping | tuple):
             batches = [batches]
-        parts = [self._engine.evaluate(batch, self._rows(batch)) for batch in batches]
+        parts = []
+        for batch in batches:
+            size = self._rows(batch)
+            most = sum(self._engine.recovery.evaluation.split or [size])  # a split is for batches of its own size
+            for start in range(0, size, most):
+                rows = slice(start, min(start + most, size))
+                parts.append(
+                    self._engine.evaluate(
+                        cut(batch, rows, size, self._dim) if most < size else batch, rows.stop - start
+                    )
+                )
         if not parts:
             raise ValueError("evaluate() got no batches.")
         return means(add_up(read_all(parts)))

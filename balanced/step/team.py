@@ -11,10 +11,12 @@ from torch import Tensor, nn
 from balanced import private, tree
 from balanced.batch import cut
 from balanced.devices import Lane, barrier
-from balanced.replicas.batchnorm import Noted, pool_both_ways, uses_batch_statistics
+from balanced.errors import SettingError
+from balanced.replicas.batchnorm import Noted, uses_batch_statistics
 from balanced.replicas.buffers import copy_buffers, pool_running
 from balanced.replicas.clone import evaluating, saved_buffers
 from balanced.replicas.crew import Crew, Seat
+from balanced.replicas.whole_batch import meeting_both_ways
 from balanced.split import Splitter
 from balanced.step.graphs import Graphs
 from balanced.step.replica import Outcome, Replica
@@ -37,13 +39,13 @@ class Team:
         loss_fn: LossFn,
         lanes: Sequence[Lane],
         update: Update,
-        sync: bool,
+        batchnorm: str,
         graphs: bool,
         dim: int,
     ) -> None:
         self.lanes, self.crew = lanes, Crew([lane.device for lane in lanes])
         self._module, self._loss_fn, self._update = module, loss_fn, update
-        self._sync, self._use_graphs, self._dim = sync, graphs, dim
+        self._batchnorm, self._use_graphs, self._dim = batchnorm, graphs, dim
         self.graphs: dict[Lane, Graphs] = {}
         self._build()
 
@@ -51,7 +53,10 @@ class Team:
         self.drop_graphs(renew=False)
         self.replicas: list[Replica] = []
         barrier(self.lanes)
-        self.replicas = [Replica(lane, self.lanes[0], self._module, self._loss_fn, self._update) for lane in self.lanes]
+        self.replicas = [
+            Replica(lane, self.lanes[0], self._module, self._loss_fn, self._update, self._batchnorm)
+            for lane in self.lanes
+        ]
         barrier(self.lanes)
         self.master = self.replicas[0]
         self.drop_graphs()
@@ -125,24 +130,38 @@ class Team:
         passes: Passes = []
         started: set[Lane] = set()
         modes = self._modes()
+        if (
+            self.graphs
+            and self._batchnorm == "sync"
+            and len(self.lanes) > 1
+            and uses_batch_statistics(self.master.layers)
+        ):
+            raise SettingError(
+                "graphs=true cannot be combined with batchnorm=sync, under which the replicas meet in every "
+                "BatchNorm layer: use batchnorm=local, or graphs=false."
+            )
         for rows in splitter.rows(size):
             shares = [span.stop - span.start for span in rows]
             active = {lane: share for lane, share in zip(self.lanes, shares, strict=True) if share}
-            meet = self._sync and len(active) > 1 and uses_batch_statistics(self.master.layers)
+            meet = self._batchnorm == "sync" and len(active) > 1 and uses_batch_statistics(self.master.layers)
 
             def job(seat: Seat, rows: list[slice] = rows, shares: list[int] = shares, meet: bool = meet) -> Outcome:
                 lane = seat.lane
                 replica, graphs = self.replicas[lane.index], self.graphs.get(lane)
                 shard = cut(batch, rows[lane.index], size, self._dim)
-                if training and lane not in started:
+                if first := training and lane not in started:
                     started.add(lane)
-                    replica.begin_step(keep_grads=graphs is not None)
-                if graphs is not None and not meet:
+                    replica.follow_scale()
+                    if graphs is None:
+                        replica.drop_grads()
+                if graphs is not None:
                     if training:
-                        return graphs.train(shard, shares, seat.dice, modes)
+                        return graphs.train(shard, shares, seat.dice, modes, first)
                     return graphs.eagerly(lambda loaded: replica.evaluate(loaded, None, shares), shard)
                 run = replica.train if training else replica.evaluate
-                return run(tree.map_tensors(lane.load, shard), pool_both_ways(seat.exchange) if meet else None, shares)
+                return run(
+                    tree.map_tensors(lane.load, shard), meeting_both_ways(seat.exchange) if meet else None, shares
+                )
 
             outcomes = self.crew.run(job, active, meet=meet, inline=bool(self.graphs))
             passes.append({self.replicas[lane.index]: outcome for lane, outcome in zip(active, outcomes, strict=True)})
@@ -165,7 +184,7 @@ class Team:
     def release_grads(self) -> None:
         for replica in self.replicas:
             if replica.lane not in self.graphs:
-                replica.begin_step(keep_grads=False)
+                replica.drop_grads()
 
     def add_up(self, passes: Passes) -> Sums:
         """The sums of all passes, on device 0."""

@@ -11,7 +11,7 @@ from balanced.wrapper import BalancedDataParallel
 class _Told(BalancedDataParallel):
     """Takes each call's shares from the run's splitter, which also knows `split` and micro-batches."""
 
-    def __init__(self, setup: Setup, batchnorm: str | None) -> None:
+    def __init__(self, setup: Setup, batchnorm: str) -> None:
         super().__init__(None, setup.module, setup.devices)
         self._batchnorm = batchnorm
         self.lanes = self._flow().lanes
@@ -24,7 +24,7 @@ class _Told(BalancedDataParallel):
         return proportional(size, self._next)  # a task may call the model with other rows than the batch's
 
 
-def gathered(setup: Setup, batchnorm: str | None) -> Strategy:
+def gathered(setup: Setup, batchnorm: str) -> Strategy:
     net = _Told(setup, batchnorm)
     return Central(setup, net.told, net.lanes)
 

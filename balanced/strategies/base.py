@@ -10,10 +10,10 @@ from torch.optim import Optimizer
 
 from balanced.devices import Lane
 from balanced.recovery import Recovery
+from balanced.replicas.batchnorm import meets
 from balanced.split import Splitter
-from balanced.step.engine import MakeOptimizer
 from balanced.sums import LossFn, Sums
-from balanced.update import Update
+from balanced.update import MakeOptimizer, Update
 from balanced.world import World
 
 
@@ -32,6 +32,11 @@ class Setup:
     recover: bool = True
     room: Sequence[int] | None = None  # the optimizer state's proportions
 
+    @property
+    def meets(self) -> bool:
+        """Whether the replicas meet in BatchNorm layers."""
+        return meets(self.module, self.batchnorm, len(self.devices))
+
 
 class Strategy(Protocol):
     """`batch` holds this process's rows of a batch of `size`. With no rows it is None, and so are the sums."""
@@ -44,6 +49,10 @@ class Strategy(Protocol):
 
     @property
     def recovery(self) -> Recovery: ...
+
+    @property
+    def room(self) -> Sequence[int] | None:
+        """How the optimizer's state is spread, where the strategy chooses that."""
 
     def train(self, batch: Any, size: int) -> Sums | None: ...
 

@@ -20,6 +20,8 @@ from balanced.update import fuse, needs_closure, take_step
 
 
 class Central:
+    room = None
+
     def __init__(self, setup: Setup, net_for: Callable[[list[int]], nn.Module], lanes: Sequence[Lane] = ()) -> None:
         """`net_for` gives what the loss function calls for a micro-batch with these shares."""
         self._setup, self._net_for = setup, net_for
@@ -63,7 +65,9 @@ class Central:
             for device in {d.type: d for d in self._setup.devices}.values():
                 casts.enter_context(self._setup.update.autocast(device))
             loss, sums = score(self._setup.loss_fn(self._net_for(shares), tree.map_tensors(self.lanes[0].load, micro)))
-        self._setup.update.backward(loss)
+        # For one device, autograd's own thread would only add a hand-over and a second cuBLAS workspace.
+        with torch.autograd.set_multithreading_enabled(len(self.lanes) > 1):
+            self._setup.update.backward(loss)
         return sums
 
     def _drop_grads(self) -> None:

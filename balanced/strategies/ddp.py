@@ -12,8 +12,9 @@ from balanced.batch import cut
 from balanced.devices import plain_lane
 from balanced.pulse import pulse
 from balanced.recovery import Backup, Recovery
-from balanced.replicas.batchnorm import Norms, Noted, norm_layers, pool_both_ways, uses_batch_statistics
+from balanced.replicas.batchnorm import Norms, Noted, norm_layers, uses_batch_statistics
 from balanced.replicas.clone import evaluating
+from balanced.replicas.whole_batch import meeting_both_ways
 from balanced.split import Splitter, spans
 from balanced.strategies.base import Setup
 from balanced.strategies.ddp_buffers import RankMeeting, share_buffers
@@ -24,13 +25,15 @@ from balanced.update import fuse, needs_closure, take_step
 
 
 class Distributed:
+    room = None
+
     def __init__(self, setup: Setup) -> None:
         self._setup, self._world = setup, setup.world
         device = setup.devices[self._world.rank]
         self.lanes = [plain_lane(0, device)]
         self._module = setup.module.to(device)
         self._modules = list(self._module.modules())
-        self._layers = norm_layers(self._modules)
+        self._layers = norm_layers(self._modules, setup.batchnorm)
         self._reducer = Reducer(self._module, self._world.size)
         self.optimizer = setup.make_optimizer(list(self._module.parameters()))
         fuse(self.optimizer)
@@ -87,8 +90,8 @@ class Distributed:
         parts, noted, failure = [], [Noted()] * len(table), None
         for i, (shares, rows) in enumerate(zip(table, spans(column), strict=True)):
             if column[i] and failure is None:
-                pool = pool_both_ways(meeting.exchange) if meeting else None
-                norms = Norms(self._layers if self._world.size > 1 else [], pool, shares)
+                sync = meeting_both_ways(meeting.exchange) if meeting else None
+                norms = Norms(self._layers if self._world.size > 1 else [], sync, shares)
                 try:
                     # Gradients that wait for an idle rank, which waits in BatchNorm, could deadlock NCCL.
                     parts.append(self._pass(cut(batch, rows, sum(column)), norms, reduce=i == last and not meeting))
@@ -109,7 +112,7 @@ class Distributed:
             with update.autocast(lane.device):
                 return score(self._setup.loss_fn(self._module, tree.map_tensors(lane.load, shard)))
 
-        with norms.installed():
+        with norms.installed(), torch.autograd.set_multithreading_enabled(False):
             loss, sums = self._reducer.forward(forward) if reduce and torch.is_grad_enabled() else forward()
             update.backward(loss)
         return sums
@@ -135,7 +138,7 @@ class Distributed:
         if ranks > 1:
             with pulse.wait():
                 dist.all_reduce(whole)
-                share_buffers(self._modules, self._lead, noted, [calls for _, calls in self._habits])
+                share_buffers(self._modules, self._layers, self._lead, noted, [calls for _, calls in self._habits])
         grads = [p.grad for group in self.optimizer.param_groups for p in group["params"] if p.grad is not None]
         pulse.waiting = ranks > 1  # from here on, whatever blocks is waiting for a collective
         return Sums(("loss", "count"), whole), self._setup.update.finish({lane: grads}, whole[1], averaged_over=ranks)

@@ -6,6 +6,7 @@ import torch
 from torch import nn
 
 from balanced.devices import separate_gpus
+from balanced.replicas.batchnorm import DEVICE0
 from balanced.strategies.balanced_gather import gathered
 from balanced.strategies.base import Setup, Strategy
 from balanced.strategies.central import Central
@@ -31,4 +32,4 @@ def torch_dp(setup: Setup) -> Strategy:
 
 def build(setup: Setup) -> Strategy:
     # Without a GPU torch's class silently runs the bare module, and on one GPU it hides whose memory is whose.
-    return torch_dp(setup) if separate_gpus(setup.devices) else gathered(setup, batchnorm=None)
+    return torch_dp(setup) if separate_gpus(setup.devices) else gathered(setup, DEVICE0)

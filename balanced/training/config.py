@@ -10,7 +10,7 @@ from omegaconf import DictConfig, OmegaConf
 from omegaconf.errors import OmegaConfBaseException
 
 from balanced.errors import SettingError, one_of, whole_number
-from balanced.replicas.batchnorm import POLICIES
+from balanced.replicas.batchnorm import DEVICE0, POLICIES
 from balanced.strategies import BUILDERS
 from balanced.update import PRECISIONS, check_clip_norm
 
@@ -31,6 +31,7 @@ class Parallel:
     split: list[int] | None
     memory_limit: str | int | list[str | int] | None
     batchnorm: str
+    reduction: str
     graphs: bool | str
     shard_optimizer: bool | str
     recover: bool
@@ -38,7 +39,8 @@ class Parallel:
 
     def __post_init__(self) -> None:
         one_of("parallel.strategy", self.strategy, tuple(BUILDERS))
-        one_of("parallel.batchnorm", self.batchnorm, POLICIES)
+        one_of("parallel.batchnorm", self.batchnorm, (*POLICIES, DEVICE0))
+        one_of("parallel.reduction", self.reduction, ("exact", "mean_of_means"))
         if self.gpu0_bsz not in (None, "auto"):
             whole_number("parallel.gpu0_bsz", self.gpu0_bsz, 0, ", null for an even split, or auto")
         _switch("parallel.graphs", self.graphs, "auto")
@@ -58,6 +60,8 @@ class Trainer:
     epochs: int | None
     max_steps: int | None
     precision: str
+    compile: bool
+    profile: bool
     clip_norm: float | None
     param_groups: list[Node]
     shuffle: bool
@@ -77,7 +81,8 @@ class Trainer:
         whole_number("trainer.workers", self.workers, 0)
         one_of("trainer.precision", self.precision, PRECISIONS)
         check_clip_norm("trainer.clip_norm", self.clip_norm)
-        _switch("trainer.shuffle", self.shuffle)
+        for name in "shuffle", "compile", "profile":
+            _switch(f"trainer.{name}", getattr(self, name))
         groups = self.param_groups
         if not isinstance(groups, list) or not all(isinstance(group, dict) and "match" in group for group in groups):
             raise SettingError(

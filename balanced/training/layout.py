@@ -9,6 +9,7 @@ from balanced.errors import SettingError
 from balanced.split import Chunker, Splitter, make_splitter
 from balanced.training.config import Config
 from balanced.units import parse_limits
+from balanced.world import World
 
 
 @dataclass(frozen=True)
@@ -26,6 +27,9 @@ class Layout:
     @property
     def split(self) -> list[int]:
         return self.splitter.shares(self.batch_size)
+
+    def own_devices(self, world: World) -> list[torch.device]:
+        return self.devices if world.size == 1 else [self.devices[world.rank]]
 
 
 def make_layout(config: Config, devices: list[torch.device] | None = None) -> tuple[Layout, list[str]]:
@@ -65,10 +69,14 @@ def _warnings(config: Config, layout: Layout, listed: int) -> list[str]:
         ignored["graphs"] = "graphs need parallel=balanced on a GPU"
     if parallel.shard_optimizer is True and strategy not in ("balanced", "ddp"):
         ignored["shard_optimizer"] = "its optimizer is on device 0"
+    if parallel.reduction != "exact" and strategy not in ("balanced", "ddp"):
+        ignored["reduction"] = "it takes the loss of the whole batch on device 0"
     messages = [
         f"parallel={strategy} cannot honour parallel.{key}={getattr(parallel, key)}: {why}."
         for key, why in ignored.items()
     ]
+    if config.trainer.compile and strategy in ("dp", "balanced_gather"):
+        messages.append(f"parallel={strategy} cannot honour trainer.compile=true: it copies the model in every step.")
     cap, devices = layout.splitter.gpu0_bsz, len(layout.devices)
     if cap is not None and devices == 1:
         messages.append(f"parallel.gpu0_bsz={cap} has no effect: a lone device takes the whole batch.")

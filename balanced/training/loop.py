@@ -183,6 +183,7 @@ class Run:
         pulse.beat(None)
         progress = self.progress
         progress.accumulate = self.strategy.recovery.training.accumulate
+        progress.room = list(self.strategy.room) if self.strategy.room else None
         progress.peaks, progress.samples_per_s = self.gauges.peaks, self._speed()
         state = capture(self.parts, self.strategy.optimizer, self.scheduler, self.update, progress)
         for name, _ in self.parts.model.named_parameters():

@@ -76,7 +76,12 @@ class Source:
 
     def batch(self, indices: Sequence[int]) -> Any:
         many = getattr(self.dataset, "__getitems__", None)
-        samples = many(list(indices)) if many else [self.dataset[i] for i in indices]
+        return self.join(many(list(indices)) if many else self.samples(indices))
+
+    def samples(self, indices: Sequence[int]) -> list[Any]:
+        return [self.dataset[i] for i in indices]
+
+    def join(self, samples: Any) -> Any:
         return tree.map_tensors(self._cast, self.collate(samples))
 
     def _cast(self, tensor: Tensor) -> Tensor:

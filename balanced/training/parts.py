@@ -34,7 +34,8 @@ def _explained(setting: str, node: Node, build: Callable[[], Any]) -> Any:
         while isinstance(cause, InstantiationException) and cause.__cause__:
             cause = cause.__cause__
         reason = " ".join(str(cause).split("\nfull_key")[0].split()).rstrip(".")
-        kind = "" if isinstance(cause, ValueError) else f"{type(cause).__name__}: "
+        plain = isinstance(cause, ValueError | TypeError | ImportError | OSError)
+        kind = "" if plain else f"{type(cause).__name__} "
         raise SettingError(f"{setting} ({node['_target_']}) cannot be built: {kind}{reason}.") from None
 
 

@@ -1,7 +1,6 @@
 """Putting one rank's run together, from the configuration and any checkpoint."""
 
 import logging
-import platform
 from collections.abc import Iterator
 from contextlib import contextmanager
 from dataclasses import replace
@@ -10,17 +9,21 @@ from typing import Any
 
 import torch
 
+from balanced.devices import hardware_name
 from balanced.errors import SettingError
 from balanced.memory.meters import make_meter
-from balanced.replicas.batchnorm import norm_layers, uses_batch_statistics
+from balanced.replicas.batchnorm import DEVICE0, meets, norm_layers, uses_batch_statistics
 from balanced.strategies import BUILDERS
 from balanced.strategies.base import Setup, Strategy
 from balanced.training import checkpoints
+from balanced.training.adapt import compiled, mean_of_means
 from balanced.training.config import Config
 from balanced.training.gauges import Gauges
 from balanced.training.layout import Layout
+from balanced.training.links import check_links
 from balanced.training.loop import Run
 from balanced.training.parts import Parts, build_parts
+from balanced.training.planning import planned
 from balanced.training.state import Progress, check_fits, restore
 from balanced.update import Update
 from balanced.world import World
@@ -32,17 +35,25 @@ def make_setup(parts: Parts, layout: Layout, world: World) -> Setup:
     parallel, trainer = parts.config.parallel, parts.config.trainer
     split = sum(share > 0 for share in layout.split) > 1
     batch_statistics = uses_batch_statistics(norm_layers(list(parts.model.modules())))
-    meets = batch_statistics and parallel.batchnorm == "sync" and len(layout.devices) > 1
-    if batch_statistics and split and layout.strategy == "dp":
+    if batch_statistics and split and layout.strategy == "dp" and parallel.batchnorm != DEVICE0:
         log.warning(
             "parallel=dp cannot honour parallel.batchnorm=%s: as in torch, each share is normalised alone "
             "and only device 0's running statistics are kept.",
             parallel.batchnorm,
         )
-    graphs = parts.graph_safe and not meets if parallel.graphs == "auto" else bool(parallel.graphs)
+    graphs = (
+        parts.graph_safe and not meets(parts.model, parallel.batchnorm, len(layout.devices))
+        if parallel.graphs == "auto"
+        else bool(parallel.graphs)
+    )
+    task = parts.task
+    if parallel.reduction == "mean_of_means" and layout.strategy in ("balanced", "ddp"):
+        task = mean_of_means(task)
+    if trainer.compile and layout.strategy in ("single", "balanced", "ddp"):
+        task = compiled(task, fixed_shapes=parts.graph_safe)
     return Setup(
         parts.model,
-        parts.task,
+        task,
         parts.make_optimizer,
         layout.devices,
         layout.splitter,
@@ -52,16 +63,7 @@ def make_setup(parts: Parts, layout: Layout, world: World) -> Setup:
         graphs and any(device.type == "cuda" for device in layout.devices),
         None if parallel.shard_optimizer == "auto" else bool(parallel.shard_optimizer),
         parallel.recover,
-        layout.room,
     )
-
-
-def own_devices(layout: Layout, world: World) -> list[torch.device]:
-    return layout.devices if world.size == 1 else [layout.devices[world.rank]]
-
-
-def hardware_name(device: torch.device) -> str:
-    return torch.cuda.get_device_name(device) if device.type == "cuda" else f"{device.type} ({platform.machine()})"
 
 
 def _saved_state(parts: Parts, folder: Path) -> dict[str, Any] | None:
@@ -75,6 +77,27 @@ def _saved_state(parts: Parts, folder: Path) -> dict[str, Any] | None:
     return found[1]
 
 
+def _settled(parts: Parts, layout: Layout, setup: Setup, progress: Progress) -> tuple[Layout, Progress]:
+    """A resumed run keeps its plan while the settings are the same. Any other is planned, if that was asked for."""
+    asked = f"{layout.strategy} {list(map(str, layout.devices))} {layout.splitter} {layout.auto} {layout.limits}"
+    if progress.layout == asked:
+        splitter = replace(layout.splitter, split=tuple(progress.split)) if layout.auto else layout.splitter
+        splitter = replace(splitter, accumulate=progress.accumulate)
+        return replace(layout, splitter=splitter, auto=False, predicted=progress.predicted), progress
+    if layout.auto or layout.limits:
+        layout = planned(parts, layout, setup)
+    return layout, replace(
+        progress,
+        layout=asked,
+        split=layout.split,
+        accumulate=layout.splitter.accumulate,
+        room=layout.room,
+        predicted=layout.predicted,
+        peaks=[],
+        samples_per_s=None,
+    )
+
+
 @contextmanager
 def prepared(config: Config, layout: Layout, world: World, folder: Path) -> Iterator[Run]:
     """It writes nothing, so a run that is refused here leaves its folder as it was."""
@@ -84,13 +107,12 @@ def prepared(config: Config, layout: Layout, world: World, folder: Path) -> Iter
     if len(set(world.gather(progress.step))) > 1:
         raise SettingError(f"resume={folder} is not the same on every machine: put it on a shared file system.")
 
-    name = f"{layout.strategy} {[str(d) for d in layout.devices]} {layout.split} {layout.splitter.accumulate}"
-    if progress.layout != name:
-        progress = replace(progress, layout=name, accumulate=layout.splitter.accumulate, peaks=[], samples_per_s=None)
     setup = make_setup(parts, layout, world)
-    setup = replace(setup, splitter=replace(setup.splitter, accumulate=progress.accumulate))
+    layout, progress = _settled(parts, layout, setup, progress)
+    setup = replace(setup, splitter=layout.splitter, room=progress.room)
+    check_links(layout, world)
 
-    devices, built = own_devices(layout, world), list[Strategy]()
+    devices, built = layout.own_devices(world), list[Strategy]()
     on_gpus = all(device.type == "cuda" for device in layout.devices)
     resident = [*parts.model.parameters(), *parts.model.buffers()]
     meter = make_meter(devices, lambda: built[0].lanes, resident, allocator=on_gpus)

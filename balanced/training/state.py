@@ -36,7 +36,10 @@ class Progress:
     best_loss: float | None = None
     # These hold only while the layout is the same.
     layout: str = ""
+    split: list[int] = field(default_factory=list)
     accumulate: int = 1
+    room: list[int] | None = None
+    predicted: list[int] | None = None
     peaks: list[int] = field(default_factory=list)
     samples_per_s: float | None = None
 

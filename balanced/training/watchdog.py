@@ -54,10 +54,14 @@ def _compiling() -> bool:
 class _Watchdog(threading.Thread):
     def __init__(self, timeout: float, world: World, where: str, stacks: Path, report: Callable[[str], None]) -> None:
         super().__init__(name="balanced-watchdog", daemon=True)
-        self._timeout, self._world, self._where, self._stacks, self._report = timeout, world, where, stacks, report
+        self._limit, self._world, self._where, self._stacks, self._report = timeout, world, where, stacks, report
         self._store = world.store.clone() if world.size > 1 else None  # its own connection, which never blocks
         self._heard: dict[int, tuple[int | None, int]] = {}  # a rank's last tick, and ours when we first saw it
         self.done = threading.Event()
+
+    @property
+    def _timeout(self) -> float:
+        return min(self._limit, pulse.patience)
 
     def run(self) -> None:
         beats, stalled, tick = -1, 0.0, 0
@@ -105,14 +109,17 @@ class _Watchdog(threading.Thread):
         return None
 
     def _end(self, verdict: str) -> None:
-        with suppress(OSError), self._stacks.open("w") as file:
-            faulthandler.dump_traceback(file)
+        with suppress(OSError):
+            self._stacks.parent.mkdir(exist_ok=True)
+            with self._stacks.open("w") as file:
+                faulthandler.dump_traceback(file)
         if self._store is not None:
             time.sleep(4 * _TICK_S)  # the other ranks write their stacks meanwhile
+        advice = pulse.advice or "If steps are that slow, raise parallel.timeout_s."
         try:
             self._report(
-                f"{verdict}, past parallel.timeout_s={self._timeout:g}. The stacks are in "
-                f"{self._stacks.with_name('stacks*.txt')}. If steps are that slow, raise the timeout."
+                f"{verdict} (no progress for {self._timeout:g} s). "
+                f"The stacks are in {self._stacks.with_name('stacks*.txt')}. {advice}"
             )
         finally:
             os._exit(1)  # the stalled thread cannot be unwound

@@ -1,0 +1,135 @@
+"""`balanced plan`: predicted memory per device, the best split and the largest batch. It trains nothing."""
+
+import argparse
+from bisect import bisect_left
+from collections.abc import Sequence
+from dataclasses import replace
+from itertools import groupby
+
+import torch
+
+from balanced.app.compose import compose_one
+from balanced.devices import hardware_name
+from balanced.errors import SettingError, whole_number
+from balanced.memory.budget import less_margin
+from balanced.memory.forecast import Forecast
+from balanced.memory.planner import Plan
+from balanced.memory.survey import Survey
+from balanced.split import Chunker, Splitter
+from balanced.training.config import Config
+from balanced.training.layout import make_layout
+from balanced.training.parts import build_parts
+from balanced.training.planning import forecast_of, limit_setting, take_survey
+from balanced.training.prepare import make_setup
+from balanced.units import format_bytes, parse_bytes
+from balanced.world import World
+
+_STRATEGIES = ("dp", "balanced_gather", "balanced", "ddp")
+_LARGEST = 2**24
+
+
+def _table(rows: list[list[str]]) -> str:
+    widths = [max(map(len, column)) for column in zip(*rows, strict=True)]
+    return "\n".join("  ".join(map(str.ljust, row, widths)).rstrip() for row in rows)
+
+
+def _runs(values: Sequence[object]) -> str:
+    """`2, 21 x3`."""
+    counted = [(value, len(list(same))) for value, same in groupby(values)]
+    return ", ".join(f"{value}" if count == 1 else f"{value} x{count}" for value, count in counted)
+
+
+def _device_table(forecast: Forecast, names: Sequence[str]) -> str:
+    rows = [["device", "hardware", "budget", "weights", "gradients", "workspace", "per sample", "in evaluation"]]
+    described = [
+        [
+            name,
+            *map(
+                format_bytes, (budget, c.weights, c.grads, c.workspace, c.once.lines[-1][1], c.evaluation.lines[-1][1])
+            ),
+        ]
+        for name, budget, c in zip(names, forecast.budgets, forecast.costs, strict=True)
+    ]
+    for row, same in groupby(enumerate(described), key=lambda pair: pair[1]):
+        first, *rest = (index for index, _ in same)
+        rows.append([f"{first}-{rest[-1]}" if rest else str(first), *row])
+    return _table(rows)
+
+
+def _plan(forecast: Forecast, fixed: Splitter | None, batch: int, accumulate: int, more: bool) -> Plan | None:
+    if forecast.strategy == "dp":
+        fixed = Chunker(len(forecast.budgets), accumulate=accumulate)
+    return forecast.best(batch, accumulate, more) if fixed is None else forecast.assess(fixed, batch)
+
+
+def _largest_batch(forecast: Forecast, accumulate: int) -> int:
+    def too_large(batch: int) -> bool:
+        plan = _plan(forecast, None, batch, accumulate, more=False)
+        return plan is None or not forecast.fits(plan)
+
+    return bisect_left(range(1, _LARGEST + 1), True, key=too_large)
+
+
+def _report(config: Config, gpus: int | None, size: int | None) -> int:
+    config = replace(config, parallel=replace(config.parallel, strategy="balanced"))
+    layout, _ = make_layout(config)
+    here = layout.devices[0]
+    if gpus is not None:
+        layout, _ = make_layout(config, [here] * gpus)
+    parts, count, batch = build_parts(config), len(layout.devices), layout.batch_size
+    setup = make_setup(parts, layout, World())
+    found = take_survey(parts, layout, World(), gathered=True)
+    names = [hardware_name(device) for device in layout.devices]
+    if gpus is not None:
+        whole = size or (torch.cuda.mem_get_info(here)[1] if here.type == "cuda" else None)
+        if whole is None and layout.limits is None:
+            raise SettingError(f"--gpus={gpus} needs the size of a GPU: add --memory, as in --memory 24GiB.")
+        limits = layout.limits or [less_margin(whole or 0)] * gpus
+        layout, found = replace(layout, virtual=False, limits=limits), Survey(found.costs, limits, None)
+        print(f"An estimate for {gpus} separate GPUs, from probes on {names[0]}.")
+    elif layout.virtual:
+        print("These devices are virtual: they share hardware, and divide its free memory.")
+    base = forecast_of(layout, setup, found)
+    print(f"\n{_device_table(base, names)}\nOptimizer state: {format_bytes(found.costs[0].state.total)} in all.\n")
+
+    given = config.parallel.split is not None or isinstance(config.parallel.gpu0_bsz, int)
+    accumulate, plans = layout.splitter.accumulate, {}
+    rows = [["strategy", f"split of {batch}", "micro-batches", "predicted peaks", "fits", "largest batch"]]
+    for strategy in _STRATEGIES:
+        forecast = replace(base, strategy=strategy)
+        best = plans[strategy] = _plan(forecast, layout.splitter if given else None, batch, accumulate, more=True)
+        shown = best or forecast.assess(Splitter(count, accumulate=accumulate), batch)
+        largest = _largest_batch(forecast, accumulate)
+        rows.append(
+            [
+                strategy,
+                _runs(shown.split),
+                str(shown.accumulate),
+                _runs([format_bytes(peak) for peak in shown.peaks]),
+                "yes" if forecast.fits(shown) else "no",
+                f"{largest:,}" + "+" * (largest == _LARGEST),
+            ]
+        )
+    print(_table(rows))
+    print(f"The largest batch is with the best split and trainer.accumulate={accumulate}.\n\nOverrides:")
+    fitting = {name: plan for name, plan in plans.items() if plan and base.fits(plan) and name != "dp"}
+    for name, plan in fitting.items():
+        split = ",".join(map(str, plan.split))
+        print(f"  parallel={name} 'parallel.split=[{split}]' trainer.accumulate={plan.accumulate}")
+    if not fitting:
+        chosen = base.choose(layout.splitter, batch, not given, limit_setting(parts))  # or it says why not
+        print(f"  parallel=balanced trainer.accumulate={chosen.accumulate}")
+    return 0
+
+
+def main(arguments: Sequence[str]) -> int:
+    parser = argparse.ArgumentParser("balanced plan", usage="%(prog)s [options] [overrides]", allow_abbrev=False)
+    parser.add_argument("--gpus", type=int, help="plan for this many GPUs, from the first device here")
+    parser.add_argument("--memory", help="the size of each of those, such as 24GiB")
+    options, overrides = parser.parse_known_args(arguments)
+    if options.gpus is not None:
+        whole_number("--gpus", options.gpus, 1)
+    elif options.memory:
+        raise SettingError(f"--memory={options.memory} needs --gpus. For the devices here, use parallel.memory_limit.")
+    size = parse_bytes("--memory", options.memory) if options.memory else None
+    return compose_one(overrides, lambda config: _report(config, options.gpus, size))

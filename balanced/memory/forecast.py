@@ -1,0 +1,146 @@
+"""From measured costs to each strategy's devices, as the planner sees them."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass, replace
+
+from balanced.errors import SettingError
+from balanced.memory import planner
+from balanced.memory.planner import Curve, Device, Plan
+from balanced.memory.probe import Costs
+from balanced.split import Splitter
+from balanced.units import format_bytes
+
+_SLOW = 3.0  # times the quickest device's time per row
+
+
+@dataclass(frozen=True)
+class Speed:
+    pass_s: float
+    row_s: float
+
+
+@dataclass(frozen=True)
+class Forecast:
+    strategy: str
+    costs: Sequence[Costs]  # by device
+    budgets: Sequence[int]
+    speeds: Sequence[Speed] | None = None  # None: the devices are identical
+    virtual: bool = False
+    batchnorm: bool = False  # whole-batch statistics, which more micro-batches would change
+    graphs: bool = False
+    shard_optimizer: bool | None = None
+
+    @property
+    def _spread(self) -> bool:
+        return self.strategy == "balanced" and self.shard_optimizer is not False and self.costs[0].state.divisible
+
+    @property
+    def movable_state(self) -> float:
+        return self.costs[0].state.total if self._spread else 0.0
+
+    def devices(self, micro_batch: int) -> list[Device]:
+        """`micro_batch` is its rows over all devices, which matters where outputs are gathered."""
+        made: dict[tuple[int, bool], Device] = {}
+        for index, costs in enumerate(self.costs):
+            if (id(costs), index == 0) not in made:
+                made[id(costs), index == 0] = self._device(costs, index == 0, micro_batch)
+        return [
+            replace(made[id(costs), index == 0], budget=budget, **self._timing(index))
+            for index, (costs, budget) in enumerate(zip(self.costs, self.budgets, strict=True))
+        ]
+
+    def _timing(self, index: int) -> dict:  # type: ignore[type-arg]
+        if self.speeds is None:  # no clock is involved; on shared hardware every split takes as long
+            return {} if self.virtual else {"row_s": 1.0, "pass_s": self.costs[index].pass_rows}
+        own, best = self.speeds[index], min(self.speeds, key=lambda speed: speed.row_s)
+        slow = own.row_s > _SLOW * best.row_s
+        # In one process a slow device's Python holds the others up, so it must gain more than that to take part.
+        join_s = best.pass_s if slow and self.strategy != "ddp" else 0.0
+        return {"row_s": own.row_s, "pass_s": own.pass_s, "join_s": join_s, "slow": slow}
+
+    def _device(self, costs: Costs, first: bool, micro_batch: int) -> Device:
+        state, count = costs.state, len(self.costs)
+        if self.strategy in ("dp", "balanced_gather") and count > 1:
+            return self._gathering(costs, first, micro_batch)
+        held = state.total if first or self.strategy == "ddp" else 0.0
+        if self._spread:
+            held = 0.0
+        elif self.strategy == "ddp" and self.shard_optimizer:
+            held /= count
+        base = costs.weights + costs.workspace + held
+        once, repeated, evaluation, idle = costs.once, costs.repeated, costs.evaluation, float(costs.grads)
+        if self.graphs and self.strategy == "balanced":  # gradients stay
+            once, evaluation = repeated, evaluation + costs.grads
+        if self.strategy == "ddp":  # its buckets take each gradient as it is made, unless the all-reduce must wait
+            waits = self.batchnorm and count > 1
+            once, repeated = (once + costs.grads if waits else repeated), repeated + costs.grads
+            evaluation += costs.grads
+        spike = state.spike * (min(1.0, state.total / count / max(state.spike, 1)) if self._spread else bool(held))
+        updating = base + costs.grads + spike + held * state.scratch
+        return Device(
+            0, base + idle, (once | evaluation) + base, (repeated | evaluation) + base, updating, state.scratch
+        )
+
+    def _gathering(self, costs: Costs, first: bool, micro_batch: int) -> Device:
+        workspaces = 2 * costs.workspace  # backward has a thread of its own
+        if not first:
+            curve = Curve.of(replica for _, replica in costs.gathered) + workspaces
+            return Device(0, 0, curve, curve)
+        base = costs.weights + workspaces + costs.state.total
+        # Device 0 runs the module itself, so the copy of the weights on the replica's side is not its cost.
+        lines = [(a + b * micro_batch + max(c - costs.weights, 0), d) for (a, b), (c, d) in costs.gathered]
+        summing = costs.grads * min(len(self.costs), 3)
+        curve = Curve.of([*lines, (summing, 0)]) + base
+        updating = base + costs.grads + costs.state.spike + costs.state.total * costs.state.scratch
+        return Device(0, curve(0), curve, curve + costs.grads, updating)
+
+    def assess(self, splitter: Splitter, batch: int) -> Plan:
+        """What a given split would take."""
+        devices = self.devices(-(-batch // splitter.accumulate))
+        return planner.assess(devices, splitter.shares(batch), splitter.accumulate, self.movable_state)
+
+    def fits(self, plan: Plan) -> bool:
+        return all(peak <= budget for peak, budget in zip(plan.peaks, self.budgets, strict=True))
+
+    def best(self, batch: int, accumulate: int = 1, more: bool = True) -> Plan | None:
+        """The best plan that fits. Without `more` it has exactly `accumulate` micro-batches."""
+        if more and self.strategy != "balanced_gather":
+            trade = not (self.virtual or self.batchnorm)
+            return planner.plan(self.devices(batch), batch, self.movable_state, accumulate, trade)
+        for count in _counts(accumulate, batch if more else accumulate):  # device 0's costs depend on the count
+            found = planner.plan(self.devices(-(-batch // count)), batch, self.movable_state, count, trade=False)
+            if found and found.accumulate == count:
+                return found
+        return None
+
+    def choose(self, splitter: Splitter, batch: int, auto: bool, setting: str) -> Plan:
+        """The plan for a run: any split if `auto`, else `splitter`'s, in more micro-batches if it must."""
+        found = self.best(batch, splitter.accumulate) if auto else None
+        for count in _counts(splitter.accumulate, max(splitter.shares(batch))) if not auto else ():
+            if self.fits(tried := self.assess(replace(splitter, accumulate=count), batch)):
+                return tried
+        if found is None:
+            raise SettingError(self._refusal(splitter, batch, setting))
+        return found
+
+    def _refusal(self, splitter: Splitter, batch: int, setting: str) -> str:
+        least = self.assess(replace(splitter, accumulate=batch), batch)
+        worst = max(range(len(self.budgets)), key=lambda i: least.peaks[i] / self.budgets[i])
+        costs = self.costs[worst]
+        per_row = costs.once.lines[-1][1]
+        return (
+            f"{setting} cannot be met: device {worst} needs {format_bytes(least.peaks[worst])} even in micro-batches "
+            f"of one sample, and its budget is {format_bytes(self.budgets[worst])}. The fixed cost is "
+            f"{format_bytes(costs.weights)} of weights, {format_bytes(costs.grads)} of gradients and "
+            f"{format_bytes(costs.workspace)} of workspace, with {format_bytes(costs.state.total)} of optimizer state "
+            f"to place; a sample takes {format_bytes(per_row)}. Raise the budget, or use bf16, shorter inputs, "
+            "an optimizer with less state, more devices or a smaller model."
+        )
+
+
+def _counts(first: int, last: int) -> list[int]:
+    """Micro-batch counts to try: every small one, then a quarter more each time."""
+    counts = [first]
+    while counts[-1] < last:
+        counts.append(min(last, counts[-1] + max(1, counts[-1] // 4)))
+    return counts

@@ -1,0 +1,217 @@
+"""Measuring what a model costs on one device, from passes of a few rows on a throwaway copy."""
+
+import random
+import time
+from collections import Counter
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager, suppress
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor, nn
+
+from balanced import tree
+from balanced.batch import count_rows
+from balanced.devices import make_lanes, synchronize
+from balanced.fanout import Fanout
+from balanced.memory.planner import Curve
+from balanced.memory.state import StateCost, measure_state
+from balanced.memory.tensors import TensorCount
+from balanced.pulse import pulse
+from balanced.replicas.clone import clone_modules, evaluating
+from balanced.replicas.whole_batch import Normalise, meeting_both_ways
+from balanced.step.replica import Replica
+from balanced.sums import LossFn, score
+from balanced.update import MakeOptimizer, Update
+
+Line = tuple[float, float]
+_LONGEST_TIMED_S = 0.1
+# Bytes that a pass allocates in the time that one op's launch takes. A rule of thumb, used only where timing
+# must not be: to weigh a micro-batch against rows on identical cards.
+_BYTES_PER_LAUNCH = {"cuda": 3e6, "cpu": 2e4}
+
+
+@dataclass(frozen=True)
+class Workload:
+    module: nn.Module
+    loss_fn: LossFn
+    make_optimizer: MakeOptimizer
+    training: Callable[[int], Any] = lambda rows: None  # a batch of so many rows, of the longest inputs
+    evaluation: Callable[[int], Any] = lambda rows: None
+    batch: int = 0
+    precision: str = "fp32"
+    batchnorm: str = "sync"
+    most_rows: int | None = None  # that those two can give
+
+
+@dataclass(frozen=True)
+class Costs:
+    """All curves are bytes beyond `weights`, by rows."""
+
+    weights: int  # with buffers
+    grads: int
+    workspace: int  # cuBLAS keeps one for each thread and stream
+    state: StateCost
+    once: Curve
+    repeated: Curve
+    evaluation: Curve
+    gathered: Sequence[tuple[Line, Line]]  # at each moment of DataParallel's flow: the loss's side, and a replica's
+    pass_rows: float  # a pass's fixed time in rows, estimated without a clock
+
+
+class _Timeline(TensorCount):
+    """Each lane's bytes at every op. With `gpu`, an op's own scratch memory is taken from the allocator."""
+
+    def __init__(self, devices: Sequence[torch.device], gpu: torch.device | None) -> None:
+        super().__init__(devices)
+        self._gpu = gpu
+        self._seen: Counter[Any] = Counter()
+        self.points: dict[Any, tuple[int, int]] = {}
+        self.allocated = 0
+
+    def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        if func.is_view:
+            return func(*args, **(kwargs or {}))
+        if self._gpu is not None:
+            torch.cuda.reset_peak_memory_stats(self._gpu)
+        before = self.live.total()
+        result = func(*args, **(kwargs or {}))
+        lane = self.charge(args, result)
+        self.allocated += max(0, self.live.total() - before)
+        sizes = [self.live[0], self.live[1]]
+        if self._gpu is not None:
+            asked = torch.cuda.memory_stats_as_nested_dict(self._gpu)["requested_bytes"]["all"]
+            sizes[min(lane, 1)] += asked["peak"] - asked["current"]
+        self._seen[func] += 1
+        self.points[func, self._seen[func]] = sizes[0], sizes[1]
+        return result
+
+
+@contextmanager
+def untouched_randomness(device: torch.device) -> Iterator[None]:
+    python, numpy = random.getstate(), np.random.get_state()
+    try:
+        with torch.random.fork_rng([device.index] if device.type == "cuda" else []):
+            yield
+    finally:
+        random.setstate(python)
+        np.random.set_state(numpy)
+
+
+def _bytes(tensors: Sequence[Tensor | None]) -> int:
+    return sum(tensor.numel() * tensor.element_size() for tensor in tensors if tensor is not None)
+
+
+def _through(small: int, large: int, rows: tuple[int, int]) -> Line:
+    slope = max(large - small, 0) / max(rows[1] - rows[0], 1)
+    return large - slope * rows[1], slope
+
+
+class Probe:
+    """Nothing of the user's is changed: the copy has its own buffers and gradients, and takes no optimizer step."""
+
+    def __init__(self, workload: Workload, device: torch.device, allocator: bool) -> None:
+        self._work, self._device = workload, device
+        self._gpu = device if allocator and device.type == "cuda" else None
+        (self._lane,) = make_lanes([device], own_streams=False)
+        self._update = Update(workload.precision)
+        module = workload.module
+        weights, buffers = list(module.parameters()), list(module.buffers())
+        new = [nn.Parameter(w.detach().to(device), w.requires_grad) for w in weights]
+        new += [buffer.to(device, copy=True) for buffer in buffers]  # type: ignore[misc]
+        clones = clone_modules(list(module.modules()), [*weights, *buffers], new, weights[0].device, device)
+        self._replica = Replica(self._lane, self._lane, clones[0], workload.loss_fn, self._update, workload.batchnorm)
+        self._weights = _bytes(new)
+        most = min(4, workload.most_rows or 4)
+        self._rows = max(1, most // 2), most
+        self._sync: Normalise | None = None
+        if workload.batchnorm == "sync":  # as in a meeting, which keeps other tensors than torch's layer does
+            self._sync = meeting_both_ways(lambda key, tensor, reduce: reduce(tensor.unsqueeze(0)))
+
+    def _train(self, batch: Any) -> None:
+        pulse.beat("planning")
+        self._replica.train(tree.map_tensors(self._lane.load, batch), self._sync, [2])
+
+    def _evaluate(self, batch: Any) -> None:
+        with evaluating(self._replica.modules):
+            self._replica.evaluate(tree.map_tensors(self._lane.load, batch), self._sync, [2])
+
+    def _lines(self, run: Callable[[Any], None], batches: Callable[[int], Any], fresh: bool) -> list[tuple[Line, Line]]:
+        self._timelines = []
+        for rows in self._rows:
+            batch, timeline = batches(rows), _Timeline([self._device] * 2, self._gpu)
+            if fresh:
+                self._replica.drop_grads()
+            with timeline.counting():
+                run(batch)
+            self._timelines.append(timeline)
+        small, large = (timeline.points for timeline in self._timelines)
+        return [
+            (_through(small[op][0], sizes[0], self._rows), _through(small[op][1], sizes[1], self._rows))
+            for op, sizes in large.items()
+            if op in small
+        ]
+
+    def _curve(self, run: Callable[[Any], None], batches: Callable[[int], Any], fresh: bool) -> Curve:
+        return Curve.of(line for line, _ in self._lines(run, batches, fresh))
+
+    def _gathered(self) -> list[tuple[Line, Line]]:
+        """With no share for device 0, all that it holds is what gathering costs."""
+        flow, module = Fanout([self._device] * 2, self._work.batchnorm), self._replica.modules[0]
+
+        class Net(nn.Module):
+            def forward(self, /, *args: Any, **kwargs: Any) -> Any:
+                shares = [0, count_rows((args, kwargs)) or 0]
+                return flow(lambda replica, shard: replica(*shard[0], **shard[1]), module, (args, kwargs), shares)
+
+        def run(batch: Any) -> None:
+            pulse.beat("planning")
+            with self._update.autocast(self._device):
+                loss, _ = score(self._work.loss_fn(Net(), tree.map_tensors(self._lane.load, batch)))
+            loss.backward()
+            module.zero_grad()
+
+        run(self._work.training(self._rows[1]))
+        return self._lines(run, self._work.training, fresh=True)
+
+    def costs(self, gathered: bool = False) -> Costs:
+        work, replica = self._work, self._replica
+        before = torch.cuda.memory_allocated(self._gpu) if self._gpu else 0
+        self._train(work.training(self._rows[1]))  # whatever is made once and kept is made now
+        grads = _bytes(replica.grads)
+        replica.drop_grads()
+        workspace = torch.cuda.memory_allocated(self._gpu) - before if self._gpu else 0
+        once = self._curve(self._train, work.training, fresh=True)
+        small, large = self._timelines
+        per_row = max(_through(small.allocated, large.allocated, self._rows)[1], 1)
+        pass_rows = len(large.points) * _BYTES_PER_LAUNCH.get(self._device.type, 1) / per_row
+        repeated = self._curve(self._train, work.training, fresh=False) + grads
+        evaluation = self._curve(self._evaluate, work.evaluation, fresh=True)
+        state = measure_state(work.make_optimizer(list(replica.modules[0].parameters())))
+        lines = self._gathered() if gathered else ()
+        return Costs(self._weights, grads, max(workspace, 0), state, once, repeated, evaluation, lines, pass_rows)
+
+    def seconds(self, rows: int) -> float:
+        """The quickest of a few passes, after one to warm up."""
+        batch, times = self._work.training(rows), list[float]()
+        while len(times) < 2 or (len(times) < 5 and times[-1] < _LONGEST_TIMED_S):
+            synchronize([self._device])
+            start = time.perf_counter()
+            self._train(batch)
+            synchronize([self._device])
+            times.append(time.perf_counter() - start)
+            self._replica.drop_grads()
+        return min(times)
+
+    def speed(self, most: int) -> tuple[float, float]:
+        """Seconds per pass and per row, from ever larger passes: small ones show only the cost of launching."""
+        most = min(most, self._work.most_rows or most)
+        points = [(self._rows[0], self.seconds(self._rows[0]))]
+        with suppress(torch.OutOfMemoryError):
+            while points[-1][0] < most and (len(points) < 2 or points[-1][1] < _LONGEST_TIMED_S):
+                points.append((rows := min(most, 4 * points[-1][0]), self.seconds(rows)))
+        (few, short), (many, long) = points[max(len(points) - 2, 0)], points[-1]
+        row_s = min(max((long - short) / max(many - few, 1), long / many / 100), long / many)
+        return long - row_s * many, row_s

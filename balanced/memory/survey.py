@@ -1,0 +1,62 @@
+"""Probing a device list: once for each kind of hardware, so that identical cards get identical figures."""
+
+import gc
+import socket
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+import torch
+
+from balanced.devices import hardware_name
+from balanced.errors import RunError
+from balanced.memory.budget import available
+from balanced.memory.forecast import Speed
+from balanced.memory.probe import Costs, Probe, Workload, untouched_randomness
+from balanced.pulse import pulse
+from balanced.recovery import cannot_fit
+from balanced.world import World
+
+
+@dataclass(frozen=True)
+class Survey:
+    costs: list[Costs]
+    free: list[int]
+    speeds: list[Speed] | None  # measured only where the hardware differs
+
+
+def _probe(
+    workload: Workload, device: torch.device, allocator: bool, gathered: bool, timed: bool
+) -> tuple[Costs, Speed]:
+    with untouched_randomness(device), torch.enable_grad():
+        probe = Probe(workload, device, allocator)
+        costs = probe.costs(gathered)
+        most = costs.once.rows_within(available(device) / 2 - costs.weights, workload.batch)
+        return costs, Speed(*probe.speed(most)) if timed else Speed(0, 0)
+
+
+def survey(workload: Workload, own: Sequence[torch.device], world: World, allocator: bool, gathered: bool) -> Survey:
+    """`own` are this process's devices: under `ddp` no rank touches another's GPU. Every rank must call it."""
+    facts = [(hardware_name(d), (socket.gethostname(), str(d)), available(d)) for d in own]
+    ranks = world.gather(facts)
+    kinds, places, free = zip(*(fact for rank in ranks for fact in rank), strict=True)
+    offset = sum(len(rank) for rank in ranks[: world.rank])
+    roomiest = {kind: max((i for i, k in enumerate(kinds) if k == kind), key=free.__getitem__) for kind in kinds}
+    mine, failed = {}, None
+    for kind, index in roomiest.items():
+        if 0 <= index - offset < len(own):
+            try:
+                mine[kind] = _probe(workload, own[index - offset], allocator, gathered, timed=len(roomiest) > 1)
+            except torch.OutOfMemoryError:
+                failed = own[index - offset]
+    pulse.beat(None)
+    gc.collect()
+    torch.cuda.empty_cache()
+    if failed is not None:
+        raise RunError(cannot_fit([failed], "in planning, with four samples"))
+    found = {kind: result for rank in world.gather(mine) for kind, result in rank.items()}
+    least = {place: min(size for p, size in zip(places, free, strict=True) if p == place) for place in set(places)}
+    return Survey(
+        [found[kind][0] for kind in kinds],
+        [least[place] // places.count(place) for place in places],
+        [found[kind][1] for kind in kinds] if len(roomiest) > 1 else None,
+    )

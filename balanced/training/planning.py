@@ -1,0 +1,111 @@
+"""Planning a run's layout from its own model and data."""
+
+import logging
+import time
+from dataclasses import replace
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from balanced import private, tree
+from balanced.memory.budget import budgets
+from balanced.memory.forecast import Forecast
+from balanced.memory.probe import Workload, untouched_randomness
+from balanced.memory.survey import Survey, survey
+from balanced.pulse import pulse
+from balanced.replicas.batchnorm import DEVICE0
+from balanced.strategies.base import Setup
+from balanced.training.layout import Layout
+from balanced.training.order import Source
+from balanced.training.parts import Parts
+from balanced.units import format_bytes
+from balanced.world import World
+
+log = logging.getLogger("balanced")
+_SCAN_S = 2.0
+
+
+def _size(sample: Any) -> int:
+    return sum(
+        x.numel() if isinstance(x, Tensor) else len(x) if isinstance(x, str | bytes) else getattr(x, "size", 1)
+        for x in tree.leaves(sample)
+    )
+
+
+def longest(source: Source) -> int:
+    """The index of the largest sample. If the first seconds show samples of one size only, so are the rest taken to be."""
+    sizes, deadline = {}, time.monotonic() + _SCAN_S
+    with untouched_randomness(torch.device("cpu")):
+        for index in range(len(source)):
+            sizes.setdefault(_size(source.dataset[index]), index)
+            pulse.beat("planning")
+            if len(sizes) == 1 and time.monotonic() > deadline:
+                break
+    return sizes[max(sizes)]
+
+
+def workload_of(parts: Parts) -> Workload:
+    config, train, val = parts.config, longest(parts.train), longest(parts.val)
+    return Workload(
+        parts.model,
+        parts.task,
+        parts.make_optimizer,
+        lambda rows: parts.train.batch([train] * rows),
+        lambda rows: parts.val.batch([val] * rows),
+        config.trainer.batch_size,
+        config.trainer.precision,
+        config.parallel.batchnorm,
+    )
+
+
+def take_survey(parts: Parts, layout: Layout, world: World, gathered: bool) -> Survey:
+    workload = workload_of(parts)
+    if len(layout.devices) == 1 or layout.strategy == "dp":
+        workload = replace(workload, batchnorm=DEVICE0)
+    on_gpus = all(device.type == "cuda" for device in layout.devices)
+    found = survey(workload, layout.own_devices(world), world, on_gpus, gathered)
+    private.clear_blas_workspaces()  # the probe's would otherwise count as device 0's
+    return found
+
+
+def forecast_of(layout: Layout, setup: Setup, found: Survey) -> Forecast:
+    return Forecast(
+        layout.strategy,
+        found.costs,
+        budgets(found.free, layout.limits, "parallel.memory_limit"),
+        found.speeds,
+        layout.virtual,
+        setup.meets,
+        setup.graphs,
+        setup.shard_optimizer,
+    )
+
+
+def limit_setting(parts: Parts) -> str:
+    limit = parts.config.parallel.memory_limit
+    return "The devices' free memory" if limit is None else f"parallel.memory_limit={limit}"
+
+
+def planned(parts: Parts, layout: Layout, setup: Setup) -> Layout:
+    """`layout` with the split, the micro-batches and the optimizer state's place that its budgets allow."""
+    start = time.monotonic()
+    found = take_survey(parts, layout, setup.world, gathered=layout.strategy in ("dp", "balanced_gather"))
+    forecast = forecast_of(layout, setup, found)
+    plan = forecast.choose(layout.splitter, layout.batch_size, layout.auto, limit_setting(parts))
+    log.info(
+        "Planned in %.1f s: predicted peaks %s, within budgets of %s.",
+        time.monotonic() - start,
+        ", ".join(map(format_bytes, plan.peaks)),
+        ", ".join(map(format_bytes, forecast.budgets)),
+    )
+    if plan.accumulate > layout.splitter.accumulate:
+        log.warning(
+            "The plan runs each batch in %d micro-batches, where trainer.accumulate=%d.%s",
+            plan.accumulate,
+            layout.splitter.accumulate,
+            " BatchNorm sees one at a time." if setup.meets else "",
+        )
+    splitter = plan.splitter if layout.auto else replace(layout.splitter, accumulate=plan.accumulate)
+    room = list(plan.state) if any(plan.state) else None
+    return replace(layout, splitter=splitter, auto=False, room=room, predicted=list(plan.peaks))

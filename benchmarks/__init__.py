@@ -1,0 +1,1 @@
+"""Speed and memory, side by side with what this project replaces: `python -m benchmarks`."""

@@ -1,0 +1,158 @@
+"""What people would write without this project. None of it computes a metric or writes a log."""
+
+import logging
+import warnings
+from collections.abc import Callable
+from contextlib import AbstractContextManager, suppress
+from typing import Any
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor, nn
+from torch.utils.data import DataLoader, Subset
+
+from balanced.training.parts import Parts
+from balanced.world import World
+from benchmarks.timing import CHECKED_STEPS, Finished, Result, Stopwatch
+
+Step = Callable[[Tensor, Tensor], Tensor]
+
+
+def _autocast(device: torch.device, cache: bool = True) -> AbstractContextManager[Any]:
+    return torch.autocast("cuda", torch.bfloat16, enabled=device.type == "cuda", cache_enabled=cache)
+
+
+def _loss(logits: Tensor, targets: Tensor) -> Tensor:
+    return F.cross_entropy(logits.flatten(0, -2), targets.flatten())
+
+
+def _optimizer(model: nn.Module, parts: Parts) -> torch.optim.Optimizer:
+    return torch.optim.AdamW(model.parameters(), parts.config.optimizer["lr"], fused=next(model.parameters()).is_cuda)
+
+
+def _loader(parts: Parts, device: torch.device, world: World) -> DataLoader[Any]:
+    rows = Subset(parts.train.dataset, range(world.rank, len(parts.train), world.size))
+    return DataLoader(rows, parts.config.trainer.batch_size // world.size, pin_memory=device.type == "cuda")
+
+
+def _drive(step: Step, parts: Parts, watch: Stopwatch, world: World) -> Result:
+    device, losses = watch.devices[0], []
+    with suppress(Finished):
+        for number, (x, y) in enumerate(_loader(parts, device, world), 1):
+            loss = step(x.to(device, non_blocking=True), y.to(device, non_blocking=True))
+            if number <= CHECKED_STEPS:
+                losses.append(loss.item())
+            if number == CHECKED_STEPS:
+                watch.check(sum(world.gather(sum(losses))) / CHECKED_STEPS / world.size)
+            watch.stepped(number)
+    return watch.result()
+
+
+def _ordinary(net: nn.Module, parts: Parts, watch: Stopwatch, world: World, compiled: bool = False) -> Result:
+    optimizer = _optimizer(net, parts)
+
+    def forward(x: Tensor, y: Tensor) -> Tensor:
+        with _autocast(x.device):
+            return _loss(net(x), y)
+
+    run = torch.compile(forward, mode="reduce-overhead", dynamic=False) if compiled else forward
+
+    def step(x: Tensor, y: Tensor) -> Tensor:
+        optimizer.zero_grad()
+        loss = run(x, y)
+        loss.backward()
+        optimizer.step()
+        return loss
+
+    return _drive(step, parts, watch, world)
+
+
+def eager(parts: Parts, watch: Stopwatch, world: World) -> Result:
+    return _ordinary(parts.model.to(watch.devices[0]), parts, watch, world)
+
+
+def compiled(parts: Parts, watch: Stopwatch, world: World) -> Result:
+    return _ordinary(parts.model.to(watch.devices[0]), parts, watch, world, compiled=True)
+
+
+def data_parallel(parts: Parts, watch: Stopwatch, world: World) -> Result:
+    warnings.filterwarnings("ignore", "Attempting to run cuBLAS")
+    return _ordinary(nn.DataParallel(parts.model.to(watch.devices[0]), list(watch.devices)), parts, watch, world)
+
+
+def wrapper(parts: Parts, watch: Stopwatch, world: World) -> Result:
+    """The loop of `data_parallel` after changing its import."""
+    from balanced import BalancedDataParallel
+
+    net = BalancedDataParallel(None, parts.model.to(watch.devices[0]), watch.devices)
+    return _ordinary(net, parts, watch, world)
+
+
+def distributed(parts: Parts, watch: Stopwatch, world: World) -> Result:
+    return _ordinary(nn.parallel.DistributedDataParallel(parts.model.to(watch.devices[0])), parts, watch, world)
+
+
+def graphed(parts: Parts, watch: Stopwatch, world: World) -> Result:
+    """Forward and backward as one CUDA graph, as torch's notes on graphs describe."""
+    device = watch.devices[0]
+    model = parts.model.to(device)
+    optimizer, graph, stream = _optimizer(model, parts), torch.cuda.CUDAGraph(), torch.cuda.Stream()
+    inputs, targets = (tensor.to(device) for tensor in next(iter(_loader(parts, device, world))))
+
+    def forward_backward() -> Tensor:
+        with _autocast(device, cache=False):
+            loss = _loss(model(inputs), targets)
+        loss.backward()
+        return loss.detach()
+
+    torch.cuda.synchronize()
+    with torch.cuda.stream(stream):
+        forward_backward()
+    optimizer.zero_grad()
+    with torch.cuda.graph(graph, stream=stream):
+        loss = forward_backward()
+
+    def step(x: Tensor, y: Tensor) -> Tensor:
+        inputs.copy_(x)
+        targets.copy_(y)
+        graph.replay()
+        optimizer.step()
+        return loss
+
+    return _drive(step, parts, watch, world)
+
+
+def lightning(parts: Parts, watch: Stopwatch, world: World) -> Result:
+    import lightning as L
+
+    device, losses = watch.devices[0], []
+
+    class Module(L.LightningModule):  # type: ignore[misc]
+        def __init__(self) -> None:
+            super().__init__()
+            self.model = parts.model
+
+        def training_step(self, batch: list[Tensor]) -> Tensor:
+            return _loss(self.model(batch[0]), batch[1])
+
+        def on_train_batch_end(self, outputs: dict[str, Tensor], batch: Any, index: int) -> None:
+            if index < CHECKED_STEPS:
+                losses.append(outputs["loss"].item())
+            if index + 1 == CHECKED_STEPS:
+                watch.check(sum(losses) / CHECKED_STEPS)
+            watch.stepped(index + 1)
+
+        def configure_optimizers(self) -> torch.optim.Optimizer:
+            return _optimizer(self.model, parts)
+
+    logging.getLogger("lightning.pytorch").setLevel(logging.ERROR)
+    quiet = dict.fromkeys(("logger", "enable_checkpointing", "enable_progress_bar", "enable_model_summary"), False)
+    precision = "bf16-mixed" if device.type == "cuda" else "32-true"
+    plugins = [L.pytorch.plugins.environments.LightningEnvironment()]  # or it would look for a cluster
+    with suppress(Finished), warnings.catch_warnings():
+        warnings.simplefilter("ignore")
+        trainer = L.Trainer(
+            accelerator=device.type, devices=1, precision=precision, max_epochs=1, plugins=plugins, **quiet
+        )
+        trainer.fit(Module(), _loader(parts, device, world))
+    return watch.result()

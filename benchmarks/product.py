@@ -1,0 +1,64 @@
+"""The harness as users run it: its loader, metrics, watchdog, console and TensorBoard log are all on."""
+
+import tempfile
+from collections.abc import Callable, Mapping, Sequence
+from contextlib import suppress
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+import torch
+
+from balanced.report.board import Board
+from balanced.report.console import Console
+from balanced.training.config import Config
+from balanced.training.layout import make_layout
+from balanced.training.loop import Run
+from balanced.training.prepare import prepared
+from balanced.training.watchdog import watched
+from balanced.world import World
+from benchmarks.timing import CHECKED_STEPS, Finished, Result, Stopwatch
+
+
+@dataclass
+class _Listener:
+    stepped: Callable[[int], None]
+    logged: Callable[[int, Mapping[str, float]], None]
+
+    def started(self, run: Run) -> None:
+        pass
+
+    def ended(self, summary: Mapping[str, Any]) -> None:
+        pass
+
+
+def _run(config: Config, devices: Sequence[torch.device], world: World, listener: _Listener) -> list[int]:
+    layout, _ = make_layout(config, list(devices))
+    with (
+        tempfile.TemporaryDirectory() as folder,
+        watched(config.parallel.timeout_s, world, "A benchmark", Path(folder), print),
+        prepared(config, layout, world, Path(folder)) as run,
+    ):
+        run.observers = [Console(), Board(), listener] if world.rank == 0 else [listener]
+        with suppress(Finished):
+            run.fit()
+        run.gauges.scalars()
+        return run.gauges.peaks
+
+
+def timed(config: Config, devices: Sequence[torch.device], watch: Stopwatch, world: World) -> Result:
+    def logged(step: int, scalars: Mapping[str, float]) -> None:
+        if step == CHECKED_STEPS:
+            watch.check(scalars["train/loss"])
+
+    return watch.result(_run(config, devices, world, _Listener(watch.stepped, logged)))
+
+
+def peaks(config: Config, devices: Sequence[torch.device]) -> list[int]:
+    """Over four steps: by then the optimizer has its state, and any graph is in use."""
+
+    def stepped(step: int) -> None:
+        if step == 4:
+            raise Finished
+
+    return _run(config, devices, World(), _Listener(stepped, lambda *_: None))

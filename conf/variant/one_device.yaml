@@ -1,0 +1,3 @@
+# @package _global_
+# For experiment=accuracy: the reference.
+parallel: {strategy: single}

@@ -1,0 +1,131 @@
+"""Plans against the real allocator, and recovery under a real cap."""
+
+import gc
+from functools import partial
+
+import pytest
+import torch
+from ranks import in_ranks
+from scenarios import assert_same_state
+from torch import nn
+
+from balanced import BalancedStep, private
+from balanced.errors import RunError
+from balanced.split import Splitter
+from balanced.strategies import BUILDERS
+from balanced.strategies.base import Setup
+from balanced.training.tasks import Classification
+
+pytestmark = pytest.mark.gpu
+MIB = 2**20
+
+
+@pytest.fixture(autouse=True)
+def empty_gpu():
+    gc.collect()
+    private.clear_blas_workspaces()
+    yield
+    torch.cuda.set_per_process_memory_fraction(1.0)
+
+
+def cap(size):
+    gc.collect()
+    torch.cuda.empty_cache()
+    torch.cuda.set_per_process_memory_fraction(size / torch.cuda.mem_get_info()[1])
+
+
+@pytest.mark.parametrize("strategy", ["balanced", "balanced_gather", "ddp"])
+@pytest.mark.parametrize(
+    "job", ["model=cnn", "model=mlp", "model=resnet", "experiment=memory", "data=pydoc model=lstm"]
+)
+def test_predicted_peaks_are_within_5_percent(train, job, strategy):
+    settings = "parallel.devices=[0,0]", "parallel.memory_limit=4GiB", "parallel.split=[32,64]", "trainer.batch_size=96"
+    summary = train(*job.split(), f"parallel={strategy}", *settings, "trainer.max_steps=5").summary
+    print(
+        job,
+        strategy,
+        [f"{p / m - 1:+.1%}" for p, m in zip(summary["predicted_bytes"], summary["peak_bytes"], strict=True)],
+    )
+    assert summary["predicted_bytes"] == pytest.approx(summary["peak_bytes"], rel=0.05)
+
+
+def wide_job():
+    """A row takes about 6 MiB in fp64."""
+    torch.manual_seed(0)
+    model = nn.Sequential(nn.Embedding(50, 16), nn.Linear(16, 4096)).double()
+    return model, [(torch.randint(50, (256, 64)), torch.randint(4096, (256, 64))) for _ in range(5)]
+
+
+def plain_weights():
+    model, data = wide_job()
+    optimizer = torch.optim.AdamW(model.cuda().parameters())
+    for x, y in data:
+        optimizer.zero_grad()
+        nn.functional.cross_entropy(model(x.cuda()).flatten(0, 1), y.cuda().flatten()).backward()
+        optimizer.step()
+    return {key: value.cpu() for key, value in model.state_dict().items()}
+
+
+@pytest.mark.parametrize("graphs", [False, True])
+def test_balanced_survives_a_cap_that_ends_it_without_recovery(graphs, caplog):
+    expected = plain_weights()
+    cap(torch.cuda.memory_allocated() + 500 * MIB)
+    model, data = wide_job()
+    with pytest.raises(torch.OutOfMemoryError):
+        BalancedStep(model, Classification(), torch.optim.AdamW, [0, 0], recover=False)(data[0])
+    step = BalancedStep(wide_job()[0], Classification(), torch.optim.AdamW, [0, 0], graphs=graphs)
+    for batch in data:
+        step(batch)
+    assert_same_state(step.module.state_dict(), expected)
+    assert step.evaluate([[torch.cat(column) for column in zip(*data, strict=True)]])["loss"] > 0
+    assert "Out of memory in training" in caplog.text and "Out of memory in evaluation" in caplog.text
+
+
+def one_rank_capped(recover, devices, world):
+    model, data = wide_job()
+    if world.rank == 1:
+        cap(300 * MIB)
+    setup = Setup(model, Classification(), torch.optim.AdamW, devices, Splitter(2), world=world, recover=recover)
+    strategy = BUILDERS["ddp"](setup)
+    for batch in data:
+        strategy.train([column.chunk(2)[world.rank] for column in batch], 256)
+    return {key: value.cpu() for key, value in model.state_dict().items()}, strategy.recovery.training.accumulate
+
+
+@pytest.mark.parametrize("nccl", [False, True])
+def test_ddp_survives_one_capped_rank(nccl):
+    for state, accumulate in in_ranks(partial(one_rank_capped, True), ["cuda:0"] * 2, nccl):
+        assert accumulate > 1
+        assert_same_state(state, plain_weights())
+
+
+def test_ddp_ends_without_recovery():
+    with pytest.raises(RunError, match=r"(?s)Rank 1 failed.*out of memory"):
+        in_ranks(partial(one_rank_capped, False), ["cuda:0"] * 2)
+
+
+def test_when_one_sample_cannot_fit_the_error_has_the_figures():
+    step = BalancedStep(wide_job()[0], Classification(), torch.optim.AdamW, [0, 0])
+    cap(torch.cuda.memory_allocated() + 300 * MIB)
+    with pytest.raises(RunError, match=r"one sample.*fixed cost is .*iB and the budget is .*iB.*would help"):
+        step((torch.zeros(4, 20000).long(), torch.zeros(4, 20000).long()))
+
+
+def test_saving_does_not_raise_the_peak():
+    step = BalancedStep(wide_job()[0], Classification(), torch.optim.AdamW, [0, 0])
+    step(wide_job()[1][0])
+    torch.cuda.reset_peak_memory_stats()
+    step.state_dict()
+    assert torch.cuda.max_memory_allocated() == torch.cuda.memory_allocated()
+
+
+@pytest.mark.parametrize("graphs", [False, True])
+def test_gpu_memory_is_flat_over_5000_steps(graphs):
+    step = BalancedStep(nn.Linear(8, 3), Classification(), torch.optim.AdamW, [0, 0], 2, graphs=graphs)
+    batch, held = (torch.randn(8, 8), torch.zeros(8).long()), []
+    for i in range(5000):
+        step(batch)
+        if i in (99, 4999):
+            gc.collect()
+            held.append((torch.cuda.memory_allocated(), torch.cuda.memory_reserved()))
+    assert held[1][0] <= held[0][0] and held[1][1] <= held[0][1]
