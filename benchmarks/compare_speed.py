@@ -16,15 +16,16 @@ from pathlib import Path
 import yaml
 
 
-def timed(*arguments: str) -> float:
-    start = time.perf_counter()
+def timed(*arguments: str) -> str:
+    """The processor time too: on a busy machine, the rest is waiting for a core."""
+    start, used = time.perf_counter(), sum(os.times()[2:4])
     subprocess.run(
         [sys.executable, "-m", "balanced", *arguments],
         cwd=Path(__file__).parent.parent,
         check=True,
         stdout=subprocess.DEVNULL,
     )
-    return time.perf_counter() - start
+    return f"{time.perf_counter() - start:.1f} s ({sum(os.times()[2:4]) - used:.1f} s of CPU)"
 
 
 def copy_run(source: Path, sweep: Path, count: int) -> None:
@@ -45,9 +46,9 @@ def main() -> None:
         length = "trainer.epochs=null", f"trainer.max_steps={given.points}", "trainer.log_every=1"
         timed("train", "model=mlp", "parallel.devices=[cpu,cpu,cpu,cpu]", *length, f"hydra.run.dir='{run}'")
         copy_run(run, sweep, given.runs)
-        seconds = ", ".join(f"{timed('compare', str(sweep)):.1f}" for _ in range(3))
+        seconds = ", ".join(timed("compare", str(sweep)) for _ in range(3))
         size = (sweep / "report.html").stat().st_size / 1e6
-    print(f"{given.runs} runs of {given.points} points: {seconds} s; the page has {size:.1f} MB")
+    print(f"{given.runs} runs of {given.points} points: {seconds}; the page has {size:.1f} MB")
     print(f"on {os.cpu_count()} {platform.machine()} cores, Python {platform.python_version()}")
 
 

@@ -30,7 +30,7 @@ _WRITTEN_ONCE = {
     *(CONFIG_SUMMARY_TAG, "split/text_summary", "config/text_summary"),
 }
 # A column has one type for all runs, and most settings may be a number in one run and null or auto in the next.
-_NUMBERS = ("seed", "trainer.batch_size", "trainer.accumulate", "optimizer.lr")
+_NUMBERS = ("trainer.batch_size", "trainer.accumulate", "optimizer.lr")
 _STATUSES = {"finished": api_pb2.STATUS_SUCCESS, "failed": api_pb2.STATUS_FAILURE}
 
 
@@ -54,7 +54,7 @@ def _hparams(run: Run, config: Mapping[str, Any]) -> dict[str, str | float]:
         "split": run.layout.split,
         "seed": settings["seed"],
         "model": str(settings.get("model._target_")).rpartition(".")[2],
-        "hardware": ", ".join(dict.fromkeys(run.facts["hardware"])) + (", virtual" if run.layout.virtual else ""),
+        "hardware": "virtual: " * run.layout.virtual + ", ".join(dict.fromkeys(run.facts["hardware"])),
     }
     return {
         key: value if key in _NUMBERS and type(value) in (int, float) else shown(value)

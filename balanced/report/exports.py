@@ -83,7 +83,7 @@ def csv_text(rows: Sequence[Row]) -> str:
                 line | {key: row.settings.get(key) for key in keys if key not in line} | {"error": run.problem}
             )
     text = io.StringIO()
-    csv.writer(text).writerows(
-        map(_cell, cells) for cells in [list(lines[0]), *(list(line.values()) for line in lines)]
-    )
+    writer = csv.writer(text)
+    writer.writerow(map(_cell, lines[0]))
+    writer.writerows(map(_cell, line.values()) for line in lines)
     return text.getvalue()

@@ -125,6 +125,8 @@ def findings(rows: Sequence[Row]) -> list[Finding]:
         top = f"{max(scores)[0]:.2%}"
         names = [name for mean, name in scores if f"{mean:.2%}" == top]
         found.append(
-            Finding("Highest accuracy", top, "the same in every row" if len(names) == len(rows) else some(names))
+            Finding(
+                "Highest accuracy", top, "the same in every finished row" if len(names) == len(rows) else some(names)
+            )
         )
     return found + _furthest(rows)
