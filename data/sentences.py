@@ -1,0 +1,112 @@
+"""Labelled texts for a Hugging Face encoder."""
+
+import logging
+from collections.abc import Sequence
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.utils.data import Dataset
+
+from .folders import some
+from .holdout import held_out
+from .records import Column
+from .settings import check_count, check_part, existing
+from .table import class_names, read_table
+
+_WANTED = "a CSV, TSV or JSON Lines file of texts and labels"
+log = logging.getLogger(__name__)
+
+
+class Sentences(Dataset[tuple[str, int]]):
+    """Samples of (text, label). `classes` holds the labels' names in order."""
+
+    def __init__(
+        self,
+        part: str,
+        tokenizer: str | None,
+        path: str | None = None,
+        val_path: str | None = None,
+        text: Column = "text",
+        label: Column = "label",
+        max_length: int = 256,
+        separator: str | None = None,
+        encoding: str | None = None,
+    ) -> None:
+        check_part(part)
+        check_count("data.max_length", max_length, 3)  # a token between the two special ones
+        table = read_table(existing("data.path", path, _WANTED), text, label, separator, encoding)
+        self.classes = class_names(table, report=part == "train")
+        numbers = {name: number for number, name in enumerate(self.classes)}
+        if part == "val" and val_path is not None:
+            table = read_table(existing("data.val_path", val_path, _WANTED), text, label, separator, encoding)
+            for line, name in zip(table.lines, table.labels, strict=True):
+                if name not in numbers:
+                    raise ValueError(
+                        f"{table.path}, line {line}: the label {name!r} is not among those of data.path "
+                        f"({some(self.classes, 10)}): correct it, or remove the row"
+                    )
+        labels = [numbers[name] for name in table.labels]
+        self.samples = list(zip(table.texts, labels, strict=True))
+        if val_path is None:
+            chosen = held_out(table.texts, labels)
+            self.samples = [s for s, in_val in zip(self.samples, chosen, strict=True) if in_val == (part == "val")]
+        self.collate = _Padder(tokenizer, max_length)
+        if part == "train":
+            log.info("Classes, from label 0: %s", some(self.classes, 20))
+            self.collate.report([text for text, _ in self.samples[:: len(self.samples) // 200 + 1]])
+
+    def __len__(self) -> int:
+        return len(self.samples)
+
+    def __getitem__(self, index: int) -> tuple[str, int]:
+        return self.samples[index]
+
+
+class _Padder:
+    """Pads to the longest text at hand. The mask hides the padding, so its length does not change a result."""
+
+    def __init__(self, name: str | None, max_length: int) -> None:
+        if name is None:
+            raise ValueError("data=table needs a tokenizer: use model=encoder, or name one with data.tokenizer")
+        try:
+            from transformers import AutoTokenizer
+        except ImportError:
+            raise ValueError('data=table needs transformers: run pip install ".[text]" in the clone') from None
+        for client in "httpx", "httpx2":  # Hydra would print each of the hub's requests
+            logging.getLogger(client).setLevel(logging.WARNING)
+        try:
+            self.tokenizer = AutoTokenizer.from_pretrained(str(name), trust_remote_code=False)
+        except (OSError, ValueError) as error:
+            raise ValueError(
+                f"the tokenizer of {name} cannot be loaded ({str(error).strip().splitlines()[0]}): set model.name to "
+                "a model on huggingface.co or, without a network, to a folder that holds one"
+            ) from None
+        if self.tokenizer.pad_token is None:
+            raise ValueError(f"{name} has no padding token: set model.name to an encoder such as BERT or RoBERTa")
+        if max_length > (most := self.tokenizer.model_max_length):
+            raise ValueError(f"data.max_length={max_length} is more than {name} takes: use {most} or less")
+        self.name, self.max_length = name, max_length
+
+    def __call__(self, samples: Sequence[tuple[str, int]]) -> dict[str, Tensor]:
+        texts, labels = zip(*samples, strict=True)
+        return {**self._encode(list(texts), padding=True, return_tensors="pt"), "labels": torch.tensor(labels)}
+
+    def _encode(self, texts: list[str], **options: Any) -> Any:
+        return self.tokenizer(texts, truncation=True, max_length=self.max_length, **options)
+
+    def report(self, texts: list[str]) -> None:
+        """Say how much of these texts the model will not see."""
+        rows = self._encode(texts)["input_ids"]
+        if full := sum(len(row) == self.max_length for row in rows):
+            log.info(
+                "About %.0f%% of the texts are cut at data.max_length=%d.", 100 * full / len(rows), self.max_length
+            )
+        unknown = sum(row.count(self.tokenizer.unk_token_id) for row in rows) / sum(map(len, rows))
+        if unknown > 0.05:
+            log.warning(
+                "About %.0f%% of the tokens are unknown to %s: set model.name to a model for the texts' language, "
+                "such as FacebookAI/xlm-roberta-base.",
+                100 * unknown,
+                self.name,
+            )
