@@ -6,6 +6,7 @@ from dataclasses import dataclass
 
 from balanced.app.compose import compose_one
 from balanced.devices import separate_gpus
+from balanced.errors import RunError
 from balanced.training.config import Config
 from balanced.training.group import host_store, joined, local_store
 from balanced.training.launch import Fail, run_in_children
@@ -47,6 +48,10 @@ def _verdict(config: Config, layout: Layout, world: World) -> tuple[list[str], b
     if isinstance(got, str):
         return [*lines, f"MISMATCH. {got}", "Likely cause: Python branching under a CUDA graph."], False
     expected = trial.on_one_device()
+    for (kind, name, _), value in expected.items():
+        if kind != "buffer" and value is not None and not value.isfinite().all():
+            what = f"gradient of {name}" if name else kind
+            raise RunError(f"The {what} is not finite on one device, so nothing can be compared: fix that first.")
     found, largest = differences(got, expected, trial.tolerance)
     if not found:
         return [*lines, f"OK: the loss, gradients and buffers agree (largest relative error {largest:.1e})."], True

@@ -61,7 +61,7 @@ class Trial:
     steps = 4  # a graph is captured in the second, checked in the third and trusted in the fourth
 
     def __init__(self, config: Config, layout: Layout, world: World) -> None:
-        self._world, self.notes = world, []
+        self._world, self.notes, self.reduction = world, [], config.parallel.reduction
         # In fp64 rounding cannot be mistaken for a fault.
         for self.precision, self.tolerance in ("fp64", 1e-8), ("fp32", 2e-3):
             trainer = replace(config.trainer, precision=self.precision, clip_norm=None, compile=False)
@@ -145,6 +145,19 @@ class Trial:
                 record["gradient", name, step] = None if weight.grad is None else weight.grad.to_dense().cpu()
         return record | _buffers(model)
 
+    @torch.no_grad()
+    def returns_a_mean(self) -> bool:
+        """A sum doubles when every sample comes twice, and a mean stays."""
+        device, samples = self.layout.devices[0], self._samples[0]
+        samples = samples[: max(1, len(samples) // 2)]  # twice these need no more memory than a batch
+
+        def loss(times: int) -> float:
+            batch = tree.map_tensors(lambda t: t.to(device), self.parts.train.join(list(samples) * times))
+            return float(score(self.parts.task(copy.deepcopy(self._pristine).to(device), batch))[0])
+
+        once = loss(1)
+        return abs(loss(2) - once) < self.tolerance * abs(once)
+
 
 def _buffers(model: nn.Module) -> Record:
     saved = model.state_dict()
@@ -189,14 +202,23 @@ def likely_causes(trial: Trial, expected: Record, found: list[Difference]) -> li
     if uses_batch_statistics(norm_layers(list(setup.module.modules()))):
         if layout.strategy == "dp":
             causes.append("BatchNorm, which dp runs on each share alone. Use parallel=balanced or parallel=ddp.")
-        elif setup.batchnorm == "local":
-            causes.append("BatchNorm, which parallel.batchnorm=local runs on each share alone. Use sync.")
+        elif setup.batchnorm != "sync":
+            causes.append(f"BatchNorm, which parallel.batchnorm={setup.batchnorm} runs on each share alone. Use sync.")
         if layout.splitter.accumulate > 1:
             causes.append("BatchNorm, which sees one micro-batch at a time. Use trainer.accumulate=1.")
-    if differ(trial.on_one_device(pieces=True, change=freeze_norms), trial.on_one_device(change=freeze_norms), False):
+    if trial.reduction != "exact":
         causes.append(
-            "the model or the loss couples samples (a mean over the batch, in-batch negatives), depends on the number "
-            "of calls, or returns a mean where a sum is due: on one device too, the shares do not add up to the batch. "
+            f"parallel.reduction={trial.reduction}, which weights every share alike, whatever its size. Use exact."
+        )
+    if trial.returns_a_mean():
+        causes.append(
+            "the loss is a mean where a sum is due: it does not grow with the batch. "
+            "Return the sum (reduction='sum') and the count of targets."
+        )
+    elif differ(trial.on_one_device(pieces=True, change=freeze_norms), trial.on_one_device(change=freeze_norms), False):
+        causes.append(
+            "the model or the loss couples samples (a mean over the batch, in-batch negatives), or depends on the "
+            "number of calls: on one device too, the shares do not add up to the batch. "
             "A loss that needs the whole batch works under parallel=balanced_gather."
         )
     if not causes and all(each.kind == "buffer" for each in found):
