@@ -85,6 +85,7 @@ FAULTS = {
     "kill": _signal(signal.SIGKILL),
     "freeze": _signal(signal.SIGSTOP),
     "term": _signal(signal.SIGTERM),
+    "int": _signal(signal.SIGINT),
 }
 
 

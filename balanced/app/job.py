@@ -1,7 +1,7 @@
 """One job of a run or a sweep: claim its folder, start its processes, and record how it ended."""
 
 import logging
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager, suppress
 from dataclasses import dataclass, replace
 from pathlib import Path
@@ -11,11 +11,11 @@ import torch
 from omegaconf import DictConfig, OmegaConf
 
 from balanced.app.rank import ChildRank, Job, log_path, run_rank
-from balanced.errors import explain
+from balanced.errors import SettingError, explain
 from balanced.report.console import file_handler, logging_to
 from balanced.training import torchrun
 from balanced.training.config import parse
-from balanced.training.folder import CONFIG, SUMMARY, held, mark_ended, write_text
+from balanced.training.folder import SUMMARY, held, mark_ended, write_settings
 from balanced.training.group import host_store, joined
 from balanced.training.launch import Fail, run_in_children
 from balanced.training.layout import make_layout
@@ -39,6 +39,10 @@ class Request:
     def resuming(self) -> bool:
         return self.composed.get("resume") is not None
 
+    def write_settings_if_new(self) -> None:
+        if not self.resuming:
+            write_settings(self.folder, OmegaConf.to_yaml(self.composed), self.records)
+
 
 def _stamp(folder: Path) -> tuple[int, int] | None:
     with suppress(OSError):
@@ -48,7 +52,9 @@ def _stamp(folder: Path) -> tuple[int, int] | None:
 
 
 @contextmanager
-def _recording_failure(request: Request, first: Any = lambda: True, rank: int | None = None) -> Iterator[Fail]:
+def _recording_failure(
+    request: Request, first: Callable[[], bool] = lambda: True, rank: int | None = None
+) -> Iterator[Fail]:
     """Show a failure once and put it in the summary. A refused resume leaves the old summary alone."""
     folder, before = request.folder, _stamp(request.folder)
 
@@ -87,9 +93,7 @@ def run_job(request: Request) -> dict[str, Any]:
         logging_to(file_handler(log_path(folder, 0))),
         _recording_failure(request) as fail,
     ):
-        if not request.resuming:
-            for name, text in {CONFIG: OmegaConf.to_yaml(request.composed), **request.records}.items():
-                write_text(folder / name, text)
+        request.write_settings_if_new()
         job = _announced(request, parse(request.composed))
         summary: dict[str, Any]
         if job.layout.strategy == "ddp":
@@ -116,9 +120,16 @@ def run_worker(request: Request) -> dict[str, Any]:
         if restarted:
             config = replace(config, resume=str(folder))
         request = replace(request, folder=folder, composed=OmegaConf.merge(request.composed, {"resume": config.resume}))  # type: ignore[arg-type]
+        refusal = None
         if rank == 0:
-            stack.enter_context(held(folder, request.resuming))
-        world.gather(None)  # nobody writes before rank 0 holds the folder
+            try:
+                stack.enter_context(held(folder, request.resuming))
+                request.write_settings_if_new()
+            except SettingError as error:
+                refusal = error
+                log.error("%s", error)
+        if world.gather(refusal)[0]:  # nobody writes before rank 0 holds the folder
+            raise JobFailedError
         folder.mkdir(parents=True, exist_ok=True)
         torchrun.remember_folder(folder)
         stack.enter_context(logging_to(file_handler(log_path(folder, rank))))

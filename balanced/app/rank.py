@@ -17,7 +17,7 @@ from balanced.report.board import Board
 from balanced.report.console import Console, console_handler, file_handler, logging_to
 from balanced.training import checkpoints
 from balanced.training.config import Config
-from balanced.training.folder import CONFIG, MODEL, read_summary, write_text
+from balanced.training.folder import MODEL, read_summary, write_settings
 from balanced.training.group import joined, local_store
 from balanced.training.launch import Fail
 from balanced.training.layout import Layout
@@ -37,8 +37,7 @@ class Job:
     records: dict[str, str]  # Hydra's files, by their path in the folder
 
     def write_records(self) -> None:
-        for name, text in {CONFIG: OmegaConf.to_yaml(asdict(self.config) | {"resume": None}), **self.records}.items():
-            write_text(self.folder / name, text)
+        write_settings(self.folder, OmegaConf.to_yaml(asdict(self.config) | {"resume": None}), self.records)
 
 
 def log_path(folder: Path, rank: int) -> Path:

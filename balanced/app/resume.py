@@ -1,11 +1,11 @@
 """`resume=FOLDER` needs no other setting: the run's own command line comes first, then the new one."""
 
 from collections.abc import Sequence
-from contextlib import suppress
 from pathlib import Path
 
 import yaml
 
+from balanced.errors import SettingError
 from balanced.training.folder import HYDRA
 
 OVERRIDES, HYDRA_CONFIG = f"{HYDRA}/overrides.yaml", f"{HYDRA}/hydra.yaml"
@@ -37,7 +37,7 @@ def with_stored_overrides(arguments: Sequence[str]) -> list[str]:
     if not folder.is_dir():
         return list(arguments)
     stored, options = [], []
-    with suppress(OSError, yaml.YAMLError, KeyError, TypeError):  # then the command line must say it all
+    try:
         stored = merged(yaml.safe_load((folder / OVERRIDES).read_bytes()), arguments)
         if not any(argument.startswith(_CONFIG_DIR) for argument in arguments):
             sources = yaml.safe_load((folder / HYDRA_CONFIG).read_bytes())["hydra"]["runtime"]["config_sources"]
@@ -46,5 +46,12 @@ def with_stored_overrides(arguments: Sequence[str]) -> list[str]:
                 for s in sources
                 if s["provider"] == "command-line" and Path(s["path"]).is_dir()
             ]
+    except FileNotFoundError:
+        pass  # only the checkpoints were kept, and the command line must say it all
+    except (OSError, yaml.YAMLError, AttributeError, KeyError, TypeError):
+        raise SettingError(
+            f"resume={folder}: the settings in {folder / HYDRA} cannot be read. "
+            "Remove that folder, and give the run's settings on the command line."
+        ) from None
     quoted = "resume='" + folder.as_posix().replace("'", "\\'") + "'"  # a path may hold what Hydra's grammar refuses
     return [*options, *arguments[:position], *stored, quoted, *arguments[position + 1 :]]

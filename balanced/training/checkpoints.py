@@ -86,6 +86,8 @@ def newest(folder: Path) -> tuple[Path, dict[str, Any]] | None:
 
 def set_aside_later(folder: Path, step: int) -> None:
     """Checkpoints past the resumed one are damaged. Pruning must not take them for the newest."""
+    for partial in folder.glob(f"{CHECKPOINTS}/.*.partial"):  # of a write that was killed
+        partial.unlink()
     for path in _numbered(folder):
         if int(path.stem[5:]) > step:
             path.replace(path.with_suffix(".damaged"))

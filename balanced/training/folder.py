@@ -53,6 +53,12 @@ def write_text(path: Path, text: str) -> None:
     write_whole(path, lambda file: file.write(text.encode()))
 
 
+def write_settings(folder: Path, config: str, records: Mapping[str, str]) -> None:
+    """The configuration goes last: it marks a folder that can be resumed, and a resume reads the records."""
+    for name, text in {**records, CONFIG: config}.items():
+        write_text(folder / name, text)
+
+
 def _json_safe(value: Any) -> Any:
     if isinstance(value, Mapping):
         return {key: _json_safe(item) for key, item in value.items()}
@@ -90,7 +96,7 @@ def has_results(folder: Path) -> bool:
 
 
 def check_resumable(folder: Path) -> None:
-    if not any((folder / name).exists() for name in (CONFIG, CHECKPOINTS, _LOCK)):
+    if not any((folder / name).exists() for name in (CONFIG, CHECKPOINTS)):
         raise SettingError(
             f"resume={folder} is not a run's folder: give the one that holds {CONFIG} and {CHECKPOINTS}/."
         )

@@ -9,6 +9,7 @@ import time
 from collections.abc import Callable, Sequence
 from contextlib import suppress
 from dataclasses import dataclass
+from multiprocessing import forkserver, resource_tracker
 from multiprocessing.connection import Connection, wait
 from typing import Any
 
@@ -19,28 +20,48 @@ from balanced.training.watchdog import handling
 
 Fail = Callable[[str], None]
 Target = Callable[[int, Fail], Any]  # (rank, how to report a failure from any thread) -> result
-_PRELOAD = ["torch", "torch._dynamo", "torch.utils.tensorboard", "hydra"]
+_PRELOAD = ["torch", "torch._dynamo", "torch.utils.tensorboard", "hydra", "balanced.app.train"]
+_STOPS = signal.SIGINT, signal.SIGTERM
 
 
-def _context() -> Any:
+def process_context() -> Any:
     if multiprocessing.get_start_method(allow_none=True) not in (None, *multiprocessing.get_all_start_methods()):
         multiprocessing.set_start_method("spawn", force=True)  # joblib's own method is unknown to our children
     if sys.platform != "linux" or torch.cuda.device_count():  # CUDA does not survive a fork
         return multiprocessing.get_context("spawn")
     context = multiprocessing.get_context("forkserver")  # imports torch once for all ranks and jobs
     context.set_forkserver_preload(_PRELOAD)
+    resource_tracker.ensure_running()
+    # A signal to the whole process group must spare the server, or its children would all seem dead.
+    before = signal.pthread_sigmask(signal.SIG_BLOCK, _STOPS)
+    try:
+        forkserver.ensure_running()
+    finally:
+        signal.pthread_sigmask(signal.SIG_SETMASK, before)
     return context
 
 
 def _exit_with_parent() -> None:
     parent = multiprocessing.parent_process()
     assert parent is not None
+    if sys.platform == "linux":
+        import fcntl
+
+        # The kernel then kills this process as the parent's pipe closes, even if it is frozen or holds the interpreter.
+        with suppress(OSError):
+            fcntl.fcntl(parent.sentinel, fcntl.F_SETOWN, os.getpid())
+            fcntl.fcntl(parent.sentinel, fcntl.F_SETSIG, signal.SIGKILL)
+            fcntl.fcntl(parent.sentinel, fcntl.F_SETFL, os.O_ASYNC)
     parent.join()
     os._exit(1)
 
 
 def _child(target: Target, rank: int, count: int, environment: dict[str, str], threads: int, pipe: Connection) -> None:
     signal.signal(signal.SIGINT, signal.SIG_IGN)  # the parent passes it on, once, as SIGTERM
+    if sys.platform == "linux":
+        signal.pthread_sigmask(signal.SIG_UNBLOCK, _STOPS)
+    # Loader workers must be this process's own children: that is how they notice its death.
+    multiprocessing.set_start_method("fork" if sys.platform == "linux" else "spawn", force=True)
     threading.Thread(target=_exit_with_parent, daemon=True).start()
     os.environ.update(environment)
     torch.set_num_threads(threads)
@@ -70,7 +91,8 @@ def _death(child: _Child, alone: bool) -> str:
 def _await_results(children: Sequence[_Child]) -> dict[int, Any]:
     results: dict[int, Any] = {}
     while running := [child for child in children if child.rank not in results]:
-        wait([handle for child in running for handle in (child.pipe, child.process.sentinel)])
+        # Not for ever: a dead rank's loader workers keep its pipes open.
+        wait([handle for child in running for handle in (child.pipe, child.process.sentinel)], timeout=0.5)
         failures = []
         for child in running:
             if child.pipe.poll():
@@ -94,7 +116,7 @@ def _await_results(children: Sequence[_Child]) -> dict[int, Any]:
 
 def run_in_children(target: Target, count: int) -> Any:
     """Rank 0's result. The first failure ends all ranks and is raised once, as a RunError."""
-    context, children, signals = _context(), list[_Child](), list[int]()
+    context, children, signals = process_context(), list[_Child](), list[int]()
 
     def pass_on(number: int, frame: Any) -> None:
         if signals and number == signal.SIGINT:

@@ -1,0 +1,63 @@
+"""torchrun with two nodes on loopback, and Hydra's launchers."""
+
+import json
+import os
+import socket
+import subprocess
+import sys
+
+import pytest
+import torch
+from conftest import ROOT
+from planted import job
+from scenarios import assert_same_state
+
+pytestmark = pytest.mark.skipif(sys.platform != "linux", reason="names Linux's loopback interface")
+EXACT = "trainer.precision=fp64", "+model.norm=true"
+ENVIRONMENT = {"PYTHONPATH": os.pathsep.join([str(ROOT), str(ROOT / "tests")]), "GLOO_SOCKET_IFNAME": "lo"}
+
+
+def run_all(commands, folder):
+    """The exit statuses, and all output."""
+    with (folder / "output").open("w") as output:
+        options = {"cwd": folder, "env": os.environ | ENVIRONMENT, "stdout": output, "stderr": output}
+        processes = [subprocess.Popen(command, **options) for command in commands]
+    try:
+        return [process.wait(240) for process in processes], (folder / "output").read_text()
+    finally:
+        for process in processes:
+            process.terminate()
+
+
+@pytest.mark.parametrize("killed", [False, True])
+def test_two_nodes_reach_the_one_device_weights(train, tmp_path, killed):
+    with socket.create_server(("127.0.0.1", 0)) as free:
+        port = free.getsockname()[1]
+    settings = job(*EXACT, "parallel=ddp", "parallel.devices=[cpu]", "parallel.split=[5,11]")
+    if killed:  # in step 11; a restart from the beginning would write step 9 again
+        settings += ["+model.fault=kill", "+model.at=11", "+model.rank=1", f"+model.once={tmp_path}/once"]
+        settings += ["trainer.checkpoint_every=3", "trainer.keep_checkpoints=9"]
+    agent = [sys.executable, "-m", "torch.distributed.run", "--nnodes=2", "--nproc-per-node=1", "--rdzv-backend=c10d"]
+    agent += [f"--rdzv-endpoint=127.0.0.1:{port}", "--local-addr=127.0.0.1", f"--max-restarts={2 * killed}"]
+    statuses, output = run_all([[*agent, ROOT / "train.py", *settings]] * 2, tmp_path)
+    assert statuses == [0, 0], output
+
+    [folder] = tmp_path.glob("outputs/*/*")
+    summary = json.loads((folder / "summary.json").read_text())
+    assert (summary["status"], summary["split"]) == ("finished", [5, 11])
+    assert_same_state(torch.load(folder / "model.pt"), train(*job(*EXACT, "parallel=single")).weights)
+    if killed:
+        assert (folder / "checkpoints/step_00000009.pt").stat().st_mtime <= (tmp_path / "once").stat().st_mtime
+
+
+@pytest.mark.parametrize(("launcher", "options"), [("submitit_local", []), ("joblib", ["hydra.launcher.n_jobs=2"])])
+def test_a_sweep_under_a_launcher(train, tmp_path, launcher, options):
+    pytest.importorskip(f"hydra_plugins.hydra_{launcher.partition('_')[0]}_launcher")
+    settings = job(*EXACT, "parallel=balanced,ddp", "parallel.devices=[cpu,cpu]", "hydra.sweep.dir=sweep")
+    command = [sys.executable, ROOT / "train.py", "-m", *settings, f"hydra/launcher={launcher}", *options]
+    statuses, output = run_all([command], tmp_path)
+    assert statuses == [0], output
+    expected = train(*job(*EXACT, "parallel=single")).weights
+    for name in "0_balanced", "1_ddp":
+        assert_same_state(torch.load(tmp_path / "sweep" / name / "model.pt"), expected)
+        assert name in output
