@@ -3,13 +3,14 @@
 import platform
 import threading
 from collections.abc import Iterable, Iterator, Sequence
-from contextlib import contextmanager, nullcontext
+from contextlib import contextmanager
 from dataclasses import dataclass
 from typing import Any
 
 import torch
 from torch import Tensor
 
+from balanced import private
 from balanced.errors import SettingError, whole_number
 
 CPU = torch.device("cpu")
@@ -97,12 +98,14 @@ class Lane:
     def scope(self) -> Iterator[None]:
         """Work done inside is queued on this lane, and its memory counts as this lane's."""
         outer = current_lane()
+        back = None if self.stream is None else private.switch_stream(self.stream)
         _scope.lane = self
         try:
-            with nullcontext() if self.stream is None else torch.cuda.stream(self.stream):
-                yield
+            yield
         finally:
             _scope.lane = outer
+            if back:
+                back()
 
     def load(self, tensor: Tensor) -> Tensor:
         """This lane's own copy of `tensor`. Call it inside `scope`."""

@@ -43,7 +43,9 @@ class _JointPool:
 
 
 class Fanout:
-    def __init__(self, devices: Sequence[torch.device], batchnorm: str, dim: int = 0) -> None:
+    def __init__(self, devices: Sequence[torch.device], batchnorm: str, dim: int = 0, quorum: int = 2) -> None:
+        """`quorum` replicas are needed for a BatchNorm meeting. A probe has one, and must see what a meeting costs."""
+        self._quorum = quorum
         self.lanes = make_lanes(devices, own_streams=False)
         self.crew = Crew(devices)
         self._batchnorm, self._dim = batchnorm, dim
@@ -65,7 +67,7 @@ class Fanout:
         home, modules = lanes[0], list(module.modules())
         active = {lane: share for lane, share in zip(lanes, shares, strict=True) if share}
         pooling = uses_batch_statistics(norm_layers(modules, self._batchnorm))
-        meet = pooling and self._batchnorm == "sync" and len(active) > 1
+        meet = pooling and self._batchnorm == "sync" and len(active) >= self._quorum
 
         barrier(lanes)
         # Layers stay taken over until backward, for checkpointing, so then even device 0 runs a clone.

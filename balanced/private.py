@@ -1,8 +1,9 @@
 """Every private torch interface that the project uses, each behind one small function."""
 
 import sys
-from collections.abc import Iterator, Sequence
-from contextlib import contextmanager
+import warnings
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager, suppress
 from typing import Any
 
 import torch
@@ -105,6 +106,46 @@ def clear_blas_workspaces() -> None:
     """Only while no CUDA graph exists: one would still write to them."""
     if torch.cuda.is_initialized():
         torch._C._cuda_clearCublasWorkspaces()
+
+
+_spoilt: list[object] = []
+
+
+@contextmanager
+def capturing(graph: torch.cuda.CUDAGraph, pool: Any, device: torch.device) -> Iterator[None]:
+    """Capture the current stream. A host wait raises before it reaches CUDA, where it would spoil the capture."""
+    mode = torch.cuda.get_sync_debug_mode()
+    with warnings.catch_warnings():
+        warnings.simplefilter("ignore")  # that the mode is a prototype
+        torch.cuda.set_sync_debug_mode("error")
+    try:
+        graph.capture_begin(pool.id, capture_error_mode="thread_local")  # a loader's thread may pin memory meanwhile
+        try:
+            yield
+        finally:
+            try:
+                graph.capture_end()
+            except RuntimeError:  # torch leaves its allocators capturing, and would abort on freeing these
+                _spoilt.append((graph, pool))
+                with suppress(RuntimeError):
+                    torch._C._cuda_endAllocateToPool(device.index, pool.id)
+                raise
+    finally:
+        torch.cuda.set_sync_debug_mode(mode)
+
+
+def switch_stream(stream: torch.cuda.Stream) -> Callable[[], None]:
+    """Make `stream` and its GPU current, and return how to go back. It is far quicker than `torch.cuda.stream`."""
+    index = stream.device_index
+    gpu, before = torch._C._cuda_getDevice(), torch._C._cuda_getCurrentStream(index)
+    torch._C._cuda_setStream(stream_id=stream.stream_id, device_index=index, device_type=stream.device_type)
+
+    def back() -> None:
+        torch._C._cuda_setStream(stream_id=before[0], device_index=index, device_type=before[2])
+        if gpu != index:
+            torch._C._cuda_setDevice(gpu)
+
+    return back
 
 
 def compiler_loaded() -> bool:

@@ -16,6 +16,8 @@ _BUCKET_BYTES = 8 * 2**20
 
 def by_dtype(tensors: Sequence[Tensor]) -> list[list[int]]:
     """Positions of the tensors of each dtype: multi-tensor kernels take one dtype at a time."""
+    if len({tensor.dtype for tensor in tensors}) == 1:
+        return [list(range(len(tensors)))]
     groups: dict[torch.dtype, list[int]] = {}
     for i, tensor in enumerate(tensors):
         groups.setdefault(tensor.dtype, []).append(i)

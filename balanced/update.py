@@ -12,10 +12,10 @@ from torch import Tensor, nn
 from torch.optim import Optimizer
 
 from balanced import private
-from balanced.devices import Lane
+from balanced.devices import Lane, barrier
 from balanced.errors import SettingError, one_of
 from balanced.sums import Sums, divisor
-from balanced.transfer import by_dtype, gather, spread
+from balanced.transfer import by_dtype, fetch, gather
 
 MakeOptimizer = Callable[[list[nn.Parameter]], Optimizer]
 PRECISIONS = ("fp32", "fp64", "bf16", "fp16")
@@ -102,7 +102,7 @@ class Update:
         Each element of the gradient is on one lane only, and `count` is on the first. DDP has already
         divided by its number of ranks, which `averaged_over` undoes.
         """
-        home, *others = lanes = list(grads)
+        home, *_ = lanes = list(grads)
         norm = self._norm(grads) if self.clip_norm is not None or self.precision == "fp16" else None
         with home.scope():
             factor = averaged_over / (divisor(count) * self.scale)
@@ -110,11 +110,13 @@ class Update:
                 return False
             if norm is not None and self.clip_norm is not None:
                 factor = factor * (self.clip_norm / (norm * factor + 1e-6)).clamp(max=1)
-        for lane, (own,) in zip(lanes, [[factor], *spread([factor], home, others)], strict=True):
+        barrier(lanes)
+        for lane in lanes:
             with lane.scope():
-                stored = [_stored(grad) for grad in grads[lane]]
+                own, stored = fetch(factor, home, lane), [_stored(grad) for grad in grads[lane]]
                 for group in by_dtype(stored):
                     private.scale_all([stored[i] for i in group], own.to(stored[group[0]].real.dtype))
+        barrier(lanes)  # before `factor` is freed
         return True
 
     @staticmethod

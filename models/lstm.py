@@ -16,7 +16,6 @@ class LSTM(nn.Module):
             self.embed.weight = self.head.weight
 
     def forward(self, ids: Tensor) -> Tensor:
-        self.rnn.flatten_parameters()  # DataParallel's copies are not in one block
         states, _ = self.rnn(self.drop(self.embed(ids)))  # [batch, tokens, width]
         logits: Tensor = self.head(self.drop(states))
         return logits

@@ -32,6 +32,7 @@ class Words(nn.Module):
             self.head.weight = self.embed.weight
 
     def forward(self, ids):
+        self.mix.weight.data = self.mix.weight.data.clone()  # moves its storage, as cuDNN's RNNs do
         x = self.mix(self.frozen(self.embed(ids)).tanh()).tanh()
         if (ids == 0).any():
             x = x + self.rare(x) * (ids == 0).unsqueeze(-1)

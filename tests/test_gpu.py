@@ -160,6 +160,7 @@ def test_torchs_dp_runs_in_bf16():
 def test_an_lstm_trains_alike_through_both_entry_points():
     torch.manual_seed(0)
     bare, data = LSTM(50, 16, layers=2).double(), [words(7) for _ in range(3)]
+    bare.register_forward_pre_hook(lambda model, _: model.rnn.flatten_parameters())  # a habit from DataParallel
     sgd = partial(torch.optim.SGD, lr=0.5)
     net = BalancedDataParallel(1, copy.deepcopy(bare), [0, 0, 0]).cuda()
     step = BalancedStep(copy.deepcopy(bare), Classification(), sgd, [0, 0, 0], 1)
@@ -206,6 +207,38 @@ def test_memory_is_even_and_far_below_dps(train):
     )
     assert balanced["graphs"] and balanced["imbalance"] <= 1.05
     assert max(balanced["peak_bytes"]) <= 0.4 * max(dp["peak_bytes"])
+
+
+@pytest.mark.filterwarnings("ignore:TensorFloat32")
+@pytest.mark.parametrize("job", ["parallel=single", "parallel=balanced", "parallel=ddp"])
+def test_compiling_changes_nothing(train, job):
+    common = "model=mlp", "trainer.precision=fp64", "trainer.max_steps=8", "parallel.devices=[0,0]"
+    assert_same_state(train(job, *common, "trainer.compile=true").weights, train("parallel=single", *common).weights)
+
+
+@pytest.mark.filterwarnings("ignore::UserWarning")  # the compiler's, about the layers that it must leave out
+def test_compiling_works_with_whole_batch_batchnorm(train):
+    common = "trainer.precision=fp64", "trainer.max_steps=6", "parallel.devices=[0,0]"
+    assert_same_state(train(*common, "trainer.compile=true").weights, train("parallel=single", *common).weights)
+
+
+def test_check_and_doctor(cli):
+    assert "OK" in cli("check", "experiment=memory", "parallel.devices=[0,0]", "parallel.gpu0_bsz=2").out
+    assert "No fault found" in cli("doctor", "--devices", "cuda:0,cpu").out
+
+
+@pytest.mark.parametrize("strategy", ["balanced", "ddp"])
+def test_a_run_resumes_on_other_devices(train, strategy):
+    common = "model=mlp", "trainer.precision=fp64", "scheduler=none"
+    first = train(
+        *common,
+        f"parallel={strategy}",
+        "parallel.shard_optimizer=true",
+        "parallel.devices=[0,0]",
+        "trainer.max_steps=5",
+    )
+    train(f"resume={first.folder}", "parallel=balanced", "parallel.devices=[cpu,0,0]", "trainer.max_steps=10")
+    assert_same_state(first.weights, train(*common, "parallel=single", "trainer.max_steps=10").weights)
 
 
 @pytest.mark.two_gpus

@@ -49,6 +49,18 @@ def test_predicted_peaks_are_within_5_percent(train, job, strategy):
     assert summary["predicted_bytes"] == pytest.approx(summary["peak_bytes"], rel=0.05)
 
 
+def test_a_slow_cpu_beside_a_gpu_gets_little(train):
+    split = train(
+        "experiment=memory", "parallel.devices=[cuda:0,cpu]", "parallel.gpu0_bsz=auto", "trainer.max_steps=2"
+    ).summary["split"]
+    assert split[0] > 10 * split[1]
+
+
+def test_the_run_says_when_one_device_would_be_faster(train):
+    run = train("experiment=memory", "parallel.devices=[cuda:0,cpu]", "trainer.batch_size=16", "trainer.max_steps=12")
+    assert run.err.count("One device would probably be faster") == 1
+
+
 def wide_job():
     """A row takes about 6 MiB in fp64."""
     torch.manual_seed(0)

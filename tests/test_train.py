@@ -187,6 +187,28 @@ def test_what_is_not_finite_is_reported_and_never_saved(train, strategy, fault, 
     assert all(w.isfinite().all() for path in saved for w in torch.load(path, weights_only=True)["model"].values())
 
 
+@pytest.mark.parametrize("workers", [0, 1])
+def test_a_sample_that_cannot_be_read_gives_one_message(train, workers, monkeypatch):
+    def unreadable(self, index):
+        raise ValueError("photo.jpg is cut short")
+
+    monkeypatch.setattr(Rows, "__getitem__", unreadable)
+    train(*job(f"trainer.workers={workers}"), ok=False).refused("photo.jpg is cut short")
+
+
+def test_the_profiler_writes_a_trace(train):
+    trace = json.loads((train(*job("trainer.profile=true")).folder / "trace.json").read_text())
+    assert any(event.get("name") == "aten::addmm" for event in trace["traceEvents"])
+
+
+@pytest.mark.parametrize("habit", ["parallel.reduction=mean_of_means", "parallel.batchnorm=device0"])
+def test_the_usual_habits_are_the_same_under_balanced_and_ddp_and_are_wrong(train, habit):
+    common = job("parallel.gpu0_bsz=2", "trainer.batch_size=25", "trainer.precision=fp64", norm=True)
+    balanced, exact = train(*common, habit).weights, train(*common).weights
+    assert_same_state(train(*common, habit, "parallel=ddp").weights, balanced)
+    assert not torch.allclose(balanced["layers.2.running_mean"], exact["layers.2.running_mean"], rtol=1e-4)
+
+
 def test_importing_the_library_loads_neither_hydra_nor_tensorboard():
     code = (
         "from balanced import *; import sys; sys.exit(bool({'hydra', 'tensorboard', 'omegaconf'} & set(sys.modules)))"

@@ -114,6 +114,8 @@ def users_parts() -> Iterator[None]:
                 log.warning(
                     "%s is not used: the built-in %s=%s comes first. Give yours another name.", shadowed, group, option
                 )
+    if not HydraConfig.get().verbose:
+        logging.getLogger().setLevel(logging.WARNING)  # Hydra sets INFO, at which other libraries chatter
     sys.path.insert(0, runtime.cwd)
     try:
         yield

@@ -2,12 +2,14 @@
 
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
+from typing import Any
 
 from balanced.errors import SettingError
 from balanced.memory import planner
 from balanced.memory.planner import Curve, Device, Plan
 from balanced.memory.probe import Costs
 from balanced.split import Splitter
+from balanced.step.ownership import assign
 from balanced.units import format_bytes
 
 _SLOW = 3.0  # times the quickest device's time per row
@@ -49,7 +51,7 @@ class Forecast:
             for index, (costs, budget) in enumerate(zip(self.costs, self.budgets, strict=True))
         ]
 
-    def _timing(self, index: int) -> dict:  # type: ignore[type-arg]
+    def _timing(self, index: int) -> dict[str, Any]:
         if self.speeds is None:  # no clock is involved; on shared hardware every split takes as long
             return {} if self.virtual else {"row_s": 1.0, "pass_s": self.costs[index].pass_rows}
         own, best = self.speeds[index], min(self.speeds, key=lambda speed: speed.row_s)
@@ -75,7 +77,7 @@ class Forecast:
             waits = self.batchnorm and count > 1
             once, repeated = (once + costs.grads if waits else repeated), repeated + costs.grads
             evaluation += costs.grads
-        spike = state.spike * (min(1.0, state.total / count / max(state.spike, 1)) if self._spread else bool(held))
+        spike = state.spike if self._spread or held else 0.0  # any device may own the largest tensor
         updating = base + costs.grads + spike + held * state.scratch
         return Device(
             0, base + idle, (once | evaluation) + base, (repeated | evaluation) + base, updating, state.scratch
@@ -89,15 +91,31 @@ class Forecast:
         base = costs.weights + workspaces + costs.state.total
         # Device 0 runs the module itself, so the copy of the weights on the replica's side is not its cost.
         lines = [(a + b * micro_batch + max(c - costs.weights, 0), d) for (a, b), (c, d) in costs.gathered]
-        summing = costs.grads * min(len(self.costs), 3)
-        curve = Curve.of([*lines, (summing, 0)]) + base
+        summing = costs.grads * min(len(self.costs), 3) + max(costs.state.sizes, default=0)
+        # Replicas that meet end their backward passes together, so the others' gradients can arrive early.
+        curve = (Curve.of(lines) + costs.grads * self.batchnorm | Curve(((summing, 0),))) + base
         updating = base + costs.grads + costs.state.spike + costs.state.total * costs.state.scratch
         return Device(0, curve(0), curve, curve + costs.grads, updating)
 
     def assess(self, splitter: Splitter, batch: int) -> Plan:
         """What a given split would take."""
         devices = self.devices(-(-batch // splitter.accumulate))
-        return planner.assess(devices, splitter.shares(batch), splitter.accumulate, self.movable_state)
+        return self._exact(planner.assess(devices, splitter.shares(batch), splitter.accumulate, self.movable_state))
+
+    def _exact(self, plan: Plan) -> Plan:
+        """Once the state has its place, each device's largest tensor is known, and with it the step's spike."""
+        if not any(plan.state):
+            return plan
+        state, largest, peaks = self.costs[0].state, [0] * len(self.costs), []
+        for part in assign(state.sizes, [True] * len(state.sizes), plan.state):
+            size = state.sizes[part.tensor] if part.span is None else part.span.stop - part.span.start
+            largest[part.owner] = max(largest[part.owner], size)
+        for device, costs, share, held, size in zip(
+            self.devices(0), self.costs, plan.split, plan.state, largest, strict=True
+        ):
+            updating = device.updating - costs.state.spike + costs.state.spike_factor * size
+            peaks.append(round(replace(device, updating=updating).peak(share, plan.accumulate, held)))
+        return replace(plan, peaks=tuple(peaks))
 
     def fits(self, plan: Plan) -> bool:
         return all(peak <= budget for peak, budget in zip(plan.peaks, self.budgets, strict=True))
@@ -106,11 +124,12 @@ class Forecast:
         """The best plan that fits. Without `more` it has exactly `accumulate` micro-batches."""
         if more and self.strategy != "balanced_gather":
             trade = not (self.virtual or self.batchnorm)
-            return planner.plan(self.devices(batch), batch, self.movable_state, accumulate, trade)
+            found = planner.plan(self.devices(batch), batch, self.movable_state, accumulate, trade)
+            return found and self._exact(found)
         for count in _counts(accumulate, batch if more else accumulate):  # device 0's costs depend on the count
             found = planner.plan(self.devices(-(-batch // count)), batch, self.movable_state, count, trade=False)
             if found and found.accumulate == count:
-                return found
+                return self._exact(found)
         return None
 
     def choose(self, splitter: Splitter, batch: int, auto: bool, setting: str) -> Plan:

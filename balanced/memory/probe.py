@@ -144,6 +144,9 @@ class Probe:
             batch, timeline = batches(rows), _Timeline([self._device] * 2, self._gpu)
             if fresh:
                 self._replica.drop_grads()
+            for grad in self._replica.grads:
+                if grad is not None:
+                    timeline.adopt(grad, 0)
             with timeline.counting():
                 run(batch)
             self._timelines.append(timeline)
@@ -159,7 +162,7 @@ class Probe:
 
     def _gathered(self) -> list[tuple[Line, Line]]:
         """With no share for device 0, all that it holds is what gathering costs."""
-        flow, module = Fanout([self._device] * 2, self._work.batchnorm), self._replica.modules[0]
+        flow, module = Fanout([self._device] * 2, self._work.batchnorm, quorum=1), self._replica.modules[0]
 
         class Net(nn.Module):
             def forward(self, /, *args: Any, **kwargs: Any) -> Any:
@@ -187,7 +190,7 @@ class Probe:
         small, large = self._timelines
         per_row = max(_through(small.allocated, large.allocated, self._rows)[1], 1)
         pass_rows = len(large.points) * _BYTES_PER_LAUNCH.get(self._device.type, 1) / per_row
-        repeated = self._curve(self._train, work.training, fresh=False) + grads
+        repeated = self._curve(self._train, work.training, fresh=False)
         evaluation = self._curve(self._evaluate, work.evaluation, fresh=True)
         state = measure_state(work.make_optimizer(list(replica.modules[0].parameters())))
         lines = self._gathered() if gathered else ()

@@ -10,15 +10,20 @@ from balanced import tree
 from balanced.memory.tensors import TensorCount
 from balanced.update import fuse, needs_closure, optimizer_like
 
-_SIDE = 64
+_SIDE = 16  # small enough not to show in the peak of a tiny model
 
 
 @dataclass(frozen=True)
 class StateCost:
     total: float  # bytes of state
     scratch: float  # extra bytes in a step, per byte of state
-    spike: float  # extra bytes in a step for the largest tensor alone
+    spike_factor: float = 0.0  # extra bytes in a step, per byte of the largest tensor
+    sizes: tuple[int, ...] = ()  # bytes of the trained tensors
     divisible: bool = True
+
+    @property
+    def spike(self) -> float:
+        return self.spike_factor * max(self.sizes, default=0)
 
 
 def corner(tensor: Tensor) -> Tensor:
@@ -31,10 +36,10 @@ def measure_state(template: Optimizer) -> StateCost:
     pairs = [(weight, group) for group in template.param_groups for weight in group["params"] if weight.requires_grad]
     total = sum(weight.nbytes for weight, _ in pairs)
     if not total:
-        return StateCost(0, 0, 0)
+        return StateCost(0, 0)
     largest, group = max(pairs, key=lambda pair: pair[0].nbytes)
     if needs_closure(template):  # L-BFGS: two vectors for each step of history
-        return StateCost(total * (2 * group.get("history_size", 0) + 2), 0, 4 * total, divisible=False)
+        return StateCost(total * (2 * group.get("history_size", 0) + 2), 0, 4, (total,), divisible=False)
 
     def step(count: int) -> tuple[float, float]:
         weights = [nn.Parameter(corner(largest)) for _ in range(count)]
@@ -54,6 +59,6 @@ def measure_state(template: Optimizer) -> StateCost:
         unit = weights[0].nbytes
         return sum(tensor.nbytes for tensor in state) / unit / count, (counter.peak[0] - counter.live[0]) / unit
 
-    (ratio, two), (_, four) = step(2), step(4)
-    per_tensor = max(four - two, 0) / 2
-    return StateCost(ratio * total, per_tensor / ratio if ratio else 0, max(two - 2 * per_tensor, 0) * largest.nbytes)
+    (ratio, one), (_, two), (_, four) = step(1), step(2), step(4)
+    per_tensor, sizes = max(four - two, 0) / 2, tuple(weight.nbytes for weight, _ in pairs)
+    return StateCost(ratio * total, per_tensor / ratio if ratio else 0, max(one - per_tensor, 0), sizes)

@@ -57,6 +57,13 @@ def _hardware(lane: Lane) -> torch.device:
     return lane.device if lane.device.type == "cuda" else CPU
 
 
+def _bind(device: torch.device) -> None:
+    """A new thread has no CUDA context until it makes a runtime call, and cuBLAS would warn of that."""
+    if device.type == "cuda":
+        torch.cuda.set_device(device)
+        torch.cuda.current_stream(device).query()
+
+
 def _blame(error: BaseException, where: str) -> None:
     """Say where `error` happened, keeping its type so that callers can still catch it."""
     if len(error.args) == 1 and str(error) == error.args[0]:
@@ -154,7 +161,7 @@ class Crew:
             torch.cuda.init()
         self._dice = [Dice(device) for device in devices]
         # A lane keeps its thread: cuBLAS holds a workspace for each pair of thread and stream.
-        self._threads = [ThreadPoolExecutor(1, f"balanced-device{i}") for i in range(len(devices))]
+        self._threads = [ThreadPoolExecutor(1, f"balanced-device{i}", _bind, (d,)) for i, d in enumerate(devices)]
         self._has_met = False
         self._busy = threading.Lock()
 

@@ -16,6 +16,7 @@ from balanced.units import format_bytes
 log = logging.getLogger("balanced")
 _BAR_WIDTH = 30
 _QUIET_S = 5.0  # between plain progress lines
+_CLEARLY = 1.5  # the one-device probe leaves out loading and the optimizer, so only a wide gap counts
 SOURCES = {"allocator": "the CUDA allocator", "tensors": "live tensor bytes"}
 
 
@@ -75,6 +76,7 @@ class Console:
 
     def started(self, run: Run) -> None:
         layout, self._total, self._folder = run.layout, run.parts.total_steps, run.folder
+        self._gauges, self._alone = run.gauges, run.facts.get("one_device_samples_per_s")
         micro = run.strategy.recovery.training.accumulate
         lines = [
             f"{layout.strategy}: batch {layout.batch_size}, split {', '.join(map(str, layout.split))}"
@@ -108,6 +110,15 @@ class Console:
         log.log(logging.INFO if shown else logging.DEBUG, "step %d/%d  %s", step, self._total, _figures(scalars))
         if self._bar is not None and "train/loss" in scalars:
             self._bar.set_postfix_str(f"loss {scalars['train/loss']:.4f}", refresh=False)
+        if self._alone and self._gauges.steady and (speed := self._gauges.speed()):
+            if self._alone > _CLEARLY * speed:
+                log.warning(
+                    "One device would probably be faster: device 0 alone ran forward and backward at %.0f samples/s, "
+                    "and this run trains at %.0f. Try parallel=single, or a larger trainer.batch_size.",
+                    self._alone,
+                    speed,
+                )
+            self._alone = None
 
     def ended(self, summary: Mapping[str, Any]) -> None:
         if self._bar is not None:

@@ -6,8 +6,11 @@ from balanced.report.runs import PARTS, Record
 
 # A sweep crosses these with every strategy, but they change nothing in these two.
 _UNUSED = {
-    "single": {f"parallel.{key}" for key in ("devices", "gpu0_bsz", "split", "batchnorm", "graphs", "shard_optimizer")},
-    "dp": {f"parallel.{key}" for key in ("gpu0_bsz", "split", "batchnorm", "graphs", "shard_optimizer")},
+    "single": {
+        f"parallel.{key}"
+        for key in ("devices", "gpu0_bsz", "split", "batchnorm", "reduction", "graphs", "shard_optimizer")
+    },
+    "dp": {f"parallel.{key}" for key in ("gpu0_bsz", "split", "batchnorm", "reduction", "graphs", "shard_optimizer")},
 }
 
 

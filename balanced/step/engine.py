@@ -50,7 +50,7 @@ class Engine:
         self.place(room)
 
     def place(self, room: Sequence[int] | None) -> None:
-        """Spread the optimizer's state in proportion to `room`. With None, the next step finds out where there is room."""
+        """Spread the optimizer's state in proportion to `room`. With None, the next step finds the room."""
         self.room, self._groups = room, [len(group["params"]) for group in self.optimizer.param_groups]
         self._backup = Backup(self.team.master.modules, self.recovery.enabled)
         barrier(self.lanes)

@@ -4,9 +4,11 @@ A shape runs eagerly the first time, is captured the second, and is checked agai
 third, on data that the capture has not seen.
 """
 
-from collections.abc import Callable, Hashable, Sequence
+import gc
+from collections.abc import Callable, Hashable, Iterator, Sequence
+from contextlib import contextmanager
 from dataclasses import dataclass
-from typing import Any, cast
+from typing import Any
 
 import torch
 from torch import Tensor
@@ -14,8 +16,10 @@ from torch import Tensor
 from balanced import private, tree
 from balanced.errors import GraphError
 from balanced.recovery import Backup
+from balanced.replicas.batchnorm import Noted
 from balanced.replicas.dice import Dice
 from balanced.step.replica import Outcome, Replica
+from balanced.sums import Sums
 
 _MOST_GRAPHS = 8
 _MOST_SHAPES = 1024
@@ -38,8 +42,22 @@ class _Graph:
 
 
 def _copied(outcome: Outcome) -> Outcome:
-    copy: Outcome = tree.map_tensors(Tensor.clone, outcome)
-    return copy
+    sums, noted = outcome
+    return Sums(sums.names, sums.values.clone()), noted if noted.moments is None else Noted(
+        noted.calls, noted.moments.clone()
+    )
+
+
+@contextmanager
+def _no_collection() -> Iterator[None]:
+    """torch aborts if a memory pool is freed while another is in use, and the collector could free an old step's."""
+    enabled = gc.isenabled()
+    gc.disable()
+    try:
+        yield
+    finally:
+        if enabled:
+            gc.enable()
 
 
 def _signature(shard: Any) -> Hashable:
@@ -73,7 +91,7 @@ class Graphs:
         lane = self._replica.lane
         loaded = tree.map_tensors(lane.load, shard)
         self._borrowed = True
-        with torch.cuda.use_mem_pool(self._pool, lane.device):
+        with _no_collection(), torch.cuda.use_mem_pool(self._pool, lane.device):
             outcome = run(loaded)
         return _copied(outcome)
 
@@ -120,12 +138,8 @@ class Graphs:
         graph = torch.cuda.CUDAGraph()
         torch.cuda.synchronize(self._replica.lane.device)
         try:
-            # thread_local: a loader's thread may pin memory meanwhile.
-            graph.capture_begin(cast(Any, self._pool.id), capture_error_mode="thread_local")
-            try:
+            with _no_collection(), private.capturing(graph, self._pool, self._replica.lane.device):
                 outcome = run(static)
-            finally:
-                graph.capture_end()
         except torch.OutOfMemoryError:
             raise
         except RuntimeError as error:

@@ -27,7 +27,7 @@ class RoomFinder:
         devices = []
         for i, (device, budget) in enumerate(zip(self._devices, self._budgets, strict=True)):
             peak = Curve(((weights + self.count.peak[i], 0),))
-            updating = weights + self.count.live[i]
+            updating = weights + self.count.live[i] + state.spike
             devices.append(Device(budget, 0, peak, peak, updating, state.scratch, slow=gpus and device.type != "cuda"))
         room = [round(part) for part in place_state(devices, [1] * len(devices), 1, state.total)]
         return room if any(room) else None

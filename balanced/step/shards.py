@@ -87,6 +87,7 @@ class ShardedOptimizer(Optimizer):
             [1] if self.whole else room,
         )
         self._owned = [[] for _ in replicas]
+        self._addresses = [[weight.data_ptr() for weight in replica.weights] for replica in replicas]
         for part in parts:
             param = params[part.tensor]
             views = [_view(replica.weights[position[id(param)]].data, part.span) for replica in replicas]
@@ -110,6 +111,7 @@ class ShardedOptimizer(Optimizer):
 
     def collect(self, active: Sequence[Replica]) -> dict[Lane, list[Tensor]]:
         """Sum the gradients of `active` on their owners. Call it between barriers."""
+        self._follow_storage()
         summed = {}
         for owner, pieces in zip(self._replicas, self._owned, strict=True):
             with owner.lane.scope(), torch.no_grad():
@@ -121,6 +123,17 @@ class ShardedOptimizer(Optimizer):
                 piece.tensor.grad = grad
             summed[owner.lane] = [grad for grad in totals if grad is not None]
         return summed
+
+    def _follow_storage(self) -> None:
+        """A forward pass may move weights to new storage, as an RNN's `flatten_parameters()` does on every call."""
+        for index, replica in enumerate(self._replicas):
+            if (addresses := [weight.data_ptr() for weight in replica.weights]) == self._addresses[index]:
+                continue
+            self._addresses[index] = addresses
+            for piece in (piece for pieces in self._owned for piece in pieces):
+                piece.views[index] = _view(replica.weights[piece.weight].data, piece.part.span)
+                if piece.part.owner == index and not self.whole:
+                    piece.tensor.data = piece.views[index]
 
     def step(self, closure: Callable[[], Any] | None = None) -> Any:
         if self.whole:

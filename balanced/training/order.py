@@ -4,11 +4,13 @@ That makes strategies comparable step by step, and lets a run resume on other de
 """
 
 import hashlib
+import logging
 import random
 import signal
+import traceback
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 import torch
@@ -16,6 +18,7 @@ from torch import Tensor
 from torch.utils.data import DataLoader, Dataset
 
 from balanced import tree
+from balanced.errors import RunError
 
 Collate = Callable[[list[Any]], Any]
 OwnRows = Callable[[int], Sequence[slice]]  # which rows of a batch of this size a process loads
@@ -95,7 +98,27 @@ class _Batches(Dataset[tuple[Any, int]]):
     def __getitem__(self, request: tuple[int, int, list[int]]) -> tuple[Any, int]:
         seed, size, indices = request
         seed_host(seed)  # random augmentation then depends neither on the worker nor on a resume
-        return self.source.batch(indices) if indices else None, size
+        try:
+            return self.source.batch(indices) if indices else None, size
+        except (ValueError, OSError) as error:  # a bad file. Returned, as a worker would bury it in its traceback
+            return _Unreadable(str(error), "".join(traceback.format_exception(error))), size
+
+
+class _Unreadable(NamedTuple):
+    message: str
+    traceback: str
+
+
+@dataclass(frozen=True)
+class _Checked:
+    loader: Iterable[tuple[Any, int]]
+
+    def __iter__(self) -> Iterator[tuple[Any, int]]:
+        for batch, size in self.loader:
+            if isinstance(batch, _Unreadable):
+                logging.getLogger("balanced").debug("%s", batch.traceback)
+                raise RunError(f"A batch cannot be loaded: {batch.message.rstrip('.')}. The log has the traceback.")
+            yield batch, size
 
 
 def _as_is(value: Any) -> Any:
@@ -123,7 +146,7 @@ def make_loader(
     source: Source, order: Order, steps: range, rank: int, own_rows: OwnRows, workers: int, pin: bool
 ) -> Iterable[tuple[Any, int]]:
     """This process's rows of each step's batch (None if it has none), with the size of the whole batch."""
-    return DataLoader(
+    loader = DataLoader(
         _Batches(source),
         batch_size=None,
         sampler=_Requests(order, steps, rank, own_rows),
@@ -134,3 +157,4 @@ def make_loader(
         worker_init_fn=_leave_ctrl_c_to_the_run,
         generator=torch.Generator(),  # or it would draw from the global one
     )
+    return _Checked(loader)

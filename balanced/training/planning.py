@@ -1,7 +1,9 @@
 """Planning a run's layout from its own model and data."""
 
+import gc
 import logging
 import time
+from contextlib import suppress
 from dataclasses import replace
 from typing import Any
 
@@ -11,7 +13,7 @@ from torch import Tensor
 from balanced import private, tree
 from balanced.memory.budget import budgets
 from balanced.memory.forecast import Forecast
-from balanced.memory.probe import Workload, untouched_randomness
+from balanced.memory.probe import Probe, Workload, untouched_randomness
 from balanced.memory.survey import Survey, survey
 from balanced.pulse import pulse
 from balanced.replicas.batchnorm import DEVICE0
@@ -34,8 +36,8 @@ def _size(sample: Any) -> int:
 
 
 def longest(source: Source) -> int:
-    """The index of the largest sample. If the first seconds show samples of one size only, so are the rest taken to be."""
-    sizes, deadline = {}, time.monotonic() + _SCAN_S
+    """The index of the largest sample. The search ends early if its first seconds show only one size."""
+    sizes, deadline = dict[int, int](), time.monotonic() + _SCAN_S
     with untouched_randomness(torch.device("cpu")):
         for index in range(len(source)):
             sizes.setdefault(_size(source.dataset[index]), index)
@@ -109,3 +111,16 @@ def planned(parts: Parts, layout: Layout, setup: Setup) -> Layout:
     splitter = plan.splitter if layout.auto else replace(layout.splitter, accumulate=plan.accumulate)
     room = list(plan.state) if any(plan.state) else None
     return replace(layout, splitter=splitter, auto=False, room=room, predicted=list(plan.peaks))
+
+
+def one_device_speed(parts: Parts, layout: Layout) -> float | None:
+    """Samples per second of forward and backward on device 0 alone. None if the batch does not fit there."""
+    device, size, speed = layout.devices[0], layout.batch_size, None
+    with suppress(torch.OutOfMemoryError), untouched_randomness(device):
+        batch = parts.train.batch([row % len(parts.train) for row in range(size)])
+        workload = Workload(parts.model, parts.task, parts.make_optimizer, lambda _: batch, batchnorm=DEVICE0)
+        speed = size / Probe(replace(workload, precision=parts.config.trainer.precision), device, False).seconds(size)
+    pulse.beat(None)
+    gc.collect()
+    torch.cuda.empty_cache()
+    return speed

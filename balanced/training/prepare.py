@@ -1,5 +1,6 @@
 """Putting one rank's run together, from the configuration and any checkpoint."""
 
+import gc
 import logging
 from collections.abc import Iterator
 from contextlib import contextmanager
@@ -9,6 +10,7 @@ from typing import Any
 
 import torch
 
+from balanced import private
 from balanced.devices import hardware_name
 from balanced.errors import SettingError
 from balanced.memory.meters import make_meter
@@ -23,7 +25,7 @@ from balanced.training.layout import Layout
 from balanced.training.links import check_links
 from balanced.training.loop import Run
 from balanced.training.parts import Parts, build_parts
-from balanced.training.planning import planned
+from balanced.training.planning import one_device_speed, planned
 from balanced.training.state import Progress, check_fits, restore
 from balanced.update import Update
 from balanced.world import World
@@ -111,7 +113,13 @@ def prepared(config: Config, layout: Layout, world: World, folder: Path) -> Iter
     layout, progress = _settled(parts, layout, setup, progress)
     setup = replace(setup, splitter=layout.splitter, room=progress.room)
     check_links(layout, world)
+    # Virtual devices are known to be no faster, and under a limit the whole batch may not be tried on one.
+    comparable = len(layout.devices) > 1 and layout.devices[0].type == "cuda" and not (layout.virtual or layout.limits)
+    alone = one_device_speed(parts, layout) if comparable and world.rank == 0 else None
 
+    if torch.cuda.is_initialized():
+        gc.collect()
+    private.clear_blas_workspaces()  # those of an earlier run in this process would count as this one's
     devices, built = layout.own_devices(world), list[Strategy]()
     on_gpus = all(device.type == "cuda" for device in layout.devices)
     resident = [*parts.model.parameters(), *parts.model.buffers()]
@@ -129,6 +137,7 @@ def prepared(config: Config, layout: Layout, world: World, folder: Path) -> Iter
         "hardware": [name for names in world.gather([hardware_name(d) for d in devices]) for name in names],
         "train_samples": len(parts.train),
         "graphs": setup.graphs and layout.strategy == "balanced",
+        **({"one_device_samples_per_s": alone} if alone else {}),
         "torch": str(torch.__version__),
     }
     try:
