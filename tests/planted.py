@@ -76,7 +76,12 @@ def _in_backward(action):
     return fault
 
 
+def _compile_slowly(y):
+    return torch.compile(lambda t: t * 1, backend=lambda graph, inputs: time.sleep(5) or graph)(y)
+
+
 FAULTS = {
+    "compile": _compile_slowly,
     "nan": lambda y: y * torch.nan,
     "nan gradient": _in_backward(lambda grad: grad * torch.nan),
     "raise": _raise,

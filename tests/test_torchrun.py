@@ -60,4 +60,4 @@ def test_a_sweep_under_a_launcher(train, tmp_path, launcher, options):
     expected = train(*job(*EXACT, "parallel=single")).weights
     for name in "0_balanced", "1_ddp":
         assert_same_state(torch.load(tmp_path / "sweep" / name / "model.pt"), expected)
-        assert name in output
+    assert (tmp_path / "sweep/report.csv").read_text().count("finished") == 2

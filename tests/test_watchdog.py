@@ -60,7 +60,7 @@ def test_a_stalled_device_is_named(tmp_path, layout, fault, rows, device):
         assert run.wait() == 1
     summary = json.loads((run.folder / "summary.json").read_text())
     assert summary["status"] == "failed" and summary["error"].startswith(f"Device {device} (cpu) stalled in step 1")
-    assert run.output.count("stalled") == 1 and "planted.py" in (run.folder / "stacks.txt").read_text()
+    assert run.output.count("Error: ") == 1 and "planted.py" in (run.folder / "stacks.txt").read_text()
 
 
 def test_ranks_that_all_wait_point_to_the_links():
@@ -82,12 +82,20 @@ def test_a_long_evaluation_is_no_stall(train):
     assert train(*job(*settings, pause=0.2)).summary["val_samples"] == 400
 
 
+@pytest.mark.parametrize(
+    "slow", ["+model.fault=compile parallel=single", "+model.pause=0.4 parallel.gpu0_bsz=auto data.val.count=2"]
+)
+def test_compiling_and_planning_are_no_stalls(tmp_path, slow):
+    with Apart(tmp_path / "run", *job(*slow.split(), DDP[1], TIMEOUT, "trainer.max_steps=1")) as run:
+        assert run.wait() == 0, run.output
+
+
 ENDLESS = *DDP, "trainer.epochs=100000"
 
 
-@pytest.mark.parametrize("number", [signal.SIGINT, signal.SIGTERM])
-def test_a_signal_to_the_whole_group_saves_and_leaves_no_process(tmp_path, number):
-    with Apart(tmp_path / "run", *job(*ENDLESS, "trainer.workers=1", pause=0.01)) as run:
+@pytest.mark.parametrize(("number", "workers"), [(signal.SIGINT, 1), (signal.SIGTERM, 0)])
+def test_a_signal_to_the_whole_group_saves_and_leaves_no_process(tmp_path, number, workers):
+    with Apart(tmp_path / "run", *job(*ENDLESS, f"trainer.workers={workers}", pause=0.01)) as run:
         run.wait_for("checkpoints/best.pt")
         run.signal_all(number)
         assert run.wait() == 130 and "Traceback" not in run.output, run.output
@@ -122,6 +130,14 @@ def test_doctor(cli):
 def test_doctor_finds_wrong_values(cli, monkeypatch, spoil, words):
     monkeypatch.setattr(links, "_copy", lambda tensor, device: spoil(tensor))
     cli("doctor", "--devices", "cpu").refused(words, "IOMMU", "NCCL_P2P_DISABLE=1")
+
+
+def test_a_run_tests_its_links_before_its_first_step(train, monkeypatch):
+    monkeypatch.setattr(links, "permutations", lambda devices, _: [(*devices, *devices)])  # as if they were two
+    monkeypatch.setattr(links, "_copy", lambda tensor, device: torch.zeros_like(tensor))
+    run = train(*job(), ok=False)
+    assert_failed(run, "wrong as zeros", "IOMMU")
+    assert run.summary["steps"] == 0
 
 
 def test_an_all_reduce_that_loses_a_rank_is_found(monkeypatch):

@@ -8,8 +8,10 @@ from pathlib import Path
 from typing import Any
 
 import torch
+from hydra.core.hydra_config import HydraConfig
 from omegaconf import DictConfig, OmegaConf
 
+from balanced.app.compose import drop_if_empty
 from balanced.app.rank import ChildRank, Job, log_path, run_rank
 from balanced.errors import SettingError, explain
 from balanced.report.console import file_handler, logging_to
@@ -132,6 +134,8 @@ def run_worker(request: Request) -> dict[str, Any]:
             raise JobFailedError
         folder.mkdir(parents=True, exist_ok=True)
         torchrun.remember_folder(folder)
+        if (own := Path(HydraConfig.get().runtime.output_dir)) != folder:
+            drop_if_empty(own)  # now, as this worker may be killed
         stack.enter_context(logging_to(file_handler(log_path(folder, rank))))
 
         def first() -> bool:
