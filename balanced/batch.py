@@ -3,8 +3,10 @@
 import warnings
 from collections.abc import Iterator
 from dataclasses import dataclass
+from operator import itemgetter
 from typing import Any
 
+import numpy as np
 from torch import Tensor
 from torch.nn.utils.rnn import PackedSequence, pack_padded_sequence, pad_packed_sequence
 
@@ -23,7 +25,7 @@ def whole(value: Any) -> Any:
 
 
 def along(dim: int, value: Any) -> Any:
-    """Mark a value whose rows lie on axis `dim`. A list of plain values is cut as one entry per row."""
+    """Mark a value whose rows lie on axis `dim`. It also cuts NumPy arrays, and lists of plain values."""
     return _Marked(value, dim)
 
 
@@ -34,10 +36,15 @@ def _is_row_list(value: Any, marked: bool) -> bool:
     return all(isinstance(item, str) for item in value) or (marked and not tree.tensors(value))
 
 
-def _length(value: Any, dim: int) -> int | None:
+def _length(value: Any, dim: int, marked: bool) -> int | None:
     if isinstance(value, PackedSequence):
         return int(value.batch_sizes[0])
-    return value.size(dim) if isinstance(value, Tensor) and -value.dim() <= dim < value.dim() else None
+    if isinstance(value, Tensor) or (marked and isinstance(value, np.ndarray)):
+        if -value.ndim <= dim < value.ndim:
+            return int(value.shape[dim])
+        if marked and value.ndim and 0 not in value.shape:  # an empty tensor is a state that has yet to be made
+            raise ValueError(f"along({dim}, ...) was given a value of shape {tuple(value.shape)}, with no such axis.")
+    return None
 
 
 def _lengths(value: Any, dim: int | None, path: str, marked: bool = False) -> Iterator[tuple[str, int, bool]]:
@@ -45,7 +52,7 @@ def _lengths(value: Any, dim: int | None, path: str, marked: bool = False) -> It
         yield from _lengths(value.value, value.dim, path, marked=True)
     elif dim is None:
         return
-    elif (length := _length(value, dim)) is not None:
+    elif (length := _length(value, dim, marked)) is not None:
         yield path, length, marked
     elif marked and _is_row_list(value, marked):
         yield path, len(value), marked
@@ -55,15 +62,21 @@ def _lengths(value: Any, dim: int | None, path: str, marked: bool = False) -> It
 
 
 def count_rows(batch: Any, dim: int = 0, name: str = "batch") -> int | None:
-    """The length of the first tensor that has more than one row; None if nothing has rows."""
+    """The length of the first value that has more than one row or is marked by `along`; None if nothing has rows."""
     found = list(_lengths(batch, dim, name))
     if not found:
         return None
-    first, size, _ = next((entry for entry in found if entry[1] != 1), found[0])
+    first, size, told = next((entry for entry in found if entry[1] > 1 or entry[2]), max(found, key=itemgetter(1)))
+    if size > 1 and not told and found[0][1] == 1:  # a batch of one row beside a mask looks the same
+        warnings.warn(
+            f"{found[0][0]} has one row, so {first} is taken for the batch and cut. Mark the one that is not "
+            "the batch with balanced.whole(...).",
+            stacklevel=2,
+        )
     for path, length, marked in found:
         if length != size and marked:
             raise ValueError(f"{path} has {length} rows on the axis given to along(), but {first} has {size}.")
-        if length not in (size, 1):
+        if length not in (size, 1, 0):
             warnings.warn(
                 f"{path} does not have as many rows as {first} on axis {dim}, so every device gets all of it. "
                 "Say so with balanced.whole(...), or name its batch axis with balanced.along(axis, ...).",
@@ -82,9 +95,11 @@ def cut(value: Any, rows: slice, size: int, dim: int | None = 0, marked: bool = 
     if isinstance(value, _Marked):
         return cut(value.value, rows, size, value.dim, marked=True)
     if dim is not None:
-        if _length(value, dim) == size:
+        if _length(value, dim, marked) == size:
             if isinstance(value, PackedSequence):
                 return _cut_packed(value, rows)
+            if isinstance(value, np.ndarray):
+                return value.take(range(rows.start, rows.stop), dim)
             return value.narrow(dim, rows.start, rows.stop - rows.start)
         if _is_row_list(value, marked) and len(value) == size and not hasattr(value, "_fields"):
             return value[rows]

@@ -1,5 +1,6 @@
 """Joining the replicas' outputs into what the bare module would have returned."""
 
+import warnings
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
@@ -38,9 +39,15 @@ class PerReplica(Tensor):
                 return func(source * weights, *args[1:], **options)
             result = func(*args, **kwargs)
             # Arithmetic such as `(a + 0.1 * b).float()` still has one value per replica.
-            if type(result) is Tensor and result.shape == source.shape and func.__name__ != "__get__":
+            same_values = func.__name__ != "__get__" or func == Tensor.data.__get__  # type: ignore[attr-defined]
+            if type(result) is Tensor and result.shape == source.shape and same_values:
                 return cls.of(result, source.shares)
             return result
+
+    def __reduce_ex__(self, protocol: Any) -> Any:
+        """Saved as a plain tensor: `torch.load` refuses a checkpoint that holds any other class."""
+        with torch._C.DisableTorchFunctionSubclass():
+            return self.detach().__reduce_ex__(protocol)
 
     def __deepcopy__(self, memo: Any) -> "PerReplica":
         return self.of(self.detach().clone(), self.shares)
@@ -90,9 +97,13 @@ class Joiner:
     def _one_entry_per_row(self, parts: Sequence[Any]) -> bool:
         if any(type(part) is not list for part in parts) or [len(part) for part in parts] != self.shares:
             return False
-        # Under an even split, a list of per-layer tensors can be as long as a share by chance.
-        batched = (t.dim() > self.dim and t.size(self.dim) == self.shares[0] for t in tree.tensors(parts[0]))
-        return len(set(self.shares)) > 1 or not any(batched)
+        if len(set(self.shares)) > 1:
+            return True
+        # Under an even split, a list of losses or of per-layer tensors can be as long as a share by chance.
+        if any(isinstance(entry, Tensor) and not entry.dim() for entry in parts[0]):
+            return False
+        axis, share = self.dim, self.shares[0]
+        return not any(-t.dim() <= axis < t.dim() and t.size(axis) == share for t in tree.tensors(parts[0]))
 
     def _tensor(self, parts: Sequence[Tensor], axis: int | None, path: str) -> Tensor:
         shapes = [tuple(part.shape) for part in parts]
@@ -101,7 +112,7 @@ class Joiner:
             return PerReplica.of(values, self.shares) if len(set(self.shares)) > 1 else values
         rank = len(shapes[0])
         if all(len(shape) == rank for shape in shapes):
-            dim = self._batch_axis(shapes) if axis is None else axis
+            dim = self._batch_axis(shapes, path) if axis is None else axis
             if not -rank <= dim < rank:
                 raise ValueError(f"{path} has shapes {shapes}, with no axis {dim}: give its batch axis in output_dim.")
             dim %= rank
@@ -113,17 +124,25 @@ class Joiner:
             "it for one row), or give the batch axis in output_dim."
         )
 
-    def _batch_axis(self, shapes: list[tuple[int, ...]]) -> int:
+    def _batch_axis(self, shapes: list[tuple[int, ...]], path: str) -> int:
         rank = len(shapes[0])
         columns = [[shape[axis] for shape in shapes] for axis in range(rank)]
-        if -rank <= self.dim < rank and (columns[self.dim] == self.shares or len(set(columns[self.dim])) > 1):
+        has_dim = -rank <= self.dim < rank
+        if has_dim and (columns[self.dim] == self.shares or len(set(columns[self.dim])) > 1):
             return self.dim
         matching = [axis for axis in range(rank) if columns[axis] == self.shares]
-        # With equal shares, rows flattened into the usual axis are likelier than a match by chance.
-        flattened = len(set(self.shares)) == 1 and self.dim < rank and shapes[0][self.dim] > 4 * self.shares[0]
-        if len(matching) == 1 and not (flattened and shapes[0][self.dim] % self.shares[0] == 0):
-            return matching[0]
-        return self.dim if rank > 1 else 0
+        if len(shapes) == 1 or all(0 in shape for shape in shapes):  # any axis gives the same
+            return self.dim if has_dim else 0
+        # With equal shares, rows flattened into the usual axis look like a match on another one.
+        if matching and has_dim and len(set(self.shares)) == 1 and shapes[0][self.dim] % self.shares[0] == 0:
+            warnings.warn(
+                f"{path} could have its rows on axis {self.dim} or {matching[0]}. It is joined on axis {self.dim}, "
+                "as DataParallel would: give its batch axis in output_dim.",
+                stacklevel=2,
+            )
+            return self.dim
+        # Without the usual axis, joining flattened rows on another would put them out of order: the caller refuses.
+        return matching[0] if len(matching) == 1 else self.dim
 
 
 def _axes_of(axes: Any, key: Any) -> Any:

@@ -1,6 +1,6 @@
 """`BalancedDataParallel`: `nn.DataParallel` with a smaller share for device 0."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from functools import partial
 from typing import Any
 
@@ -13,9 +13,11 @@ from balanced.devices import DeviceLike, all_gpus, parse_device, resolve_devices
 from balanced.errors import SettingError, one_of
 from balanced.fanout import Fanout
 from balanced.replicas.batchnorm import POLICIES
-from balanced.replicas.clone import evaluating, is_lazy
+from balanced.replicas.clone import evaluating, is_lazy, refuse_nested
 from balanced.split import make_splitter
 from balanced.sums import divisor, score
+
+_STAGES = ("replicate", "scatter", "parallel_apply", "gather")
 
 
 def _add_prefix(net: "BalancedDataParallel", state: dict[str, Any], prefix: str, *_: Any) -> None:
@@ -32,7 +34,8 @@ def _forward(module: nn.Module, *args: Any, **kwargs: Any) -> Any:
     return module(*args, **kwargs)
 
 
-class BalancedDataParallel(nn.Module):
+# Scripts and libraries unwrap a model by `isinstance(model, nn.DataParallel)`. None of its code is used.
+class BalancedDataParallel(nn.DataParallel[nn.Module]):
     """Stands where `nn.DataParallel` stood. Device 0 takes at most `gpu0_bsz` rows of each call.
 
     Args:
@@ -56,11 +59,23 @@ class BalancedDataParallel(nn.Module):
         batchnorm: str = "sync",
         output_dim: Any = None,
     ) -> None:
-        super().__init__()
+        nn.Module.__init__(self)
         if not isinstance(module, nn.Module):
             raise SettingError(f"module={module!r} is not an nn.Module: call BalancedDataParallel(gpu0_bsz, module).")
         one_of("batchnorm", batchnorm, POLICIES)
-        self._devices = resolve_devices(device_ids, "device_ids") if device_ids else all_gpus()
+        refuse_nested(module)
+        for stage in _STAGES:
+            if getattr(type(self), stage) is not getattr(nn.DataParallel, stage):
+                raise SettingError(
+                    f"{type(self).__name__}.{stage} would never be called: remove it. Mark inputs with balanced.whole "
+                    "or balanced.along, give output_dim, or use .loss() to leave outputs on their devices."
+                )
+        if device_ids is not None and (isinstance(device_ids, str) or not isinstance(device_ids, Iterable)):
+            raise SettingError(
+                f"device_ids={device_ids!r} is not a list: use one such as [0, 1], or None for all GPUs."
+            )
+        entries = [] if device_ids is None else list(device_ids)
+        self._devices = resolve_devices(entries, "device_ids") if entries else all_gpus()
         self.module, self.gpu0_bsz, self.dim = module, gpu0_bsz, dim
         self.training = module.training
         make_splitter(len(self._devices), gpu0_bsz)  # a wrong value fails here, not at the first call
@@ -75,11 +90,11 @@ class BalancedDataParallel(nn.Module):
         self.register_load_state_dict_pre_hook(_add_prefix)
 
     @property
-    def device_ids(self) -> list[int | torch.device]:
+    def device_ids(self) -> list[int | torch.device]:  # type: ignore[override]
         return [d.index if d.type == "cuda" else d for d in self._devices]
 
     @property
-    def output_device(self) -> int | torch.device | None:
+    def output_device(self) -> int | torch.device | None:  # type: ignore[override]
         return self._output.index if self._output is not None and self._output.type == "cuda" else self._output
 
     def forward(self, /, *args: Any, **kwargs: Any) -> Any:
@@ -118,6 +133,8 @@ class BalancedDataParallel(nn.Module):
 
         batch = {"args": args, "kwargs": kwargs}
         size = count_rows(batch, self.dim, "inputs") if len(self._devices) > 1 else None
+        if size is None and len(self._devices) > 1 and count_rows(batch, 0, "inputs"):
+            raise ValueError(f"No input has an axis {self.dim} to split: set dim to the batch axis.")
         if not size:
             return _moved(apply(self.module, _moved(unmark(batch), next(iter(self._devices), None))), self._output)
         if is_lazy(self.module):

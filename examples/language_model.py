@@ -16,7 +16,6 @@ class LanguageModel(nn.Module):
 
     def forward(self, tokens: Tensor, targets: Tensor, state: State | None) -> tuple[Tensor, State]:
         """Returns a loss per token, [time, batch], so that the large logits are never gathered."""
-        self.lstm.flatten_parameters()  # a replica's weights are separate copies, and cuDNN wants one block
         hidden, (h, c) = self.lstm(self.embed(tokens), state)
         losses = F.cross_entropy(self.head(hidden).transpose(1, 2), targets, reduction="none")
         return losses, (h.detach(), c.detach())

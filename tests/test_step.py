@@ -10,7 +10,7 @@ import torch.nn.functional as F
 from scenarios import assert_same_state
 from torch import nn, optim
 
-from balanced import BalancedStep
+from balanced import BalancedDataParallel, BalancedStep
 
 CPUS = ["cpu"] * 3
 ADAMW = partial(optim.AdamW, lr=0.01)
@@ -233,3 +233,36 @@ def test_fp16_skips_a_step_that_overflows_and_lowers_the_scale():
 def test_wrong_arguments(options, message):
     with pytest.raises(ValueError, match=message):
         BalancedStep(make_model(), loss_fn, **{"optimizer": ADAMW, "devices": CPUS} | options)(batches(1)[0])
+
+
+@pytest.mark.parametrize("cap", [0, 1])
+def test_a_loss_that_uses_the_outer_model_is_refused_before_any_update(cap):
+    model = make_model()
+    step = BalancedStep(model, lambda own, shard: loss_fn(lambda x: model[3](own[:3](x)), shard), ADAMW, CPUS, cap)
+    with pytest.raises(ValueError, match=r"device 0's 3\.weight"):
+        step(batches(1)[0])
+    assert torch.equal(model[0].weight, make_model()[0].weight)
+
+
+@pytest.mark.parametrize("register", ["register_hook", "register_post_accumulate_grad_hook"])
+def test_a_gradient_hook_is_refused_until_it_is_removed(register):
+    bare, optimizer, step = pair()
+    hook = getattr(step.module[0].weight, register)(lambda _: None)
+    with pytest.raises(ValueError, match="gradient hook"):
+        step(batches(1)[0])
+    hook.remove()
+    assert_steps_alike(bare, optimizer, step, batches(1))
+
+
+def test_one_batch_as_a_list_is_not_evaluated_as_many():
+    *_, step = pair()
+    step(batch := list(batches(1)[0]))
+    with pytest.raises(ValueError, match=r"pass \[batch\]"):
+        step.evaluate(batch)
+
+
+def test_the_module_must_be_a_bare_one():
+    with pytest.raises(ValueError, match="already a BalancedDataParallel"):
+        BalancedStep(BalancedDataParallel(1, make_model(), CPUS), loss_fn, ADAMW, CPUS)
+    with pytest.raises(ValueError, match=r"not an nn\.Module"):
+        BalancedStep(loss_fn, make_model(), ADAMW, CPUS)

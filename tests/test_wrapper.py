@@ -7,6 +7,7 @@ import types
 import weakref
 from dataclasses import dataclass
 
+import numpy as np
 import pytest
 import torch
 import torch.nn.functional as F
@@ -248,12 +249,13 @@ def test_arguments_without_the_batchs_rows_go_whole():
     net = wrap(lambda _, weight, x, scale, mask: (x * weight * scale) @ mask)
     weight, scale, mask = torch.randn(1, 4), torch.tensor(2.0), torch.randn(4, 4)
     x = torch.randn(4, 4)
-    torch.testing.assert_close(net(weight, x, scale, whole(mask)), (x * weight * scale) @ mask)
+    with pytest.warns(UserWarning, match="has one row"):
+        torch.testing.assert_close(net(weight, x, scale, whole(mask)), (x * weight * scale) @ mask)
     x = torch.randn(7, 4)
     with pytest.warns(UserWarning, match=r"balanced\.whole"):
-        torch.testing.assert_close(net(weight, x, scale, mask), (x * weight * scale) @ mask)
+        torch.testing.assert_close(net(whole(weight), x, scale, mask), (x * weight * scale) @ mask)
     with pytest.raises(ValueError, match="4 rows on the axis given to along"):
-        net(weight, x, scale, along(1, mask))
+        net(whole(weight), x, scale, along(1, mask))
 
 
 @pytest.mark.parametrize("threads", [False, True])
@@ -381,8 +383,75 @@ def test_replicas_are_freed_without_the_collector():
         ((-1, nn.ReLU()), "gpu0_bsz=-1"),
         ((nn.ReLU(), 2), "gpu0_bsz, module"),
         ((1, nn.ReLU(), [0, 99]), "does not exist"),
+        ((1, nn.ReLU(), 0), "device_ids=0 is not a list"),
+        ((1, nn.Sequential(BalancedDataParallel(1, nn.ReLU(), CPUS))), r"module\.0 is already"),
     ],
 )
 def test_wrong_arguments(arguments, message):
     with pytest.raises(ValueError, match=message):
         BalancedDataParallel(*arguments)
+
+
+def test_scripts_can_unwrap_it_but_not_replace_its_stages():
+    class Scattering(BalancedDataParallel):
+        def scatter(self, inputs, kwargs, device_ids):
+            raise NotImplementedError
+
+    assert isinstance(wrap(None), nn.DataParallel)
+    with pytest.raises(ValueError, match=r"Scattering\.scatter would never be called"):
+        Scattering(1, nn.ReLU(), CPUS)
+
+
+def test_transformer_xls_calls():
+    def forward(_, data, target, *mems):
+        return [data * target, *(torch.cat([old, data.unsqueeze(2)]) for old in mems or [torch.empty(0)] * 2)]
+
+    for cap, columns in (2, 7), (None, 9), (0, 1):  # with 9 columns a share is as long as the list
+        net, data, got, expected = wrap(forward, cap, dim=1), torch.randn(4, columns), [None], [None]
+        for _ in range(2):
+            got, expected = net(data, data, *got[1:]), forward(None, data, data, *expected[1:])
+            torch.testing.assert_close(got, expected)
+
+
+def test_one_row_beside_an_unmarked_mask_is_not_cut_in_silence():
+    net, x, mask = wrap(lambda _, x, mask: x + mask.sum()), torch.randn(1, 4), torch.ones(4, 4)
+    with pytest.warns(UserWarning, match="has one row"):
+        net(x, mask)
+    assert torch.equal(net(x, whole(mask)), x + 16)
+
+
+def test_an_empty_tensor_is_not_the_batch():
+    assert wrap(lambda _, empty, x: x * 0 + len(x))(torch.empty(0), torch.ones(7)).tolist() == [2, 2, 3, 3, 3, 2, 2]
+
+
+def test_an_axis_is_used_or_refused():
+    net, x = wrap(lambda _, x, lengths: torch.as_tensor(lengths)), torch.randn(7, 4)
+    assert net(x, along(0, np.arange(7))).tolist() == list(range(7))
+    with pytest.raises(ValueError, match="no such axis"):
+        net(x, along(1, torch.arange(7)))
+    with pytest.raises(ValueError, match="No input has an axis 2"):
+        wrap(lambda _, x: x, dim=2)(x)
+
+
+def test_flattened_rows_keep_their_order_or_are_refused():
+    x = torch.randn(6, 3, 2)  # a share of 2 rows gives [6, 2], whose last axis looks like the batch
+    with pytest.warns(UserWarning, match="output_dim"):
+        assert torch.equal(wrap(lambda _, x: x.flatten(0, 1))(x), x.flatten(0, 1))
+    assert torch.equal(wrap(lambda _, x: x.flatten(0, 1), output_dim=0)(x), x.flatten(0, 1))
+    with pytest.raises(ValueError, match="no axis 1"):
+        wrap(lambda _, x: x.flatten(), dim=1)(torch.randn(4, 7))
+
+
+def test_a_list_of_losses_as_long_as_a_share_is_not_taken_for_rows():
+    x = torch.randn(6, 4)
+    mean, total = wrap(lambda _, x: [x.mean(), x.sum()])(x)
+    torch.testing.assert_close((mean.mean(), total.sum()), (x.mean(), x.sum()))
+
+
+def test_a_loss_per_replica_can_be_logged_and_saved():
+    x = torch.randn(7, 4)
+    loss = wrap(lambda _, x: x.mean(), 1)(x)
+    torch.testing.assert_close(loss.data.mean(), x.mean())
+    torch.save({"loss": loss}, saved := io.BytesIO())
+    saved.seek(0)
+    assert torch.load(saved, weights_only=True)["loss"].tolist() == loss.tolist()

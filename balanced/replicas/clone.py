@@ -11,6 +11,7 @@ import torch
 from torch import Tensor, nn
 
 from balanced import private
+from balanced.errors import SettingError
 
 _ATOMS = frozenset({bool, int, float, str, type(None)})
 _LONG = 256  # a vocabulary or a lookup table is shared without being searched
@@ -100,6 +101,13 @@ def clone_modules(
 def saved_buffers(modules: Sequence[nn.Module]) -> list[tuple[int, str]]:
     """Where the buffers of the state dict are: the module's position, and the buffer's name."""
     return [(i, name) for i, module in enumerate(modules) for name in private.saved_buffer_names(module)]
+
+
+def refuse_nested(module: nn.Module) -> None:
+    """An inner wrapper would make replicas of its own, which BatchNorm's meetings know nothing of."""
+    for name, inner in module.named_modules(prefix="module"):
+        if isinstance(inner, nn.DataParallel) and len(inner.device_ids) > 1:
+            raise SettingError(f"{name} is already a {type(inner).__name__}: use the bare model, its .module.")
 
 
 def is_lazy(module: nn.Module) -> bool:

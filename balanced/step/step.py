@@ -3,6 +3,7 @@
 from collections.abc import Iterable, Mapping, Sequence
 from typing import Any
 
+import torch
 from torch import Tensor, nn
 from torch.optim import Optimizer
 
@@ -12,6 +13,7 @@ from balanced.devices import CPU, DeviceLike, resolve_devices
 from balanced.errors import SettingError, one_of
 from balanced.memory.probe import Workload
 from balanced.replicas.batchnorm import POLICIES
+from balanced.replicas.clone import refuse_nested
 from balanced.split import make_splitter
 from balanced.step.auto import Planning
 from balanced.step.engine import Engine
@@ -20,6 +22,38 @@ from balanced.units import parse_limits
 from balanced.update import MakeOptimizer, Update
 
 STATE_FORMAT = 1
+
+
+class _OwnWeightsOnly:
+    """Checks once that the loss uses the replica it is given.
+
+    On virtual devices nothing else would fail: the gradients of every other share would just be lost.
+    """
+
+    def __init__(self, loss_fn: LossFn, master: nn.Module) -> None:
+        self._loss_fn, self._master, self._checked = loss_fn, master, False
+
+    def __call__(self, model: nn.Module, shard: Any) -> tuple[Any, ...]:
+        result = self._loss_fn(model, shard)
+        if not self._checked and model is not self._master and torch.is_grad_enabled():
+            reached = _leaves(tree.tensors(result))
+            if name := next((name for name, w in self._master.named_parameters() if id(w) in reached), None):
+                raise SettingError(
+                    f"The loss on another device uses device 0's {name}. In loss_fn(model, shard), reach every "
+                    "weight through the argument `model`, and not through a variable from outside."
+                )
+            self._checked = True
+        return result
+
+
+def _leaves(outputs: list[Tensor]) -> set[int]:
+    """The ids of the tensors that a backward pass from `outputs` would give a gradient."""
+    seen, todo = set(), [output.grad_fn for output in outputs]
+    while todo:
+        if (node := todo.pop()) is not None and node not in seen:
+            seen.add(node)
+            todo.extend(parent for parent, _ in node.next_functions)
+    return {id(node.variable) for node in seen if hasattr(node, "variable")}
 
 
 class BalancedStep:
@@ -63,6 +97,9 @@ class BalancedStep:
         recover: bool = True,
         dim: int = 0,
     ) -> None:
+        if not isinstance(module, nn.Module):
+            raise SettingError(f"module={module!r} is not an nn.Module: call BalancedStep(module, loss_fn, optimizer).")
+        refuse_nested(module)
         if not callable(optimizer):
             raise SettingError(
                 f"optimizer is a {type(optimizer).__name__}, but must be a function that makes one from the "
@@ -76,7 +113,7 @@ class BalancedStep:
         update = Update(precision, clip_norm)
         self._engine = Engine(
             module,
-            loss_fn,
+            _OwnWeightsOnly(loss_fn, module),
             optimizer,
             resolved,
             splitter,
@@ -93,6 +130,7 @@ class BalancedStep:
             workload = Workload(module, loss_fn, optimizer, precision=precision, batchnorm=batchnorm)
             self._planning = Planning(workload, splitter, limits, auto, dim)
         self._last: Sums | None = None
+        self._nested_batches = False
 
     @property
     def module(self) -> nn.Module:
@@ -111,6 +149,8 @@ class BalancedStep:
     def __call__(self, batch: Any) -> Tensor:
         """Take one optimizer step. Returns the batch's mean loss, without waiting for it."""
         size = self._rows(batch)
+        self._refuse_gradient_hooks()
+        self._nested_batches = not isinstance(batch, Tensor)
         if self._planning and not self._planning.covers(batch, size):
             self._planning.plan(self._engine, batch, size)
         self._last = self._engine.train(batch, size)
@@ -122,6 +162,8 @@ class BalancedStep:
             batches = [batches]
         parts = []
         for batch in batches:
+            if self._nested_batches and isinstance(batch, Tensor):  # a DataLoader's batch is a list too
+                raise ValueError("evaluate() takes many batches, but got the tensors of one: pass [batch].")
             size = self._rows(batch)
             most = sum(self._engine.recovery.evaluation.split or [size])  # a split is for batches of its own size
             for start in range(0, size, most):
@@ -158,6 +200,15 @@ class BalancedStep:
         self.refresh()
         self.optimizer.load_state_dict(state["optimizer"])
         self._engine.update.load_state_dict(state["scaler"])
+
+    def _refuse_gradient_hooks(self) -> None:
+        if len(self._engine.lanes) > 1 and any(
+            weight._backward_hooks or weight._post_accumulate_grad_hooks for weight in self._engine.team.master.weights
+        ):
+            raise SettingError(
+                "A parameter has a gradient hook, which would see device 0's share alone. Change the gradient in the "
+                "forward pass (torch.nn.utils.prune masks it there), or use BalancedDataParallel."
+            )
 
     def _rows(self, batch: Any) -> int:
         if not (size := count_rows(batch, self._dim)):

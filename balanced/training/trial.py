@@ -49,7 +49,7 @@ class Difference:
 
 def _without_dropout(model: nn.Module) -> bool:
     """True if there was any. Attention and recurrent layers keep their rate in a number of their own."""
-    rates = [(m, "p") for m in model.modules() if isinstance(m, _DROPOUTS)]
+    rates: list[tuple[nn.Module, str]] = [(m, "p") for m in model.modules() if isinstance(m, _DROPOUTS)]
     rates += [(m, k) for m in model.modules() for k, v in vars(m).items() if "dropout" in k and isinstance(v, float)]
     active = [(module, key) for module, key in rates if getattr(module, key)]
     for module, key in active:
@@ -191,7 +191,7 @@ def likely_causes(trial: Trial, expected: Record, found: list[Difference]) -> li
 
     def freeze_norms(model: nn.Module) -> None:
         for layer in norm_layers(list(model.modules())):
-            layer.forward = lambda x: x  # type: ignore[method-assign]
+            vars(layer)["forward"] = lambda x: x
 
     if differ(trial.on_one_device(seed=1), expected):
         return [
