@@ -127,6 +127,10 @@ class BalancedDataParallel(nn.DataParallel[nn.Module]):
         return self._fanout
 
     def _run(self, function: str | Callable[..., Any], args: Any, kwargs: Any, output_dim: Any) -> Any:
+        # torch.compile cannot trace the making of replicas. As a decorator, this would load it on import.
+        if len(self._devices) > 1 and torch.compiler.is_compiling():
+            return torch.compiler.disable(self._run)(function, args, kwargs, output_dim)
+
         def apply(module: nn.Module, shard: Any) -> Any:
             bound = getattr(module, function) if isinstance(function, str) else partial(function, module)
             return bound(*shard["args"], **shard["kwargs"])

@@ -455,3 +455,11 @@ def test_a_loss_per_replica_can_be_logged_and_saved():
     torch.save({"loss": loss}, saved := io.BytesIO())
     saved.seek(0)
     assert torch.load(saved, weights_only=True)["loss"].tolist() == loss.tolist()
+
+
+def test_the_wrapper_can_be_called_from_compiled_code():
+    bare, x = normed(nn.BatchNorm1d(4)), torch.randn(7, 4)
+    net = torch.compile(BalancedDataParallel(1, copy.deepcopy(bare), CPUS), backend="eager")
+    for model in bare, net:
+        model(x).sin().sum().backward()
+    torch.testing.assert_close(net.module[0].weight.grad, bare[0].weight.grad, rtol=1e-9, atol=0)
