@@ -52,6 +52,10 @@ def unflatten(flat: Tensor, like: list[Tensor]) -> list[Tensor]:
     return list(torch._utils._unflatten_dense_tensors(flat, like))
 
 
+def has_gradient_hooks(weight: Tensor) -> bool:
+    return bool(weight._backward_hooks or weight._post_accumulate_grad_hooks)
+
+
 def version(tensor: Tensor) -> int:
     """A counter that in-place changes raise."""
     return 0 if tensor.is_inference() else tensor._version

@@ -29,9 +29,10 @@ def empty_gpu():
 
 
 def cap(size):
+    """Allow `size` beyond what earlier tests left reserved."""
     gc.collect()
     torch.cuda.empty_cache()
-    torch.cuda.set_per_process_memory_fraction(size / torch.cuda.mem_get_info()[1])
+    torch.cuda.set_per_process_memory_fraction((torch.cuda.memory_reserved() + size) / torch.cuda.mem_get_info()[1])
 
 
 @pytest.mark.parametrize("strategy", ["balanced", "balanced_gather", "ddp"])
@@ -81,7 +82,7 @@ def plain_weights():
 @pytest.mark.parametrize("graphs", [False, True])
 def test_balanced_survives_a_cap_that_ends_it_without_recovery(graphs, caplog):
     expected = plain_weights()
-    cap(torch.cuda.memory_allocated() + 500 * MIB)
+    cap(500 * MIB)
     model, data = wide_job()
     with pytest.raises(torch.OutOfMemoryError):
         BalancedStep(model, Classification(), torch.optim.AdamW, [0, 0], recover=False)(data[0])
@@ -118,7 +119,7 @@ def test_ddp_ends_without_recovery():
 
 def test_when_one_sample_cannot_fit_the_error_has_the_figures():
     step = BalancedStep(wide_job()[0], Classification(), torch.optim.AdamW, [0, 0])
-    cap(torch.cuda.memory_allocated() + 300 * MIB)
+    cap(300 * MIB)
     with pytest.raises(RunError, match=r"one sample.*fixed cost is .*iB and the budget is .*iB.*would help"):
         step((torch.zeros(4, 20000).long(), torch.zeros(4, 20000).long()))
 

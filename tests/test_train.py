@@ -140,6 +140,7 @@ def test_runs_started_at_the_same_moment_do_not_collide(tmp_path):
         ("trainer.precision=int8", ["trainer.precision='int8'", "bf16"]),
         ("trainer.batch_size=0", ["trainer.batch_size=0"]),
         ("trainer.param_groups=[{match:nothing}]", ["'nothing' fits no parameter"]),
+        ("task.label_smoothing=2", ["task.label_smoothing=2", "0 to 1"]),
         ("optimizer.lr=-1", ["optimizer", "-1"]),
         ("data.train.count=0", ["data.train", "empty"]),
         ("data.val.count=0 parallel=ddp", ["data.val", "empty"]),

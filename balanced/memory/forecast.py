@@ -95,7 +95,7 @@ class Forecast:
         # Replicas that meet end their backward passes together, so the others' gradients can arrive early.
         curve = (Curve.of(lines) + costs.grads * self.batchnorm | Curve(((summing, 0),))) + base
         updating = base + costs.grads + costs.state.spike + costs.state.total * costs.state.scratch
-        return Device(0, curve(0), curve, curve + costs.grads, updating)
+        return Device(0, None, curve, curve + costs.grads, updating)
 
     def assess(self, splitter: Splitter, batch: int) -> Plan:
         """What a given split would take."""

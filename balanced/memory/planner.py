@@ -50,7 +50,7 @@ def _hidden(low: tuple[float, float], middle: tuple[float, float], high: tuple[f
 @dataclass(frozen=True)
 class Device:
     budget: float
-    idle: float  # bytes with no share
+    idle: float | None  # bytes with no share; None for the curve at no rows
     once: Curve  # with the share in one pass
     repeated: Curve  # in several, which hold gradients throughout
     updating: float = 0.0  # bytes during the optimizer's step, apart from its state
@@ -62,7 +62,7 @@ class Device:
 
     def peak(self, share: int, accumulate: int, state: float = 0.0) -> float:
         curve = self.once if accumulate == 1 else self.repeated
-        working = curve(-(-share // accumulate)) if share else self.idle
+        working = curve(-(-share // accumulate)) if share or self.idle is None else self.idle
         return max(working + state, self.updating + state * (1 + self.scratch))
 
     def seconds(self, share: int, accumulate: int) -> float:

@@ -68,7 +68,7 @@ class _Timeline(TensorCount):
         super().__init__(devices)
         self._gpu = gpu
         self._seen: Counter[Any] = Counter()
-        self.points: dict[Any, tuple[int, int]] = {}
+        self.points: dict[Any, list[tuple[int, int]]] = {}  # by op, for two lanes: tensors and scratch
         self.allocated = 0
 
     def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
@@ -80,12 +80,12 @@ class _Timeline(TensorCount):
         result = func(*args, **(kwargs or {}))
         lane = self.charge(args, result)
         self.allocated += max(0, self.live.total() - before)
-        sizes = [self.live[0], self.live[1]]
+        scratch = [0, 0]
         if self._gpu is not None:
             asked = torch.cuda.memory_stats_as_nested_dict(self._gpu)["requested_bytes"]["all"]
-            sizes[min(lane, 1)] += asked["peak"] - asked["current"]
+            scratch[min(lane, 1)] = asked["peak"] - asked["current"]
         self._seen[func] += 1
-        self.points[func, self._seen[func]] = sizes[0], sizes[1]
+        self.points[func, self._seen[func]] = [(self.live[i], scratch[i]) for i in range(2)]
         return result
 
 
@@ -151,11 +151,13 @@ class Probe:
                 run(batch)
             self._timelines.append(timeline)
         small, large = (timeline.points for timeline in self._timelines)
-        return [
-            (_through(small[op][0], sizes[0], self._rows), _through(small[op][1], sizes[1], self._rows))
-            for op, sizes in large.items()
-            if op in small
-        ]
+        pairs = ((small[op], sizes) for op, sizes in large.items() if op in small)
+        return [(self._line(few[0], many[0]), self._line(few[1], many[1])) for few, many in pairs]
+
+    def _line(self, few: tuple[int, int], many: tuple[int, int]) -> Line:
+        # Scratch that grows faster than the rows is a kernel changing its method, not a trend.
+        jumps = many[1] * self._rows[0] > 1.25 * few[1] * self._rows[1]
+        return _through(few[0] + (many[1] if jumps else few[1]), sum(many), self._rows)
 
     def _curve(self, run: Callable[[Any], None], batches: Callable[[int], Any], fresh: bool) -> Curve:
         return Curve.of(line for line, _ in self._lines(run, batches, fresh))

@@ -7,7 +7,7 @@ import torch
 from torch import Tensor, nn
 from torch.optim import Optimizer
 
-from balanced import tree
+from balanced import private, tree
 from balanced.batch import count_rows, cut
 from balanced.devices import CPU, DeviceLike, resolve_devices
 from balanced.errors import SettingError, one_of
@@ -203,7 +203,7 @@ class BalancedStep:
 
     def _refuse_gradient_hooks(self) -> None:
         if len(self._engine.lanes) > 1 and any(
-            weight._backward_hooks or weight._post_accumulate_grad_hooks for weight in self._engine.team.master.weights
+            private.has_gradient_hooks(weight) for weight in self._engine.team.master.weights
         ):
             raise SettingError(
                 "A parameter has a gradient hook, which would see device 0's share alone. Change the gradient in the "

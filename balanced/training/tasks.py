@@ -23,6 +23,10 @@ class Classification:
     target: str = "labels"
     graph_safe: ClassVar[bool] = True
 
+    def __post_init__(self) -> None:
+        if not isinstance(self.label_smoothing, int | float) or not 0 <= self.label_smoothing <= 1:
+            raise ValueError(f"task.label_smoothing={self.label_smoothing!r} must be a number from 0 to 1")
+
     def __call__(self, model: nn.Module, batch: Any) -> tuple[Tensor, Tensor, dict[str, Tensor]]:
         inputs, targets = self._unpack(batch)
         output = model(**inputs) if isinstance(inputs, Mapping) else model(inputs)
