@@ -29,16 +29,14 @@ def run_all(commands, folder):
             process.terminate()
 
 
-@pytest.mark.parametrize("killed", [False, True])
-def test_two_nodes_reach_the_one_device_weights(train, tmp_path, killed):
+def test_two_nodes_reach_the_one_device_weights_though_a_worker_is_killed(train, tmp_path):
     with socket.create_server(("127.0.0.1", 0)) as free:
         port = free.getsockname()[1]
     settings = job(*EXACT, "parallel=ddp", "parallel.devices=[cpu]", "parallel.split=[5,11]")
-    if killed:  # in step 11; a restart from the beginning would write step 9 again
-        settings += ["+model.fault=kill", "+model.at=11", "+model.rank=1", f"+model.once={tmp_path}/once"]
-        settings += ["trainer.checkpoint_every=3", "trainer.keep_checkpoints=9"]
+    settings += ["+model.fault=kill", "+model.at=11", "+model.rank=1", f"+model.once={tmp_path}/once"]
+    settings += ["trainer.checkpoint_every=3", "trainer.keep_checkpoints=9"]
     agent = [sys.executable, "-m", "torch.distributed.run", "--nnodes=2", "--nproc-per-node=1", "--rdzv-backend=c10d"]
-    agent += [f"--rdzv-endpoint=127.0.0.1:{port}", "--local-addr=127.0.0.1", f"--max-restarts={2 * killed}"]
+    agent += [f"--rdzv-endpoint=127.0.0.1:{port}", "--local-addr=127.0.0.1", "--max-restarts=2"]
     statuses, output = run_all([[*agent, ROOT / "train.py", *settings]] * 2, tmp_path)
     assert statuses == [0, 0], output
 
@@ -46,8 +44,8 @@ def test_two_nodes_reach_the_one_device_weights(train, tmp_path, killed):
     summary = json.loads((folder / "summary.json").read_text())
     assert (summary["status"], summary["split"]) == ("finished", [5, 11])
     assert_same_state(torch.load(folder / "model.pt"), train(*job(*EXACT, "parallel=single")).weights)
-    if killed:
-        assert (folder / "checkpoints/step_00000009.pt").stat().st_mtime <= (tmp_path / "once").stat().st_mtime
+    # A restart from the beginning would have written step 9 again.
+    assert (folder / "checkpoints/step_00000009.pt").stat().st_mtime <= (tmp_path / "once").stat().st_mtime
 
 
 @pytest.mark.parametrize(("launcher", "options"), [("submitit_local", []), ("joblib", ["hydra.launcher.n_jobs=2"])])
@@ -58,6 +56,7 @@ def test_a_sweep_under_a_launcher(train, tmp_path, launcher, options):
     statuses, output = run_all([command], tmp_path)
     assert statuses == [0], output
     expected = train(*job(*EXACT, "parallel=single")).weights
-    for name in "0_balanced", "1_ddp":
-        assert_same_state(torch.load(tmp_path / "sweep" / name / "model.pt"), expected)
+    for number in 0, 1:
+        [weights] = tmp_path.glob(f"sweep/{number}_*/model.pt")
+        assert_same_state(torch.load(weights), expected)
     assert (tmp_path / "sweep/report.csv").read_text().count("finished") == 2

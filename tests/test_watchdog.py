@@ -83,7 +83,7 @@ def test_a_long_evaluation_is_no_stall(train):
 
 
 @pytest.mark.parametrize(
-    "slow", ["+model.fault=compile parallel=single", "+model.pause=0.4 parallel.gpu0_bsz=auto data.val.count=2"]
+    "slow", ["+model.fault=compile parallel=single", "+model.pause=0.7 parallel.gpu0_bsz=auto data.val.count=2"]
 )
 def test_compiling_and_planning_are_no_stalls(tmp_path, slow):
     with Apart(tmp_path / "run", *job(*slow.split(), DDP[1], TIMEOUT, "trainer.max_steps=1")) as run:

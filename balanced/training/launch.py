@@ -20,7 +20,7 @@ from balanced.training.watchdog import handling
 
 Fail = Callable[[str], None]
 Target = Callable[[int, Fail], Any]  # (rank, how to report a failure from any thread) -> result
-_PRELOAD = ["torch", "torch._dynamo", "torch.utils.tensorboard", "hydra", "balanced.app.train"]
+_PRELOAD = ["torch", "torch._dynamo", "torch.utils.tensorboard", "hydra"]
 _STOPS = signal.SIGINT, signal.SIGTERM
 
 
