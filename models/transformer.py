@@ -24,8 +24,8 @@ class Block(nn.Module):
         query, key, value = (part.transpose(1, 2) for part in packed.unbind(2))  # [batch, heads, tokens, head width]
         attended = F.scaled_dot_product_attention(query, key, value, is_causal=True)
         x = x + self.mix(attended.transpose(1, 2).reshape(batch, tokens, width))
-        fed: Tensor = self.feed(x)
-        return x + fed
+        result: Tensor = x + self.feed(x)
+        return result
 
 
 class Transformer(nn.Module):

@@ -35,9 +35,6 @@ class Replica:
             self.mirror(self.modules)
         self.layers = norm_layers(self.modules, self._batchnorm)
         with lane.scope():
-            for each in self.modules:
-                if isinstance(each, nn.RNNBase):
-                    each.flatten_parameters()  # it moves the weights, so before anything points at them
             self._scale = torch.ones((), device=lane.device)
         self._scale_value = 1.0
         # Held here and not in `.grad`, where `zero_grad()` could free what a graph writes to.

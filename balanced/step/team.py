@@ -53,10 +53,10 @@ class Team:
         self.drop_graphs(renew=False)
         self.replicas: list[Replica] = []
         barrier(self.lanes)
-        self.replicas = [
-            Replica(lane, self.lanes[0], self._module, self._loss_fn, self._update, self._batchnorm)
-            for lane in self.lanes
-        ]
+        for lane in self.lanes:
+            self.replicas.append(
+                Replica(lane, self.lanes[0], self._module, self._loss_fn, self._update, self._batchnorm)
+            )
         barrier(self.lanes)
         self.master = self.replicas[0]
         self.drop_graphs()
@@ -100,6 +100,7 @@ class Team:
             return True
         if not _identical(attributes, self._attributes()):
             self.drop_graphs()
+            barrier(self.lanes)
             for replica in self.replicas[1:]:
                 replica.mirror(self.master.modules)
             force = True
