@@ -10,6 +10,7 @@ import signal
 import tempfile
 import time
 from collections import Counter
+from contextlib import suppress
 from pathlib import Path
 
 import torch
@@ -36,7 +37,8 @@ def _kill(folder, overrides, delay, in_write):
         time.sleep(delay)
         while in_write and run.process.is_alive() and not any(folder.glob(PARTIAL)):
             pass
-        run.process.kill()
+        with suppress(ProcessLookupError):
+            run.signal_all(signal.SIGKILL)  # the ranks too, or they would finish their write
         return run.wait() == -signal.SIGKILL and (not in_write or any(folder.glob(PARTIAL)))
 
 
