@@ -251,12 +251,12 @@ def test_a_sweep_ends_with_its_report(cli, tmp_path):
     assert (single["label"], ours["label"], ours["virtual"]) == ("single", "balanced", True)
     assert ours["from_single"]["loss"]["mean"] == pytest.approx(0, abs=1e-5)
     assert "model=mlp · data=digits" in (tmp_path / "sweep/report.html").read_text(encoding="utf-8")
-    assert ours["peak_bytes"] == json.loads((tmp_path / "sweep/1_balanced/summary.json").read_text())["peak_bytes"]
+    assert ours["peak_bytes"] == json.loads((tmp_path / "sweep/1_balanced_even/summary.json").read_text())["peak_bytes"]
 
     refused = cli("train", "-m", "parallel=single,balanced", *SHORT)
     assert refused.status == 1 and "may be older runs" in refused.err
 
-    again = cli("train", "-m", "resume=sweep/0_single,sweep/1_balanced", *SHORT[:-1], "hydra.sweep.dir=again")
+    again = cli("train", "-m", "resume=sweep/0_single,sweep/1_balanced_even", *SHORT[:-1], "hydra.sweep.dir=again")
     assert again.status == 0 and len(report(tmp_path / "again")["rows"]) == 2
 
 
@@ -267,7 +267,7 @@ def test_a_sweep_with_failed_jobs_reports_and_names_them(cli, tmp_path, launcher
         pytest.importorskip("hydra_plugins.hydra_joblib_launcher", reason="needs hydra-joblib-launcher")
         options = ["hydra/launcher=joblib", "hydra.launcher.n_jobs=2"]
     result = cli("train", "-m", "trainer.accumulate=0,1,-1", *SHORT, *options)
-    assert result.status == 1 and "2 of 3 jobs failed: 0_balanced, 2_balanced" in result.err
+    assert result.status == 1 and "2 of 3 jobs failed: 0_balanced_even, 2_balanced_even" in result.err
     rows = report(tmp_path / "sweep")["rows"]
     assert [row["status"] for row in rows] == ["failed", "finished", "failed"]
     assert rows[2]["label"] == "balanced accumulate=-1" and "accumulate=-1 is not valid" in rows[2]["runs"][0]["error"]

@@ -93,7 +93,7 @@ def test_compiling_and_planning_are_no_stalls(tmp_path, slow):
 ENDLESS = *DDP, "trainer.epochs=100000"
 
 
-@pytest.mark.parametrize(("number", "workers"), [(signal.SIGINT, 1), (signal.SIGTERM, 0)])
+@pytest.mark.parametrize(("number", "workers"), [(signal.SIGINT, 1), (signal.SIGTERM, 1)])
 def test_a_signal_to_the_whole_group_saves_and_leaves_no_process(tmp_path, number, workers):
     with Apart(tmp_path / "run", *job(*ENDLESS, f"trainer.workers={workers}", pause=0.01)) as run:
         run.wait_for("checkpoints/best.pt")

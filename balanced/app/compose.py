@@ -36,6 +36,8 @@ def _run_label(_root_: DictConfig) -> str:
             label += f"_split-{settings['split']}"
         elif settings.get("gpu0_bsz") is not None:
             label += f"_gpu0-{settings['gpu0_bsz']}"
+        else:
+            label += "_even"
     return re.sub(r"\W+", "-", label).strip("-")[:60]
 
 

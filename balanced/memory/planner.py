@@ -8,7 +8,7 @@ from dataclasses import dataclass
 from balanced.split import Splitter
 
 _MORE_MICRO_BATCHES = 12  # counts tried beyond the fewest that fit
-_HALVINGS = 50
+_HALVINGS = 36
 
 
 @dataclass(frozen=True)
@@ -199,7 +199,9 @@ def plan(
     times = {}
     for count in range(best.accumulate + 1, best.accumulate + 1 + _MORE_MICRO_BATCHES * (best.seconds > unlimited)):
         if sum(caps := _caps(devices, count, batch)) >= batch:
-            times[count] = _in_least_time(devices, caps, count, batch)[0]
+            times[count], most = _in_least_time(devices, caps, count, batch)
+            if all(share < cap for share, cap in zip(most, caps, strict=True)):
+                break  # memory no longer holds any device back
     quickest = min(times, key=lambda count: round(math.log(times[count] or 1), 9), default=None)
     other = fitting(quickest) if quickest and times[quickest] < best.seconds else None
     return other if other and other.seconds < best.seconds else best

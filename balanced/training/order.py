@@ -5,8 +5,11 @@ That makes strategies comparable step by step, and lets a run resume on other de
 
 import hashlib
 import logging
+import os
 import random
 import signal
+import sys
+import threading
 import traceback
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import dataclass
@@ -125,8 +128,18 @@ def _as_is(value: Any) -> Any:
     return value
 
 
-def _leave_ctrl_c_to_the_run(worker: int) -> None:
+def _leave_signals_to_the_run(worker: int) -> None:
+    """A terminal or a scheduler signals every process, and the run needs its loaders until it has saved."""
     signal.signal(signal.SIGINT, signal.SIG_IGN)
+    if sys.platform == "linux":
+        signal.pthread_sigmask(signal.SIG_BLOCK, [signal.SIGTERM])
+
+        def obey_only_the_parent() -> None:
+            while signal.sigwaitinfo([signal.SIGTERM]).si_pid != os.getppid():
+                pass
+            os._exit(0)
+
+        threading.Thread(target=obey_only_the_parent, daemon=True).start()
 
 
 @dataclass(frozen=True)
@@ -154,7 +167,7 @@ def make_loader(
         num_workers=workers,
         pin_memory=pin,
         persistent_workers=workers > 0,
-        worker_init_fn=_leave_ctrl_c_to_the_run,
+        worker_init_fn=_leave_signals_to_the_run,
         generator=torch.Generator(),  # or it would draw from the global one
     )
     return _Checked(loader)
