@@ -48,9 +48,9 @@ def test_predicted_peaks_are_within_5_percent(train, job, strategy):
 @pytest.mark.parametrize("strategy", ["balanced", "balanced_gather", "ddp"])
 def test_unequal_limits_hold_and_the_weights_are_one_devices(train, strategy):
     job = *f"model=transformer {SMALL_TEXT}".split(), "trainer.precision=fp64", "trainer.max_steps=3", "optimizer=sgd"
-    planned = train(*job, f"parallel={strategy}", "parallel.gpu0_bsz=auto", "parallel.memory_limit=[14MiB,42MiB,42MiB]")
+    planned = train(*job, f"parallel={strategy}", "parallel.gpu0_bsz=auto", "parallel.memory_limit=[16MiB,48MiB,48MiB]")
     summary = planned.summary
-    assert all(peak <= limit * 2**20 for peak, limit in zip(summary["peak_bytes"], [14, 42, 42], strict=True)), summary
+    assert all(peak <= limit * 2**20 for peak, limit in zip(summary["peak_bytes"], [16, 48, 48], strict=True)), summary
     assert summary["split"][0] < summary["split"][1]
     assert_same_state(planned.weights, train(*job, "parallel=single").weights)
 

@@ -86,7 +86,8 @@ def forecast_of(layout: Layout, setup: Setup, found: Survey) -> Forecast:
 
 def limit_setting(parts: Parts) -> str:
     limit = parts.config.parallel.memory_limit
-    return "The devices' free memory" if limit is None else f"parallel.memory_limit={limit}"
+    text = f"[{','.join(map(str, limit))}]" if isinstance(limit, list) else limit
+    return "The devices' free memory" if limit is None else f"parallel.memory_limit={text}"
 
 
 def planned(parts: Parts, layout: Layout, setup: Setup) -> Layout:
