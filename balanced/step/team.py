@@ -131,12 +131,8 @@ class Team:
         passes: Passes = []
         started: set[Lane] = set()
         modes = self._modes()
-        if (
-            self.graphs
-            and self._batchnorm == "sync"
-            and len(self.lanes) > 1
-            and uses_batch_statistics(self.master.layers)
-        ):
+        whole_batch = self._batchnorm == "sync" and uses_batch_statistics(self.master.layers)
+        if self.graphs and whole_batch and len(self.lanes) > 1:
             raise SettingError(
                 "graphs=true cannot be combined with batchnorm=sync, under which the replicas meet in every "
                 "BatchNorm layer: use batchnorm=local, or graphs=false."
@@ -144,7 +140,7 @@ class Team:
         for rows in splitter.rows(size):
             shares = [span.stop - span.start for span in rows]
             active = {lane: share for lane, share in zip(self.lanes, shares, strict=True) if share}
-            meet = self._batchnorm == "sync" and len(active) > 1 and uses_batch_statistics(self.master.layers)
+            meet = whole_batch and len(active) > 1
 
             def job(seat: Seat, rows: list[slice] = rows, shares: list[int] = shares, meet: bool = meet) -> Outcome:
                 lane = seat.lane
