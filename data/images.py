@@ -1,6 +1,7 @@
 """A folder of images, with a subfolder for each class."""
 
 import logging
+import re
 from importlib import import_module
 from pathlib import Path
 from typing import Any
@@ -16,7 +17,8 @@ from .settings import check_count, check_part, check_switch, existing
 MAX_FILES = 2_000_000
 _OPENED_AT_START = 20_000  # opening every file of a huge set would hold up each run for minutes
 _SUFFIXES = frozenset({".jpg", ".jpeg", ".jfif", ".png", ".bmp", ".gif", ".webp", ".tif", ".tiff", ".ppm", ".pgm"})
-_VAL_NAMES = ("val", "valid", "validation", "test")
+_TRAIN = re.compile(r"(?<![a-z])train(?:ing)?(?![a-z])")
+_VAL_NAMES = ("val", "valid", "validation", "dev", "eval", "test", "testing")
 _WANTED = "a folder with a subfolder of images for each class"
 log = logging.getLogger(__name__)
 
@@ -30,16 +32,26 @@ class Images(Dataset[tuple[Tensor, int]]):
         check_count("data.size", size)
         check_switch("data.augment", augment)
         self.size, self.augment = size, augment and part == "train"
-        train, val = _part_folders(existing("data.root", root, _WANTED))
+        top = existing("data.root", root, _WANTED)
+        train, val = _part_folders(top)
         found = _scan(train, report=part == "train")
         self.classes = list(found)
         if len(found) < 2:
             raise ValueError(
-                f"{train} has images in {len(found)} subfolder(s), not two or more: data.root is {_WANTED}"
+                f"{train} has images in one subfolder, not two or more: data.root is {_WANTED}. "
+                f"If the classes are one level down, set data.root={train / self.classes[0]}"
             )
         if part == "train":
             log.info("Classes, from label 0: %s", some(self.classes, 20))
+            log.info("Validation images: %s", val or "a tenth of each class")
+            if train != top and (unused := [p.name for p in entries(top) if p.is_dir() and p not in (train, val)]):
+                log.warning("Not used in %s, where %s holds the training images: %s.", top, train.name, some(unused))
         elif val is not None:
+            if not _has_folders(val):  # a competition's test images come without labels
+                raise ValueError(
+                    f"{val} has no subfolder for each class, so its images cannot be scored: "
+                    f"set data.root={train} to validate on a tenth of those"
+                )
             found = _scan(val, report=True)
             if unknown := [name for name in found if name not in self.classes]:
                 raise ValueError(f"{val} has classes that {train} lacks ({some(unknown)}): rename or remove them")
@@ -64,13 +76,17 @@ def _part_folders(root: Path) -> tuple[Path, Path | None]:
     if not root.is_dir():
         raise ValueError(f"data.root={root} is a file: give {_WANTED}, and unpack an archive first")
     folders = {path.name.lower(): path for path in entries(root) if path.is_dir()}
-    train = folders.get("train")
-    if train is None:
-        return root, None
-    val = next((folders[name] for name in _VAL_NAMES if name in folders), None)
-    if not any(path.is_dir() for path in entries(train)) and val is None:
-        return root, None  # pictures of trains, beside those of buses
-    return train, val
+    # Taken for classes, Training and Testing or seg_train and seg_test would train without a complaint.
+    for name in sorted(filter(_TRAIN.search, folders), key=len):
+        partners = (_TRAIN.sub(word, name) for word in _VAL_NAMES)
+        val = next((folders[partner] for partner in partners if partner in folders), None)
+        if val is not None or (_TRAIN.fullmatch(name) and _has_folders(folders[name])):
+            return folders[name], val
+    return root, None  # there may be pictures of trains, beside those of buses
+
+
+def _has_folders(folder: Path) -> bool:
+    return any(path.is_dir() for path in entries(folder))
 
 
 def _scan(folder: Path, report: bool) -> dict[str, list[str]]:

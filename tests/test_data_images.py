@@ -154,10 +154,34 @@ def test_val_folder_keeps_the_labels_of_train(tmp_path):
         images.Images("val", tmp_path, 8)
 
 
+@pytest.mark.parametrize(
+    ("first", "second"),
+    [("Training", "Testing"), ("train", "dev"), ("seg_train", "seg_test"), ("training set", "test set")],
+)
+def test_parts_under_other_names_are_not_taken_for_classes(tmp_path, caplog, first, second):
+    for name, count in (first, 3), (second, 2), ("spare", 1):
+        write_images(tmp_path / name, count=count)
+    train, val = (images.Images(part, tmp_path, 8) for part in ("train", "val"))
+    assert (train.classes, len(train), len(val)) == (["blue", "red"], 6, 4)
+    assert "training images: spare." in caplog.text
+
+
 def test_train_can_be_a_class(tmp_path):
     write_images(tmp_path)
     (tmp_path / "red").rename(tmp_path / "train")
-    assert images.Images("train", tmp_path, 8).classes == ["blue", "train"]
+    write_images(tmp_path / "toy_train")
+    assert images.Images("train", tmp_path, 8).classes == ["blue", "toy_train", "train"]
+
+
+def test_a_wrong_level_names_the_root_that_works(tmp_path):
+    write_images(tmp_path / "a" / "pets")
+    write_images(tmp_path / "b" / "train")
+    write_images(tmp_path / "b", ["red"]).joinpath("red").rename(tmp_path / "b" / "test")
+    for root in "ab":
+        with pytest.raises(ValueError, match=r"set data\.root=") as refusal:
+            images.Images("val", tmp_path / root, 8)
+        better = str(refusal.value).partition("set data.root=")[2].removesuffix(" to validate on a tenth of those")
+        assert images.Images("val", better, 8).classes == ["blue", "red"]
 
 
 @pytest.mark.parametrize(
