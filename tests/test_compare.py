@@ -9,7 +9,7 @@ import pytest
 import yaml
 from torch.utils.tensorboard import SummaryWriter
 
-from balanced.report.charts import curve
+from balanced.report.charts import curve, overview
 from balanced.report.rows import make_rows
 from balanced.report.runs import find_runs, read_runs
 from balanced.training.folder import write_summary
@@ -167,6 +167,26 @@ def test_the_verdict_on_an_unequal_pair_of_cards(cli, tmp_path):
     assert result.err == ""
     for words in "150.0 MiB, balanced, 25% below dp", "170 samples/s, dp", "91.00%, balanced", "-5.00 pt, dp":
         assert words in result.out
+
+
+def test_the_verdict_does_not_turn_on_a_few_bytes_or_on_luck(cli, tmp_path):
+    rows = ("dp", 300 * MIB, 0.90), ("balanced", 100 * MIB + 512, 0.91), ("ddp", 100 * MIB, 0.905)
+    for i, (strategy, peak, accuracy) in enumerate(rows):
+        for seed, luck in enumerate([-0.02, 0.02]):
+            make_run(tmp_path / f"{i}{seed}", strategy, seed, peak_bytes=[peak, MIB], val_accuracy=accuracy + luck)
+    out = cli("compare", tmp_path).out
+    assert "100.0 MiB, balanced, ddp, 67% below dp" in out and "91.00%, balanced; every row is within" in out
+    make_run(tmp_path / "3", "balanced_gather", val_accuracy=0.8)
+    assert "91.00%, balanced." in cli("compare", tmp_path).out
+
+
+def test_a_long_label_is_whole_and_leaves_the_figures_in_sight(cli, tmp_path):
+    for n in 1, 2:
+        make_run(tmp_path / str(n), settings={f"model.setting{i}": n + i for i in range(8)}, val_accuracy=n / 10)
+    table = cli("compare", tmp_path).out.partition("\n\n")[0]
+    assert max(map(len, table.splitlines())) <= 120
+    assert table.index("10.00%") < table.index("model.setting7=8") < table.index("20.00%")
+    assert "model.setting7=9" in overview(rows_of(tmp_path))
 
 
 def test_a_task_without_accuracy_shows_its_own_metrics(cli, tmp_path):

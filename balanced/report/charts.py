@@ -120,15 +120,15 @@ def _speed(axes: Any, rows: Sequence[Row], middles: Sequence[float]) -> None:
     axes.set_title("Samples/s" + (" (virtual)" if any(row.first.summary["virtual"] for row in rows) else ""))
 
 
-def _name(row: Row) -> list[str]:
-    lines = textwrap.wrap(printable(row.label), 32, max_lines=3, placeholder=" …")
+def _name(row: Row, few: bool) -> list[str]:
+    lines = textwrap.wrap(printable(row.label), 32, max_lines=10 if few else 3, placeholder=" …")
     return lines + ["virtual devices"] * bool(row.first.summary["virtual"])
 
 
 def overview(rows: Sequence[Row]) -> str:
     """Memory, quality and speed side by side, with a band for each of these finished rows."""
     pitch = 0.135 if len(rows) <= _FEW else 0.06
-    names = [_name(row) for row in rows]
+    names = [_name(row, len(rows) <= _FEW) for row in rows]
     bands = [max(len(row.peaks) * pitch, len(name) * 0.16) + 0.2 for row, name in zip(rows, names, strict=True)]
     edges = np.cumsum([0, *bands])
     middles, height = list((edges[:-1] + edges[1:]) / 2), edges[-1] + 0.65

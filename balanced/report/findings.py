@@ -3,10 +3,11 @@
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 
-from balanced.report.rows import Row
+from balanced.report.rows import Figure, Row
 from balanced.units import format_bytes
 
 _SOURCES = {"allocator": "the CUDA allocator", "tensors": "live tensor bytes"}
+_TIE = 0.99  # peaks this close are named together: a few bytes are no reason to choose
 VIRTUAL = "Virtual devices share hardware: results and memory are as on separate devices, but speed is not."
 
 
@@ -90,13 +91,28 @@ def difference(metric: str, value: float) -> str:
 
 
 def _memory(rows: Sequence[Row]) -> Finding:
-    best = min(rows, key=lambda row: max(row.peaks))
-    rivals = [row for row in rows if row is not best and len(row.peaks) > 1]  # beating one device says little
-    worst = max(rivals or rows, key=lambda row: max(row.peaks))
-    low, high = max(best.peaks), max(worst.peaks)
-    gain = f", {1 - low / high:.0%} below {worst.label}" if low < 0.995 * high else ""
-    virtual = " (virtual devices)" if best.first.summary["virtual"] else ""
-    return Finding("Lowest peak memory", format_bytes(low), f"{best.label}{gain}{virtual}")
+    low = min(max(row.peaks) for row in rows)
+    best = [row for row in rows if _TIE * max(row.peaks) <= low]
+    others = [row for row in rows if row not in best]
+    detail = some([row.label for row in best], 2) if others else "about the same in every finished row"
+    if others:
+        rivals = [row for row in others if len(row.peaks) > 1]  # beating one device says little
+        worst = max(rivals or others, key=lambda row: max(row.peaks))
+        detail += f", {1 - low / max(worst.peaks):.0%} below {worst.label}"
+    virtual = " (virtual devices)" if any(row.first.summary["virtual"] for row in best) else ""
+    return Finding("Lowest peak memory", format_bytes(low), detail + virtual)
+
+
+def _accuracy(scores: Sequence[tuple[Figure, str]]) -> Finding:
+    best = max((score for score, _ in scores), key=lambda score: score.mean)
+    top = f"{best.mean:.2%}"
+    names = [name for score, name in scores if f"{score.mean:.2%}" == top]
+    detail = some(names)
+    if len(names) == len(scores):
+        detail = "the same in every finished row"
+    elif best.spread is not None and all(best.mean - score.mean <= best.spread for score, _ in scores):
+        detail += "; every row is within its spread over seeds"
+    return Finding("Highest accuracy", top, detail)
 
 
 def _furthest(rows: Sequence[Row]) -> list[Finding]:
@@ -121,12 +137,6 @@ def findings(rows: Sequence[Row]) -> list[Finding]:
     speeds = [(speed.mean, row.label) for row in rows if (speed := row.speed)]
     if speeds and "hardware" not in mixed and not any(row.first.summary["virtual"] for row in rows):
         found.append(Finding("Fastest", f"{max(speeds)[0]:,.0f} samples/s", max(speeds)[1]))
-    if scores := [(score.mean, row.label) for row in rows if (score := row.metric("accuracy"))]:
-        top = f"{max(scores)[0]:.2%}"
-        names = [name for mean, name in scores if f"{mean:.2%}" == top]
-        found.append(
-            Finding(
-                "Highest accuracy", top, "the same in every finished row" if len(names) == len(rows) else some(names)
-            )
-        )
+    if scores := [(score, row.label) for row in rows if (score := row.metric("accuracy"))]:
+        found.append(_accuracy(scores))
     return found + _furthest(rows)

@@ -1,14 +1,16 @@
 """The comparison's table: its cells, which the page shares, and its form in the console."""
 
+import textwrap
 import unicodedata
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 from balanced.report.findings import VIRTUAL, difference, findings
 from balanced.report.rows import Figure, Row, metric_names
 from balanced.units import format_bytes
 
 NOTHING = "-"
+_LABEL_WIDTH = 52  # in the console
 
 
 @dataclass(frozen=True)
@@ -95,8 +97,20 @@ def _padded(column: Column) -> list[str]:
     return [padded[0], "-" * width, *padded[1:]]
 
 
+def _wrapped(found: Sequence[Column]) -> list[Column]:
+    """A long label goes on below its row, or it would push the figures off the screen."""
+    wrapper = textwrap.TextWrapper(_LABEL_WIDTH, subsequent_indent="  ", break_long_words=False, break_on_hyphens=False)
+    names, *rest = found
+    labels = [wrapper.wrap(printable(label)) or [""] for label in names.cells]
+    wrapped = [replace(names, cells=[line for lines in labels for line in lines])]
+    for column in rest:
+        pairs = zip(column.cells, labels, strict=True)
+        wrapped.append(replace(column, cells=[c for cell, lines in pairs for c in [cell, *[""] * (len(lines) - 1)]]))
+    return wrapped
+
+
 def console_text(rows: Sequence[Row]) -> str:
-    table = ["  ".join(cells).rstrip() for cells in zip(*map(_padded, columns(rows)), strict=True)]
+    table = ["  ".join(cells).rstrip() for cells in zip(*map(_padded, _wrapped(columns(rows))), strict=True)]
     notes = [f"{finding.title}: {finding.figure}, {finding.detail}." for finding in findings(rows)]
     notes += [VIRTUAL] * any(row.first.summary["virtual"] for row in rows)
     notes += [
