@@ -71,6 +71,12 @@ def test_it_takes_a_step(train, tmp_path, option):
     assert math.isfinite(summary["train_loss"]) and summary["val_samples"] > 0
 
 
+def test_the_accuracy_sweep_names_each_folder_after_its_variant(cli, tmp_path):
+    short = "seed=0", "model=mlp", "trainer.max_steps=1", "parallel.devices=[cpu,cpu]", "hydra.sweep.dir=sweep"
+    assert cli("train", "experiment=accuracy", "+variant=both_habits", *short).status == 0
+    assert (tmp_path / "sweep/0_balanced_gpu0-1_both_habits/summary.json").exists()
+
+
 @pytest.mark.parametrize(
     ("module", "overrides", "extra"),
     [
