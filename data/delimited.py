@@ -131,13 +131,26 @@ def _has_bare_quotes(lines: list[str]) -> bool:
 
 def _records(path: Path, lines: list[str], layout: _Layout) -> Iterator[Record]:
     text, label = layout.positions
+    usual = len(layout.header) if layout.header else layout.width
+    spilled: Row | None = None
+    padded = True  # every row so far ends in a spare separator, as some programs write them
     for number, cells in _rows(path, lines, layout.separator, layout.skip):
         filled = _filled(cells)
         if not filled or cells == layout.header:  # joined files repeat the header
             continue
         if filled > layout.width or len(cells) <= max(text, label):
-            raise ValueError(
-                f"{path}, line {number}: the row has {len(cells)} cell(s), but the table has {layout.width} columns. "
-                f"Put a text that holds {layout.separator!r} or a line break in quotes, and remove notes among the rows"
-            )
+            raise _misfit(path, layout, (number, cells))
+        # The rest of an unquoted text can hide in a later column that is mostly empty.
+        padded = padded and len(cells) > usual
+        if not spilled and len(cells) > usual and filled > max(text, label) + 1:
+            spilled = number, cells
+        if spilled and not padded:
+            raise _misfit(path, layout, spilled)
         yield Record(number, cells[text], cells[label])
+
+
+def _misfit(path: Path, layout: _Layout, row: Row) -> ValueError:
+    return ValueError(
+        f"{path}, line {row[0]}: the row has {len(row[1])} cell(s), but the table has {layout.width} columns. "
+        f"Put a text that holds {layout.separator!r} or a line break in quotes, and remove notes among the rows"
+    )

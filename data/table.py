@@ -50,20 +50,27 @@ def read_table(
     is_json = path.suffix.lower() in (".jsonl", ".ndjson", ".json") or re.match(r'[\s\[]*\{\s*"', content)
     records = read_json_lines(path, content, columns) if is_json else read_delimited(path, content, columns, separator)
     table, name_of = Table(path, [], [], []), cache(_label_name)
+    gaps: list[str] = []
     for record in records:
-        if type(record.text) not in (str, int) or not (words := tidy(str(record.text)).strip()):
-            raise ValueError(
-                f"{path}, line {record.line}: data.text={text} holds {some([repr(record.text)])}, not a text. "
+        words = tidy(str(record.text)).strip() if type(record.text) in (str, int) else ""
+        name = name_of(str(record.label)) if isinstance(record.label, str | int | float) else None
+        if words and name is not None:
+            table.lines.append(record.line)
+            table.texts.append(words)
+            table.labels.append(name)
+            continue
+        if not gaps:
+            cause = (
+                f"data.label={label} holds {some([repr(record.label)])}, not one class. "
+                "Name its class or remove the row, or set data.label to another column"
+                if words
+                else f"data.text={text} holds {some([repr(record.text)])}, not a text. "
                 "Fill it in or remove the row, or set data.text to another column"
             )
-        if not isinstance(record.label, str | int | float) or (name := name_of(str(record.label))) is None:
-            raise ValueError(
-                f"{path}, line {record.line}: data.label={label} holds {some([repr(record.label)])}, not one class. "
-                "Name its class or remove the row, or set data.label to another column"
-            )
-        table.lines.append(record.line)
-        table.texts.append(words)
-        table.labels.append(name)
+        gaps.append(str(record.line))
+    if gaps:  # all at once, or the user would mend one row for each start
+        more = f". A text or a label is also missing on line(s) {some(gaps[1:], 10)}" if gaps[1:] else ""
+        raise ValueError(f"{path}, line {gaps[0]}: {cause}{more}")
     if not table.lines:
         raise ValueError(f"{path} has no rows of data: give a file of texts and labels")
     if isinstance(label, int) and table.labels.count(table.labels[0]) == 1 and not is_json:

@@ -9,6 +9,7 @@ import torch
 from balanced.data.holdout import held_out
 from balanced.data.sentences import Sentences
 from balanced.data.table import class_names, read_table
+from balanced.models.encoder import encoder as classifier
 from test_data_samples import REVIEWS, write_encoder, write_reviews
 
 PRETRAINED = "sentence-transformers/all-MiniLM-L6-v2"
@@ -41,6 +42,7 @@ SAVED = {
     "title": 'Reviews, 5" disks\n"Exported;today\n\n' + CSV,
     "blank-rows": CSV.replace(",0\n", ",0\n\n  \n,\n"),
     "columns": delimited([(i, label, text, "") for i, (text, label) in enumerate(ROWS)], ("", "label", "text", "")),
+    "spare-separator": delimited([(*row, "note", "") for row in ROWS], ("text", "label", "note")),
     "joined": delimited(ROWS[:2]) + "\ufeff" + delimited(ROWS[2:]),
     "fence": f"```csv\n{CSV}```\n",
     "floats": CSV.replace(",1\n", ",1.0\n").replace(",0\n", ",0.000e+00\n"),
@@ -90,9 +92,11 @@ def test_a_long_document(tmp_path):
     ("content", "settings", "message"),
     [
         (CSV + "a, b,1\n", {}, "line 7: the row has 3 cell.*holds ','"),
+        ("label,text,note\n0,slow, dull,\n1,fine,\n", {}, "line 2: the row has 4 cell.*holds ','"),
         (CSV + "End of report\n", {}, "line 7: the row has 1 cell"),
         (CSV + '"open,1\nmore,0\n', {}, "line 7: a quote is not closed"),
         (CSV + ",1\n", {}, "line 7: data.text=text holds ''"),
+        (CSV + ",1\na,0\nb,\n" * 7, {}, r"line 7: data.text.*also missing on line\(s\) 9, 10, 12, .* and 3 more"),
         (CSV + "a,NaN\n", {}, "line 7: data.label=label holds 'NaN'"),
         (CSV + "a,#DIV/0!\n", {}, "line 7: data.label=label holds '#DIV/0!'"),
         (CSV + "a,about 1\n", {}, "line 7: the label 'about 1' occurs only here"),
@@ -115,7 +119,7 @@ def test_a_long_document(tmp_path):
         (JSONL + '{"text": null, "label": 1}', {}, "line 5: .*not a text"),
         (JSONL + "3", {}, "line 5: a record must be an object"),
     ],
-    ids=range(25),
+    ids=range(27),
 )
 def test_a_refusal_names_the_line_and_the_cause(tmp_path, content, settings, message):
     with pytest.raises(ValueError, match=message):
@@ -158,6 +162,13 @@ def test_bad_settings_for_an_encoder(encoder, train, tmp_path):
     train(*settings[:2], f"model.name={tmp_path}", ok=False).refused("model.name")
     train("data=table", "data.path=a.tsv", ok=False).refused("model=encoder")
     train("experiment=finetune", ok=False).refused("data.path is not set")
+
+
+def test_only_a_loss_of_pretrained_weights_is_a_warning(encoder, caplog, capfd):
+    classifier(encoder, 3)
+    assert "at random" not in caplog.text and "MISSING" not in caplog.text + capfd.readouterr().err
+    classifier(encoder, 3, max_position_embeddings=600)
+    assert "1 of the encoder's own weights, such as bert.embeddings.position_embeddings.weight" in caplog.text
 
 
 def test_texts_that_the_tokenizer_does_not_know_give_a_warning(encoder, tmp_path, caplog):
