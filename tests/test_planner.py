@@ -6,6 +6,7 @@ import random
 import pytest
 
 from balanced.memory.planner import Curve, Device, assess, plan
+from balanced.memory.probe import bias_scratch
 from balanced.units import parse_bytes
 
 
@@ -89,3 +90,14 @@ def test_1024_devices():
 @pytest.mark.parametrize(("text", "size"), [("300MiB", 300 * 2**20), ("1.5 gb", 1_500_000_000), (4096, 4096)])
 def test_sizes(text, size):
     assert parse_bytes("limit", text) == size
+
+
+@pytest.mark.parametrize(("columns", "vector"), [(4194, 2), (32000, 4), (512, 4), (1001, 1), (50257, 1)])
+@pytest.mark.parametrize("rows", [4, 32, 64, 128])
+def test_the_buffer_of_a_bias_sum_is_that_of_torchs_kernel(columns, vector, rows):
+    """The reference goes through the launch configuration of Reduce.cuh, for 132 multiprocessors."""
+    threads = 512 // vector
+    each, grid, target = 64 * rows // (threads // 32), -(-columns // (32 * vector)), 132 * (2048 // threads)
+    blocks = max(min(-(-target // grid), -(-each // 16)), -(-each // 256)) if each >= 256 and grid <= target else 0
+    fixed, per_row = bias_scratch(64, columns, rows, 132 * 2048)
+    assert fixed + per_row * rows == pytest.approx(4 * columns * blocks * 32 * vector, rel=0.1)

@@ -14,6 +14,14 @@ from torch import nn
 
 from balanced import BalancedStep
 from balanced.errors import RunError
+from balanced.memory.forecast import Forecast
+from balanced.memory.planner import Curve
+from balanced.memory.probe import Costs
+from balanced.memory.state import StateCost
+from balanced.memory.tensors import TensorCount
+from balanced.split import Splitter
+from balanced.training.order import Source
+from balanced.training.planning import longest
 from balanced.training.tasks import Classification
 
 CPUS = [torch.device("cpu")] * 3
@@ -193,3 +201,78 @@ def test_without_recovery_or_room_the_run_ends():
         run("balanced", SCENARIOS["even"], CPUS, wrap=tight("forward"), recover=False)
     with pytest.raises(RunError, match=r"one sample.*would help"):
         run("balanced", SCENARIOS["even"], CPUS, wrap=tight("forward", rows=0))
+
+
+def test_a_limit_too_small_for_any_state_is_met_without_it(train):
+    job = "parallel.gpu0_bsz=auto", "parallel.memory_limit=[300KiB,1MiB,1MiB]", "trainer.max_steps=2"
+    assert train("model=cnn", *job).summary["peak_bytes"][0] <= 300 * 2**10
+
+
+@pytest.mark.parametrize("split", ["[45,45,45,45]", "[0,90,90]"])
+def test_summing_the_gradients_of_many_replicas_is_predicted(train, split):
+    devices = ",".join(["cpu"] * len(split.split(",")))
+    job = "model=mlp", "model.width=512", "parallel=balanced_gather", "parallel.memory_limit=1GiB"
+    job += f"parallel.devices=[{devices}]", f"parallel.split={split}", "trainer.max_steps=2", "trainer.batch_size=180"
+    summary = train(*job, "optimizer=sgd").summary
+    assert summary["predicted_bytes"] == pytest.approx(summary["peak_bytes"], rel=0.05)
+
+
+def test_ddp_shards_whole_tensors():
+    nothing, state = Curve(((0, 0),)), StateCost(2 * 90, 0, sizes=(10, 50, 20, 10))
+    costs = Costs(0, 0, 0, state, nothing, nothing, nothing, (), 0)
+    forecast = Forecast("ddp", [costs] * 3, [1000] * 3, shard_optimizer=True)
+    assert forecast.assess(Splitter(3), 3).peaks == (100, 40, 40)
+
+
+def test_plans_overrides_can_be_added_to_its_own(cli, train):
+    job = "model=mlp", "parallel.gpu0_bsz=2", "parallel.devices=[cpu]"
+    out = cli("plan", "--gpus", "3", "--memory", "1GiB", *job).out
+    overrides = re.search(r"^  (parallel=balanced .*)", out, re.M)[1].replace("'", "").split()
+    overrides = [word.replace("devices=3", "devices=[cpu,cpu,cpu]") for word in overrides]  # whatever GPUs are here
+    assert train(*job, *overrides, "trainer.max_steps=1").summary["split"] == [2, 31, 31]
+    refused = cli("plan", "--gpus", "2", "--memory", "9KiB", *job, "parallel.gpu0_bsz=null", "parallel.split=[4,60]")
+    refused.refused("--memory=9.00 KiB cannot be met")
+
+
+def test_counting_does_not_see_a_copy_that_only_counting_causes():
+    layer, rows, count = nn.Linear(2, 1000), torch.ones(8, 4, 2).transpose(0, 1), TensorCount(CPUS)
+    with count.counting():
+        outputs = layer(rows)
+    assert count.peak[0] == pytest.approx(outputs.nbytes, rel=0.01)
+
+
+def test_the_longest_batch_has_each_fields_longest():
+    pairs = [(torch.ones(a), torch.ones(b)) for a, b in [(2, 2), (9, 1), (5, 4), (1, 7), (3, 3), (2, 2)]]
+    assert longest(Source(pairs, None, torch.float32)) == [1, 3]
+
+
+def token_step(limit, seen):
+    def loss_fn(model, shard):
+        seen.append(len(shard[0]))
+        return Classification()(model, shard)
+
+    model = nn.Sequential(nn.Embedding(9, 4), nn.Linear(4, 1000))
+    return BalancedStep(model, loss_fn, partial(torch.optim.SGD, lr=0.1), CPUS[:2], "auto", memory_limit=limit)
+
+
+@pytest.mark.parametrize("earlier", [[(4, 20), (16, 2)], [(16, 2), (1, 20)]])
+def test_the_step_keeps_its_limit_in_any_order_of_shapes(earlier):
+    step = token_step("1MiB", seen := [])
+    for shape in *earlier, (16, 20), (16, 20):
+        seen.clear()
+        step((torch.zeros(shape).long(), torch.zeros(shape).long()))
+    assert max(seen) * 3 * 20 * 1000 * 4 <= 2**20  # cross-entropy holds the logits three times
+
+
+def test_the_step_is_planned_from_two_rows_without_touching_weights_or_evaluating():
+    def loss_fn(model, x):
+        assert model.training
+        if len(x) > 2:
+            out_of_memory()
+        model.bias.data += 1
+        return model(x).sum(), len(x)
+
+    model = nn.Linear(2, 2)
+    expected = model.bias.detach() + 1
+    BalancedStep(model, loss_fn, partial(torch.optim.SGD, lr=0), CPUS[:2], "auto")(torch.ones(4, 2))
+    assert torch.equal(model.bias, expected)

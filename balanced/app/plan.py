@@ -9,15 +9,14 @@ from itertools import groupby
 import torch
 
 from balanced.app.compose import compose_one
-from balanced.devices import hardware_name
+from balanced.devices import hardware_name, resolve_devices
 from balanced.errors import SettingError, whole_number
 from balanced.memory.budget import less_margin
 from balanced.memory.forecast import Forecast
-from balanced.memory.planner import Plan
 from balanced.memory.survey import Survey
-from balanced.split import Chunker, Splitter
+from balanced.split import Chunker
 from balanced.training.config import Config
-from balanced.training.layout import make_layout
+from balanced.training.layout import Layout, make_layout
 from balanced.training.parts import build_parts
 from balanced.training.planning import forecast_of, limit_setting, take_survey
 from balanced.training.prepare import make_setup
@@ -56,37 +55,44 @@ def _device_table(forecast: Forecast, names: Sequence[str]) -> str:
     return _table(rows)
 
 
-def _plan(forecast: Forecast, fixed: Splitter | None, batch: int, accumulate: int, more: bool) -> Plan | None:
-    if forecast.strategy == "dp":
-        fixed = Chunker(len(forecast.budgets), accumulate=accumulate)
-    return forecast.best(batch, accumulate, more) if fixed is None else forecast.assess(fixed, batch)
-
-
 def _largest_batch(forecast: Forecast, accumulate: int) -> int:
     def too_large(batch: int) -> bool:
-        plan = _plan(forecast, None, batch, accumulate, more=False)
+        if forecast.strategy == "dp":
+            return not forecast.fits(forecast.assess(Chunker(len(forecast.budgets), accumulate=accumulate), batch))
+        plan = forecast.best(batch, accumulate, more=False)
         return plan is None or not forecast.fits(plan)
 
     return bisect_left(range(1, _LARGEST + 1), True, key=too_large)
 
 
+def _budgets(gpus: int, size: int | None, layout: Layout) -> list[int]:
+    """Those of GPUs that are not here. Without a size they are like the first device."""
+    if layout.limits:
+        if size and max(layout.limits) > size:
+            raise SettingError(
+                f"parallel.memory_limit gives a device {format_bytes(max(layout.limits))}, but --memory is "
+                f"{format_bytes(size)}: lower the limit, or leave one of them out."
+            )
+        return layout.limits
+    if not size and layout.devices[0].type != "cuda":
+        raise SettingError(f"--gpus={gpus} needs the size of a GPU: add --memory, as in --memory 24GiB.")
+    return [less_margin(size or torch.cuda.mem_get_info(layout.devices[0])[1])] * gpus
+
+
 def _report(config: Config, gpus: int | None, size: int | None) -> int:
     config = replace(config, parallel=replace(config.parallel, strategy="balanced"))
-    layout, _ = make_layout(config)
-    here = layout.devices[0]
+    devices = resolve_devices(config.parallel.devices, "parallel.devices")
+    layout, _ = make_layout(config, devices if gpus is None else devices[:1] * gpus)
     if gpus is not None:
-        layout, _ = make_layout(config, [here] * gpus)
-    parts, count, batch = build_parts(config), len(layout.devices), layout.batch_size
+        layout = replace(layout, limits=_budgets(gpus, size, layout))
+    parts, batch = build_parts(config), layout.batch_size
     setup = make_setup(parts, layout, World())
     found = take_survey(parts, layout, World(), gathered=True)
     names = [hardware_name(device) for device in layout.devices]
-    if gpus is not None:
-        whole = size or (torch.cuda.mem_get_info(here)[1] if here.type == "cuda" else None)
-        if whole is None and layout.limits is None:
-            raise SettingError(f"--gpus={gpus} needs the size of a GPU: add --memory, as in --memory 24GiB.")
-        limits = layout.limits or [less_margin(whole or 0)] * gpus
-        layout, found = replace(layout, virtual=False, limits=limits), Survey(found.costs, limits, None)
-        print(f"An estimate for {gpus} separate GPUs, from probes on {names[0]}.")
+    if gpus is not None and layout.limits:
+        found, layout = Survey(found.costs, layout.limits, None), replace(layout, virtual=False)
+        print(f"An estimate for {f'{gpus} separate GPUs' if gpus > 1 else 'one GPU'}, from probes on {names[0]}.")
+        names = ["GPU"] * gpus
     elif layout.virtual:
         print("These devices are virtual: they share hardware, and divide its free memory.")
     base = forecast_of(layout, setup, found)
@@ -97,8 +103,9 @@ def _report(config: Config, gpus: int | None, size: int | None) -> int:
     rows = [["strategy", f"split of {batch}", "micro-batches", "predicted peaks", "fits", "largest batch"]]
     for strategy in _STRATEGIES:
         forecast = replace(base, strategy=strategy)
-        best = plans[strategy] = _plan(forecast, layout.splitter if given else None, batch, accumulate, more=True)
-        shown = best or forecast.assess(Splitter(count, accumulate=accumulate), batch)
+        splitter = Chunker(len(layout.devices), accumulate=accumulate) if strategy == "dp" else layout.splitter
+        best = plans[strategy] = forecast.find(splitter, batch, auto=not given and strategy != "dp")
+        shown = best or forecast.assess(splitter, batch)
         largest = _largest_batch(forecast, accumulate)
         rows.append(
             [
@@ -111,14 +118,17 @@ def _report(config: Config, gpus: int | None, size: int | None) -> int:
             ]
         )
     print(_table(rows))
-    print(f"The largest batch is with the best split and trainer.accumulate={accumulate}.\n\nOverrides:")
-    fitting = {name: plan for name, plan in plans.items() if plan and base.fits(plan) and name != "dp"}
+    print(f"The largest batch is with the best split and trainer.accumulate={accumulate}.")
+    if not (fitting := {name: plan for name, plan in plans.items() if plan and name != "dp"}):
+        stated = size and config.parallel.memory_limit is None
+        setting = f"--memory={format_bytes(size or 0)}" if stated else limit_setting(parts)
+        raise SettingError(base.refusal(layout.splitter, batch, setting))
+    # A split is refused beside gpu0_bsz, or on another number of devices.
+    more = " parallel.gpu0_bsz=null" * (config.parallel.gpu0_bsz is not None) + f" parallel.devices={gpus}" * bool(gpus)
+    print("\nOverrides to add:")
     for name, plan in fitting.items():
         split = ",".join(map(str, plan.split))
-        print(f"  parallel={name} 'parallel.split=[{split}]' trainer.accumulate={plan.accumulate}")
-    if not fitting:
-        chosen = base.choose(layout.splitter, batch, not given, limit_setting(parts))  # or it says why not
-        print(f"  parallel=balanced trainer.accumulate={chosen.accumulate}")
+        print(f"  parallel={name} 'parallel.split=[{split}]' trainer.accumulate={plan.accumulate}{more}")
     return 0
 
 
@@ -131,5 +141,5 @@ def main(arguments: Sequence[str]) -> int:
         whole_number("--gpus", options.gpus, 1)
     elif options.memory:
         raise SettingError(f"--memory={options.memory} needs --gpus. For the devices here, use parallel.memory_limit.")
-    size = parse_bytes("--memory", options.memory) if options.memory else None
+    size = parse_bytes("--memory", options.memory) if options.memory is not None else None
     return compose_one(overrides, lambda config: _report(config, options.gpus, size))

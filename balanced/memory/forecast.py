@@ -1,5 +1,6 @@
 """From measured costs to each strategy's devices, as the planner sees them."""
 
+import heapq
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from typing import Any
@@ -42,14 +43,27 @@ class Forecast:
 
     def devices(self, micro_batch: int) -> list[Device]:
         """`micro_batch` is its rows over all devices, which matters where outputs are gathered."""
-        made: dict[tuple[int, bool], Device] = {}
-        for index, costs in enumerate(self.costs):
-            if (id(costs), index == 0) not in made:
-                made[id(costs), index == 0] = self._device(costs, index == 0, micro_batch)
-        return [
-            replace(made[id(costs), index == 0], budget=budget, **self._timing(index))
-            for index, (costs, budget) in enumerate(zip(self.costs, self.budgets, strict=True))
-        ]
+        made: dict[tuple[int, bool, tuple[int, ...]], Device] = {}
+        devices = []
+        for index, (costs, budget, owned) in enumerate(zip(self.costs, self.budgets, self._owned(), strict=True)):
+            if (key := (id(costs), index == 0, owned)) not in made:
+                made[key] = self._device(costs, index == 0, owned, micro_batch)
+            devices.append(replace(made[key], budget=budget, **self._timing(index)))
+        return devices
+
+    def _owned(self) -> list[tuple[int, ...]]:
+        """For each device, the sizes of the tensors whose optimizer state it holds whatever the plan."""
+        sizes, count = self.costs[0].state.sizes, len(self.costs)
+        if self.strategy != "ddp":
+            return [() if self._spread else sizes] + [()] * (count - 1)
+        if not self.shard_optimizer:
+            return [sizes] * count
+        # As torch shards: whole tensors, the largest first, each to the emptiest rank.
+        ranks: list[tuple[int, int, tuple[int, ...]]] = [(0, rank, ()) for rank in range(count)]
+        for size in sorted(sizes, reverse=True):
+            total, rank, owned = ranks[0]
+            heapq.heapreplace(ranks, (total + size, rank, (*owned, size)))
+        return [owned for _, _, owned in sorted(ranks, key=lambda entry: entry[1])]
 
     def _timing(self, index: int) -> dict[str, Any]:
         if self.speeds is None:  # no clock is involved; on shared hardware every split takes as long
@@ -60,15 +74,11 @@ class Forecast:
         join_s = best.pass_s if slow and self.strategy != "ddp" else 0.0
         return {"row_s": own.row_s, "pass_s": own.pass_s, "join_s": join_s, "slow": slow}
 
-    def _device(self, costs: Costs, first: bool, micro_batch: int) -> Device:
+    def _device(self, costs: Costs, first: bool, owned: Sequence[int], micro_batch: int) -> Device:
         state, count = costs.state, len(self.costs)
         if self.strategy in ("dp", "balanced_gather") and count > 1:
             return self._gathering(costs, first, micro_batch)
-        held = state.total if first or self.strategy == "ddp" else 0.0
-        if self._spread:
-            held = 0.0
-        elif self.strategy == "ddp" and self.shard_optimizer:
-            held /= count
+        held = state.total * sum(owned) / max(sum(state.sizes), 1)
         base = costs.weights + costs.workspace + held
         once, repeated, evaluation, idle = costs.once, costs.repeated, costs.evaluation, float(costs.grads)
         if self.graphs and self.strategy == "balanced":  # gradients stay
@@ -77,11 +87,11 @@ class Forecast:
             waits = self.batchnorm and count > 1
             once, repeated = (once + costs.grads if waits else repeated), repeated + costs.grads
             evaluation += costs.grads
-        spike = state.spike if self._spread or held else 0.0  # any device may own the largest tensor
-        updating = base + costs.grads + spike + held * state.scratch
-        return Device(
-            0, base + idle, (once | evaluation) + base, (repeated | evaluation) + base, updating, state.scratch
-        )
+        stepped = state.sizes if self._spread and not state.total else owned  # with no state, every device steps some
+        updating = base + costs.grads + state.spike_factor * max(stepped, default=0) + held * state.scratch
+        once, repeated = (once | evaluation) + base, (repeated | evaluation) + base
+        # Any device that is given state may own the largest tensor.
+        return Device(0, base + idle, once, repeated, updating, state.scratch, state.spike)
 
     def _gathering(self, costs: Costs, first: bool, micro_batch: int) -> Device:
         workspaces = 2 * costs.workspace  # backward has a thread of its own
@@ -91,11 +101,13 @@ class Forecast:
         base = costs.weights + workspaces + costs.state.total
         # Device 0 runs the module itself, so the copy of the weights on the replica's side is not its cost.
         lines = [(a + b * micro_batch + max(c - costs.weights, 0), d) for (a, b), (c, d) in costs.gathered]
-        summing = costs.grads * min(len(self.costs), 3) + max(costs.state.sizes, default=0)
+        # The others' gradients arrive one replica at a time: at most the sum so far and two arrivals are held.
+        summing = min(costs.grads * (len(self.costs) - 1) + max(costs.state.sizes, default=0), 3 * costs.grads)
         # Replicas that meet end their backward passes together, so the others' gradients can arrive early.
-        curve = (Curve.of(lines) + costs.grads * self.batchnorm | Curve(((summing, 0),))) + base
+        passing = Curve.of(lines) + costs.grads * self.batchnorm
+        idle, curve = max(passing(0), summing) + base, (passing | Curve(((summing + costs.grads, 0),))) + base
         updating = base + costs.grads + costs.state.spike + costs.state.total * costs.state.scratch
-        return Device(0, None, curve, curve + costs.grads, updating)
+        return Device(0, idle, curve, curve + costs.grads, updating, carried=costs.grads)
 
     def assess(self, splitter: Splitter, batch: int) -> Plan:
         """What a given split would take."""
@@ -113,8 +125,8 @@ class Forecast:
         for device, costs, share, held, size in zip(
             self.devices(0), self.costs, plan.split, plan.state, largest, strict=True
         ):
-            updating = device.updating - costs.state.spike + costs.state.spike_factor * size
-            peaks.append(round(replace(device, updating=updating).peak(share, plan.accumulate, held)))
+            spike = costs.state.spike_factor * size
+            peaks.append(round(replace(device, spike=spike).peak(share, plan.accumulate, held)))
         return replace(plan, peaks=tuple(peaks))
 
     def fits(self, plan: Plan) -> bool:
@@ -132,17 +144,23 @@ class Forecast:
                 return self._exact(found)
         return None
 
-    def choose(self, splitter: Splitter, batch: int, auto: bool, setting: str) -> Plan:
+    def find(self, splitter: Splitter, batch: int, auto: bool) -> Plan | None:
         """The plan for a run: any split if `auto`, else `splitter`'s, in more micro-batches if it must."""
-        found = self.best(batch, splitter.accumulate) if auto else None
-        for count in _counts(splitter.accumulate, max(splitter.shares(batch))) if not auto else ():
+        if auto and (found := self.best(batch, splitter.accumulate)):
+            return found
+        # Also after `best`, which allows for a larger spike than most devices get.
+        for count in _counts(splitter.accumulate, max(splitter.shares(batch))):
             if self.fits(tried := self.assess(replace(splitter, accumulate=count), batch)):
                 return tried
-        if found is None:
-            raise SettingError(self._refusal(splitter, batch, setting))
+        return None
+
+    def choose(self, splitter: Splitter, batch: int, auto: bool, setting: str) -> Plan:
+        """`find`, or a refusal that names `setting`, the source of the budgets."""
+        if (found := self.find(splitter, batch, auto)) is None:
+            raise SettingError(self.refusal(splitter, batch, setting))
         return found
 
-    def _refusal(self, splitter: Splitter, batch: int, setting: str) -> str:
+    def refusal(self, splitter: Splitter, batch: int, setting: str) -> str:
         least = self.assess(replace(splitter, accumulate=batch), batch)
         worst = max(range(len(self.budgets)), key=lambda i: least.peaks[i] / self.budgets[i])
         costs = self.costs[worst]

@@ -50,11 +50,13 @@ def _hidden(low: tuple[float, float], middle: tuple[float, float], high: tuple[f
 @dataclass(frozen=True)
 class Device:
     budget: float
-    idle: float | None  # bytes with no share; None for the curve at no rows
+    idle: float  # bytes with no share
     once: Curve  # with the share in one pass
     repeated: Curve  # in several, which hold gradients throughout
     updating: float = 0.0  # bytes during the optimizer's step, apart from its state
     scratch: float = 0.0  # that step's extra bytes per byte of state
+    spike: float = 0.0  # and for holding any state at all
+    carried: float = 0.0  # extra bytes with no share, if there are several micro-batches
     row_s: float = 0.0
     pass_s: float = 0.0
     join_s: float = 0.0  # once per step, for taking part at all
@@ -62,8 +64,8 @@ class Device:
 
     def peak(self, share: int, accumulate: int, state: float = 0.0) -> float:
         curve = self.once if accumulate == 1 else self.repeated
-        working = curve(-(-share // accumulate)) if share or self.idle is None else self.idle
-        return max(working + state, self.updating + state * (1 + self.scratch))
+        working = curve(-(-share // accumulate)) if share else self.idle + self.carried * (accumulate > 1)
+        return max(working + state, self.updating + (state and self.spike + state * (1 + self.scratch)))
 
     def seconds(self, share: int, accumulate: int) -> float:
         return self.join_s + min(share, accumulate) * self.pass_s + share * self.row_s if share else 0.0
@@ -81,7 +83,8 @@ class Device:
         return int((left - accumulate * self.pass_s) // self.row_s)
 
     def state_within(self, size: float, share: int, accumulate: int) -> float:
-        return max(0.0, min(size - self.peak(share, accumulate), (size - self.updating) / (1 + self.scratch)))
+        updating = (size - self.updating - self.spike) / (1 + self.scratch)
+        return max(0.0, min(size - self.peak(share, accumulate), updating))
 
 
 @dataclass(frozen=True)

@@ -1,5 +1,6 @@
 """Measuring what a model costs on one device, from passes of a few rows on a throwaway copy."""
 
+import math
 import random
 import time
 from collections import Counter
@@ -14,7 +15,7 @@ from torch import Tensor, nn
 
 from balanced import tree
 from balanced.batch import count_rows
-from balanced.devices import make_lanes, synchronize
+from balanced.devices import CPU, make_lanes, synchronize
 from balanced.fanout import Fanout
 from balanced.memory.planner import Curve
 from balanced.memory.state import StateCost, measure_state
@@ -27,6 +28,7 @@ from balanced.sums import LossFn, score
 from balanced.update import MakeOptimizer, Update
 
 Line = tuple[float, float]
+Sides = tuple[Line, Line]
 _LONGEST_TIMED_S = 0.1
 # Bytes that a pass allocates in the time that one op's launch takes. A rule of thumb, used only where timing
 # must not be: to weigh a micro-batch against rows on identical cards.
@@ -39,7 +41,7 @@ class Workload:
     loss_fn: LossFn
     make_optimizer: MakeOptimizer
     training: Callable[[int], Any] = lambda rows: None  # a batch of so many rows, of the longest inputs
-    evaluation: Callable[[int], Any] = lambda rows: None
+    evaluation: Callable[[int], Any] | None = None  # None where the loss may work only in training mode
     batch: int = 0
     precision: str = "fp32"
     batchnorm: str = "sync"
@@ -57,7 +59,7 @@ class Costs:
     once: Curve
     repeated: Curve
     evaluation: Curve
-    gathered: Sequence[tuple[Line, Line]]  # at each moment of DataParallel's flow: the loss's side, and a replica's
+    gathered: Sequence[Sides]  # at each moment of DataParallel's flow: the loss's side, and a replica's
     pass_rows: float  # a pass's fixed time in rows, estimated without a clock
 
 
@@ -69,6 +71,7 @@ class _Timeline(TensorCount):
         self._gpu = gpu
         self._seen: Counter[Any] = Counter()
         self.points: dict[Any, list[tuple[int, int]]] = {}  # by op, for two lanes: tensors and scratch
+        self.bias_sums: dict[Any, tuple[int, int]] = {}  # by op, on the second lane: terms and columns
         self.allocated = 0
 
     def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
@@ -78,7 +81,7 @@ class _Timeline(TensorCount):
             torch.cuda.reset_peak_memory_stats(self._gpu)
         before = self.live.total()
         result = func(*args, **(kwargs or {}))
-        lane = self.charge(args, result)
+        lane = self.charge(func, args, result)
         self.allocated += max(0, self.live.total() - before)
         scratch = [0, 0]
         if self._gpu is not None:
@@ -86,7 +89,22 @@ class _Timeline(TensorCount):
             scratch[min(lane, 1)] = asked["peak"] - asked["current"]
         self._seen[func] += 1
         self.points[func, self._seen[func]] = [(self.live[i], scratch[i]) for i in range(2)]
+        if lane and func is torch.ops.aten.sum.dim_IntList and args[1] == list(range(args[0].dim() - 1)):
+            self.bias_sums[func, self._seen[func]] = math.prod(args[0].shape[:-1]), result.numel()
         return result
+
+
+def bias_scratch(terms: float, columns: int, rows: int, threads: int) -> Line:
+    """The buffer of CUDA's sum down `columns`, with `terms` for each row, near `rows` on a card of `threads`.
+
+    Small probes never see it: torch starts to share a column between blocks only at a thousand terms or more.
+    This follows setReduceConfig in ATen's Reduce.cuh.
+    """
+    vector = math.gcd(columns, 4)
+    per_row, most = terms * columns * vector**2 / 2, 8 * threads * vector**3
+    if terms * rows * vector < 4096 or 16 * columns > threads * vector**2:
+        return 0, 0
+    return (0, per_row) if per_row * rows < most else (most, 0)
 
 
 @contextmanager
@@ -100,6 +118,17 @@ def untouched_randomness(device: torch.device) -> Iterator[None]:
         np.random.set_state(numpy)
 
 
+@contextmanager
+def untouched_weights(module: nn.Module, device: torch.device) -> Iterator[None]:
+    """A probe shares the weights that are on its device, and a forward pass may write to them, as in VQ-VAE."""
+    kept = [(weight, weight.detach().to(CPU, copy=True)) for weight in module.parameters() if weight.device == device]
+    try:
+        yield
+    finally:
+        for weight, values in kept:
+            weight.data.copy_(values)
+
+
 def _bytes(tensors: Sequence[Tensor | None]) -> int:
     return sum(tensor.numel() * tensor.element_size() for tensor in tensors if tensor is not None)
 
@@ -110,9 +139,9 @@ def _through(small: int, large: int, rows: tuple[int, int]) -> Line:
 
 
 class Probe:
-    """Nothing of the user's is changed: the copy has its own buffers and gradients, and takes no optimizer step."""
+    """The copy has its own buffers and gradients, and takes no optimizer step."""
 
-    def __init__(self, workload: Workload, device: torch.device, allocator: bool) -> None:
+    def __init__(self, workload: Workload, device: torch.device, allocator: bool, most: int = 4) -> None:
         self._work, self._device = workload, device
         self._gpu = device if allocator and device.type == "cuda" else None
         (self._lane,) = make_lanes([device], own_streams=False)
@@ -124,8 +153,8 @@ class Probe:
         clones = clone_modules(list(module.modules()), [*weights, *buffers], new, weights[0].device, device)
         self._replica = Replica(self._lane, self._lane, clones[0], workload.loss_fn, self._update, workload.batchnorm)
         self._weights = _bytes(new)
-        most = min(4, workload.most_rows or 4)
-        self._rows = max(1, most // 2), most
+        most = min(most, workload.most_rows or most)
+        self._rows = -(-most // 2), most
         self._sync: Normalise | None = None
         if workload.batchnorm == "sync":  # as in a meeting, which keeps other tensors than torch's layer does
             self._sync = meeting_both_ways(lambda key, tensor, reduce: reduce(tensor.unsqueeze(0)))
@@ -138,7 +167,7 @@ class Probe:
         with evaluating(self._replica.modules):
             self._replica.evaluate(tree.map_tensors(self._lane.load, batch), self._sync, [2])
 
-    def _lines(self, run: Callable[[Any], None], batches: Callable[[int], Any], fresh: bool) -> list[tuple[Line, Line]]:
+    def _lines(self, run: Callable[[Any], None], batches: Callable[[int], Any], fresh: bool) -> dict[Any, Sides]:
         self._timelines = []
         for rows in self._rows:
             batch, timeline = batches(rows), _Timeline([self._device] * 2, self._gpu)
@@ -151,8 +180,8 @@ class Probe:
                 run(batch)
             self._timelines.append(timeline)
         small, large = (timeline.points for timeline in self._timelines)
-        pairs = ((small[op], sizes) for op, sizes in large.items() if op in small)
-        return [(self._line(few[0], many[0]), self._line(few[1], many[1])) for few, many in pairs]
+        pairs = ((op, small[op], sizes) for op, sizes in large.items() if op in small)
+        return {op: (self._line(few[0], many[0]), self._line(few[1], many[1])) for op, few, many in pairs}
 
     def _line(self, few: tuple[int, int], many: tuple[int, int]) -> Line:
         # Scratch that grows faster than the rows is a kernel changing its method, not a trend.
@@ -160,9 +189,9 @@ class Probe:
         return _through(few[0] + (many[1] if jumps else few[1]), sum(many), self._rows)
 
     def _curve(self, run: Callable[[Any], None], batches: Callable[[int], Any], fresh: bool) -> Curve:
-        return Curve.of(line for line, _ in self._lines(run, batches, fresh))
+        return Curve.of(line for line, _ in self._lines(run, batches, fresh).values())
 
-    def _gathered(self) -> list[tuple[Line, Line]]:
+    def _gathered(self, share: int) -> list[Sides]:
         """With no share for device 0, all that it holds is what gathering costs."""
         flow, module = Fanout([self._device] * 2, self._work.batchnorm, quorum=1), self._replica.modules[0]
 
@@ -179,9 +208,23 @@ class Probe:
             module.zero_grad()
 
         run(self._work.training(self._rows[1]))
-        return self._lines(run, self._work.training, fresh=True)
+        lines = self._lines(run, self._work.training, fresh=True)
+        return [*lines.values(), *self._summing_biases(lines, share)]
 
-    def costs(self, gathered: bool = False) -> Costs:
+    def _summing_biases(self, lines: dict[Any, Sides], share: int) -> Iterator[Sides]:
+        """These moments can be a replica's peak only here, where it has none of the loss's larger tensors."""
+        if self._gpu is None:
+            return
+        card, (small, large) = torch.cuda.get_device_properties(self._gpu), self._timelines
+        threads = card.multi_processor_count * card.max_threads_per_multi_processor
+        for op, (terms, columns) in large.bias_sums.items():
+            if op in lines:
+                a, b = _through(small.points[op][1][0], large.points[op][1][0], self._rows)
+                c, d = bias_scratch(terms / self._rows[1], columns, share, threads)
+                yield lines[op][0], (a + c, b + d)
+
+    def costs(self, gathered_share: int = 0) -> Costs:
+        """With `gathered_share`, a replica's likely rows, DataParallel's flow is measured too."""
         work, replica = self._work, self._replica
         before = torch.cuda.memory_allocated(self._gpu) if self._gpu else 0
         self._train(work.training(self._rows[1]))  # whatever is made once and kept is made now
@@ -193,9 +236,9 @@ class Probe:
         per_row = max(_through(small.allocated, large.allocated, self._rows)[1], 1)
         pass_rows = len(large.points) * _BYTES_PER_LAUNCH.get(self._device.type, 1) / per_row
         repeated = self._curve(self._train, work.training, fresh=False)
-        evaluation = self._curve(self._evaluate, work.evaluation, fresh=True)
+        evaluation = self._curve(self._evaluate, work.evaluation, fresh=True) if work.evaluation else Curve(((0, 0),))
         state = measure_state(work.make_optimizer(list(replica.modules[0].parameters())))
-        lines = self._gathered() if gathered else ()
+        lines = self._gathered(gathered_share) if gathered_share else ()
         return Costs(self._weights, grads, max(workspace, 0), state, once, repeated, evaluation, lines, pass_rows)
 
     def seconds(self, rows: int) -> float:

@@ -3,6 +3,7 @@
 import gc
 import socket
 from collections.abc import Sequence
+from contextlib import suppress
 from dataclasses import dataclass
 
 import torch
@@ -11,7 +12,7 @@ from balanced.devices import hardware_name
 from balanced.errors import RunError
 from balanced.memory.budget import available
 from balanced.memory.forecast import Speed
-from balanced.memory.probe import Costs, Probe, Workload, untouched_randomness
+from balanced.memory.probe import Costs, Probe, Workload, untouched_randomness, untouched_weights
 from balanced.pulse import pulse
 from balanced.recovery import cannot_fit
 from balanced.world import World
@@ -25,13 +26,22 @@ class Survey:
 
 
 def _probe(
-    workload: Workload, device: torch.device, allocator: bool, gathered: bool, timed: bool
-) -> tuple[Costs, Speed]:
-    with untouched_randomness(device), torch.enable_grad():
-        probe = Probe(workload, device, allocator)
-        costs = probe.costs(gathered)
+    workload: Workload, device: torch.device, allocator: bool, gathered_share: int, timed: bool
+) -> tuple[Costs, Speed] | None:
+    """None if not even two rows fit."""
+
+    def measure(rows: int) -> tuple[Costs, Speed]:
+        probe = Probe(workload, device, allocator, rows)
+        costs = probe.costs(gathered_share)
         most = costs.once.rows_within(available(device) / 2 - costs.weights, workload.batch)
         return costs, Speed(*probe.speed(most)) if timed else Speed(0, 0)
+
+    with untouched_randomness(device), untouched_weights(workload.module, device), torch.enable_grad():
+        for rows in 4, 2:
+            with suppress(torch.OutOfMemoryError):
+                return measure(rows)
+            gc.collect()
+    return None
 
 
 def survey(workload: Workload, own: Sequence[torch.device], world: World, allocator: bool, gathered: bool) -> Survey:
@@ -41,18 +51,21 @@ def survey(workload: Workload, own: Sequence[torch.device], world: World, alloca
     kinds, places, free = zip(*(fact for rank in ranks for fact in rank), strict=True)
     offset = sum(len(rank) for rank in ranks[: world.rank])
     roomiest = {kind: max((i for i, k in enumerate(kinds) if k == kind), key=free.__getitem__) for kind in kinds}
-    mine, failed = {}, None
+    mine, failed, share = {}, None, -(-workload.batch // len(kinds)) if gathered else 0
     for kind, index in roomiest.items():
         if 0 <= index - offset < len(own):
-            try:
-                mine[kind] = _probe(workload, own[index - offset], allocator, gathered, timed=len(roomiest) > 1)
-            except torch.OutOfMemoryError:
+            if probed := _probe(workload, own[index - offset], allocator, share, timed=len(roomiest) > 1):
+                mine[kind] = probed
+            else:
                 failed = own[index - offset]
     pulse.beat(None)
     gc.collect()
     torch.cuda.empty_cache()
     if failed is not None:
-        raise RunError(cannot_fit([failed], "in planning, with four samples"))
+        raise RunError(
+            cannot_fit([failed], "in planning, with two samples")
+            + " One at a time may still fit: fix the split and give no memory limit, and nothing is planned."
+        )
     found = {kind: result for rank in world.gather(mine) for kind, result in rank.items()}
     least = {place: min(size for p, size in zip(places, free, strict=True) if p == place) for place in set(places)}
     return Survey(

@@ -1,5 +1,6 @@
 """Live tensor bytes per lane, for devices that no allocator tells apart."""
 
+import inspect
 import threading
 import weakref
 from collections import Counter
@@ -9,7 +10,7 @@ from dataclasses import dataclass
 from typing import Any
 
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 
 from balanced import private
 from balanced.devices import current_lane
@@ -23,6 +24,16 @@ def _dense(value: Any) -> Iterator[Tensor]:
     elif isinstance(value, list | tuple):
         for item in value:
             yield from _dense(item)
+
+
+def _adds_linear_bias(func: Any, args: Any) -> bool:
+    """nn.Linear adds its bias in place to a product of strided input, except while a dispatch mode watches."""
+    if func is not torch.ops.aten.add.Tensor or not isinstance(args[1], Tensor) or args[1].dim() != 1:
+        return False
+    frame = inspect.currentframe()
+    while frame and frame.f_code is not nn.Linear.forward.__code__:
+        frame = frame.f_back
+    return frame is not None and args[0].dim() > 2
 
 
 @dataclass
@@ -56,11 +67,13 @@ class TensorCount(TorchDispatchMode):
     def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         result = func(*args, **(kwargs or {}))
         if not func.is_view:  # a view of the whole batch is not the lane's memory
-            self.charge(args, result)
+            self.charge(func, args, result)
         return result
 
-    def charge(self, args: Any, result: Any) -> int:
+    def charge(self, func: Any, args: Any, result: Any) -> int:
         lane = self._lane_of(args)
+        if _adds_linear_bias(func, args) and (key := id(args[0].untyped_storage())) in self._blocks:
+            self._free(key)
         for tensor in _dense(result):
             self.adopt(tensor, lane)
         return lane

@@ -2,6 +2,7 @@
 
 import gc
 import logging
+import math
 import time
 from contextlib import suppress
 from dataclasses import replace
@@ -16,7 +17,7 @@ from balanced.memory.forecast import Forecast
 from balanced.memory.probe import Probe, Workload, untouched_randomness
 from balanced.memory.survey import Survey, survey
 from balanced.pulse import pulse
-from balanced.replicas.batchnorm import DEVICE0
+from balanced.replicas.batchnorm import DEVICE0, norm_layers, uses_batch_statistics
 from balanced.strategies.base import Setup
 from balanced.training.layout import Layout
 from balanced.training.order import Source
@@ -28,23 +29,41 @@ log = logging.getLogger("balanced")
 _SCAN_S = 2.0
 
 
-def _size(sample: Any) -> int:
+def _sizes(sample: Any) -> tuple[int, ...]:
+    """A size for each field. A list may be tokens, so it counts as one."""
+    fields = [] if isinstance(sample, list) else tree.children(sample).values()
+    return tuple(map(_size, fields or [sample]))
+
+
+def _size(field: Any) -> int:
     return sum(
         x.numel() if isinstance(x, Tensor) else len(x) if isinstance(x, str | bytes) else getattr(x, "size", 1)
-        for x in tree.leaves(sample)
+        for x in tree.leaves(field)
     )
 
 
-def longest(source: Source) -> int:
-    """The index of the largest sample. The search ends early if its first seconds show only one size."""
-    sizes, deadline = dict[int, int](), time.monotonic() + _SCAN_S
+def longest(source: Source) -> list[int]:
+    """The indices of the two samples that make the largest batch: padding takes each field's longest.
+
+    The search ends early if its first seconds show only one size.
+    """
+    count, start, told = len(source), time.monotonic(), False
+    # It strides through the whole set, so that data sorted by length does not look uniform at first.
+    stride = next(n for n in range(int(0.618 * count) + 1, 2 * count + 1) if math.gcd(n, count) == 1)
+    seen: dict[tuple[int, ...], int] = {}
     with untouched_randomness(torch.device("cpu")):
-        for index in range(len(source)):
-            sizes.setdefault(_size(source.dataset[index]), index)
+        for turn in range(count):
+            index = turn * stride % count
+            seen.setdefault(_sizes(source.dataset[index]), index)
             pulse.beat("planning")
-            if len(sizes) == 1 and time.monotonic() > deadline:
-                break
-    return sizes[max(sizes)]
+            if not told and (spent := time.monotonic() - start) > _SCAN_S:
+                if len(seen) == 1:
+                    break
+                told, left = True, spent * (count / (turn + 1) - 1)
+                log.info("Reading all %s samples to plan for the longest: about %.0f s more.", f"{count:,}", left)
+    largest = max(seen, key=sum)
+    partner = max([largest, *seen], key=lambda sizes: sum(map(max, sizes, largest)))
+    return [seen[largest], seen[partner]]
 
 
 def workload_of(parts: Parts) -> Workload:
@@ -53,8 +72,8 @@ def workload_of(parts: Parts) -> Workload:
         parts.model,
         parts.task,
         parts.make_optimizer,
-        lambda rows: parts.train.batch([train] * rows),
-        lambda rows: parts.val.batch([val] * rows),
+        lambda rows: parts.train.batch((train * rows)[:rows]),
+        lambda rows: parts.val.batch((val * rows)[:rows]),
         config.trainer.batch_size,
         config.trainer.precision,
         config.parallel.batchnorm,
@@ -87,7 +106,7 @@ def forecast_of(layout: Layout, setup: Setup, found: Survey) -> Forecast:
 def limit_setting(parts: Parts) -> str:
     limit = parts.config.parallel.memory_limit
     text = f"[{','.join(map(str, limit))}]" if isinstance(limit, list) else limit
-    return "The devices' free memory" if limit is None else f"parallel.memory_limit={text}"
+    return "The budget from free memory" if limit is None else f"parallel.memory_limit={text}"
 
 
 def planned(parts: Parts, layout: Layout, setup: Setup) -> Layout:
@@ -103,11 +122,12 @@ def planned(parts: Parts, layout: Layout, setup: Setup) -> Layout:
         ", ".join(map(format_bytes, forecast.budgets)),
     )
     if plan.accumulate > layout.splitter.accumulate:
+        normalises = uses_batch_statistics(norm_layers(list(parts.model.modules())))
         log.warning(
             "The plan runs each batch in %d micro-batches, where trainer.accumulate=%d.%s",
             plan.accumulate,
             layout.splitter.accumulate,
-            " BatchNorm sees one at a time." if setup.meets else "",
+            " BatchNorm sees one at a time." if normalises else "",
         )
     splitter = plan.splitter if layout.auto else replace(layout.splitter, accumulate=plan.accumulate)
     room = list(plan.state) if any(plan.state) else None
