@@ -56,9 +56,9 @@ def has_gradient_hooks(weight: Tensor) -> bool:
     return bool(weight._backward_hooks or weight._post_accumulate_grad_hooks)
 
 
-def version(tensor: Tensor) -> int:
-    """A counter that in-place changes raise."""
-    return 0 if tensor.is_inference() else tensor._version
+def versions(tensors: list[Tensor]) -> list[int]:
+    """Counters that in-place changes raise."""
+    return [0 if tensor.is_inference() else tensor._version for tensor in tensors]
 
 
 def sparse_values(tensor: Tensor) -> Tensor:

@@ -12,7 +12,7 @@ from torch import Tensor, nn
 from torch.optim import Optimizer
 
 from balanced import private
-from balanced.devices import Lane, barrier
+from balanced.devices import Lane, fork
 from balanced.errors import SettingError, one_of
 from balanced.sums import Sums, divisor
 from balanced.transfer import by_dtype, fetch, gather
@@ -105,18 +105,19 @@ class Update:
         home, *_ = lanes = list(grads)
         norm = self._norm(grads) if self.clip_norm is not None or self.precision == "fp16" else None
         with home.scope():
-            factor = averaged_over / (divisor(count) * self.scale)
+            factor = averaged_over / self.scale / divisor(count)
             if norm is not None and self.precision == "fp16" and not self._rescale(math.isfinite(norm)):
                 return False
             if norm is not None and self.clip_norm is not None:
                 factor = factor * (self.clip_norm / (norm * factor + 1e-6)).clamp(max=1)
-        barrier(lanes)
+            if len(lanes) > 1:
+                fork(lanes)
+                self._factor = factor  # kept, as the other lanes read it later
         for lane in lanes:
             with lane.scope():
                 own, stored = fetch(factor, home, lane), [_stored(grad) for grad in grads[lane]]
                 for group in by_dtype(stored):
                     private.scale_all([stored[i] for i in group], own.to(stored[group[0]].real.dtype))
-        barrier(lanes)  # before `factor` is freed
         return True
 
     @staticmethod

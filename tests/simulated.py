@@ -9,6 +9,7 @@ from torch.utils._pytree import tree_leaves, tree_map
 aten = torch.ops.aten
 _FACTORIES = (aten.empty, aten.empty_strided, aten.zeros, aten.ones, aten.full, aten.arange, aten.scalar_tensor)
 _registrations = []
+observers = []  # each is told of every op
 
 
 class Placed(torch.Tensor):
@@ -72,11 +73,15 @@ def _compute(func, args, kwargs):
             original.data = Placed(value, original.device)
         return original
 
-    args, kwargs = tree_map(lower, (args, kwargs))
-    result = func(*args, **kwargs)
+    host_args, host_kwargs = tree_map(lower, (args, kwargs))
+    result = func(*host_args, **host_kwargs)
     if many:
-        return result and [lift(value, device) for value, device in zip(result, places, strict=True)]
-    return tree_map(lambda value: lift(value, places[0]), result)
+        result = result and [lift(value, device) for value, device in zip(result, places, strict=True)]
+    else:
+        result = tree_map(lambda value: lift(value, places[0]), result)
+    for observe in observers:
+        observe(func, args, kwargs, result)
+    return result
 
 
 def install(count):

@@ -157,21 +157,29 @@ def test_torchs_dp_runs_in_bf16():
     assert seen == {torch.bfloat16}
 
 
-def test_an_lstm_trains_alike_through_both_entry_points():
+@pytest.mark.parametrize("flatten", [False, True])
+@pytest.mark.parametrize("entry", ["wrapper", "step"])
+def test_an_lstm_trains_as_on_one_gpu(entry, flatten):
     torch.manual_seed(0)
-    bare, data = LSTM(50, 16, layers=2).double(), [words(7) for _ in range(3)]
-    bare.register_forward_pre_hook(lambda model, _: model.rnn.flatten_parameters())  # a habit from DataParallel
-    sgd = partial(torch.optim.SGD, lr=0.5)
-    net = BalancedDataParallel(1, copy.deepcopy(bare), [0, 0, 0]).cuda()
-    step = BalancedStep(copy.deepcopy(bare), Classification(), sgd, [0, 0, 0], 1)
-    for x, y in data:
-        step((x, y))
-        for model in bare, net:
-            model.zero_grad()
-            F.cross_entropy(model(x).cpu().flatten(0, 1), y.flatten()).backward()
-            sgd(model.parameters()).step()
-    for trained in net.module, step.module:
-        assert_same_state(trained.state_dict(), bare.state_dict())
+    bare, sgd = LSTM(50, 16, layers=2).double(), partial(torch.optim.SGD, lr=0.5)
+    if flatten:  # a habit from DataParallel
+        bare.register_forward_pre_hook(lambda model, _: model.rnn.flatten_parameters())
+
+    def plain(model, batch):
+        model.zero_grad()
+        F.cross_entropy(model(batch[0].cuda()).flatten(0, 1), batch[1].cuda().flatten()).backward()
+        sgd(model.parameters()).step()
+
+    module = copy.deepcopy(bare)
+    if entry == "wrapper":
+        step = partial(plain, BalancedDataParallel(1, module, [0, 0, 0]).cuda())
+    else:
+        step = BalancedStep(module, Classification(), sgd, [0, 0, 0], 1)
+    bare.cuda()
+    for batch in [words(7) for _ in range(5)]:
+        step(batch)
+        plain(bare, batch)
+    assert_same_state(module.state_dict(), bare.state_dict())
 
 
 def test_the_wrapper_leaks_nothing_over_200_steps():

@@ -1,5 +1,6 @@
 """Plans against the real allocator, and recovery under a real cap."""
 
+import copy
 import gc
 from functools import partial
 
@@ -62,15 +63,15 @@ def test_the_run_says_when_one_device_would_be_faster(train):
     assert run.err.count("One device would probably be faster") == 1
 
 
-def wide_job():
+def wide_job(width=16):
     """A row takes about 6 MiB in fp64."""
     torch.manual_seed(0)
-    model = nn.Sequential(nn.Embedding(50, 16), nn.Linear(16, 4096)).double()
+    model = nn.Sequential(nn.Embedding(50, width), nn.Linear(width, 4096)).double()
     return model, [(torch.randint(50, (256, 64)), torch.randint(4096, (256, 64))) for _ in range(5)]
 
 
-def plain_weights():
-    model, data = wide_job()
+def plain_weights(width=16):
+    model, data = wide_job(width)
     optimizer = torch.optim.AdamW(model.cuda().parameters())
     for x, y in data:
         optimizer.zero_grad()
@@ -92,6 +93,20 @@ def test_balanced_survives_a_cap_that_ends_it_without_recovery(graphs, caplog):
     assert_same_state(step.module.state_dict(), expected)
     assert step.evaluate([[torch.cat(column) for column in zip(*data, strict=True)]])["loss"] > 0
     assert "Out of memory in training" in caplog.text and "Out of memory in evaluation" in caplog.text
+
+
+def test_under_any_cap_graphs_leave_room_for_the_optimizer():
+    """Its state takes 64 MiB, so one of these caps lets the passes fit with less than that to spare."""
+    expected, (model, data) = plain_weights(1024), wide_job(1024)
+    for size in range(600, 1000, 50):
+        cap(size * MIB)
+        step = BalancedStep(copy.deepcopy(model), Classification(), torch.optim.AdamW, [0, 0], graphs=True)
+        for batch in data:
+            step(batch)
+        assert_same_state(step.module.state_dict(), expected)
+        del step
+        gc.collect()
+        private.clear_blas_workspaces()
 
 
 def one_rank_capped(recover, devices, world):

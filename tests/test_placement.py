@@ -1,15 +1,19 @@
-"""On distinct simulated devices, a tensor left on the wrong one is an error."""
+"""On simulated devices, a tensor left on the wrong one is an error, and so is a missing order between streams."""
 
+from dataclasses import replace
+from itertools import product
 from unittest import mock
 
 import pytest
 import simulated
+import streams
 from scenarios import SCENARIOS, assert_matches, run
 from wrapper_cases import check_random_case
 
-from balanced import transfer
+from balanced import BalancedStep, transfer
 from balanced.devices import Lane
 from balanced.training.launch import run_in_children
+from balanced.training.tasks import Classification
 
 
 def strategies_are_exact(rank, fail):
@@ -40,8 +44,36 @@ def planted_faults_are_caught(rank, fail):
     return len(faults)
 
 
+def races(name, devices):
+    """A user's loop, which works on device 0's own stream between the steps."""
+    job = replace(SCENARIOS[name], sizes=(12, 3, 12))
+    (model, batches), options = job.build(), {"accumulate": job.accumulate, "clip_norm": job.clip_norm}
+    step = BalancedStep(model, Classification(), job.optimizer, devices, job.gpu0_bsz, split=job.split, **options)
+    streams.races.clear()
+    for batch in batches:
+        step([tensor.to(devices[0]) for tensor in batch]).item()
+    step.load_state_dict(step.state_dict())
+    step(batch)
+    step.evaluate([batch])
+    return streams.races
+
+
+def streams_are_ordered(rank, fail):
+    a, b = simulated.install(2)
+    streams.install()
+    names = "even", "device 1 idle", "accumulation", "batchnorm, device 0 idle"
+    for name, devices in product(names, ([a, a, a], [a, b, b])):
+        assert not races(name, devices), (name, devices, streams.races)
+    waits = "step.engine.fork", "step.engine.barrier", "step.engine.join", "step.exchange.barrier", "update.fork"
+    for wait in waits:
+        with mock.patch(f"balanced.{wait}"):
+            assert races("even", [a, a, a]), wait
+    return len(waits)
+
+
 @pytest.mark.parametrize(
-    ("check", "count"), [(strategies_are_exact, 14), (wrapper_is_exact, 20), (planted_faults_are_caught, 3)]
+    ("check", "count"),
+    [(strategies_are_exact, 14), (wrapper_is_exact, 20), (planted_faults_are_caught, 3), (streams_are_ordered, 5)],
 )
 def test_on_distinct_devices(check, count):
     assert run_in_children(check, 1) == count

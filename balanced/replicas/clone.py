@@ -4,6 +4,7 @@ import copy
 import functools
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
+from itertools import compress
 from types import CellType, FunctionType, MethodType
 from typing import Any
 
@@ -100,7 +101,8 @@ def clone_modules(
 
 def saved_buffers(modules: Sequence[nn.Module]) -> list[tuple[int, str]]:
     """Where the buffers of the state dict are: the module's position, and the buffer's name."""
-    return [(i, name) for i, module in enumerate(modules) for name in private.saved_buffer_names(module)]
+    owners = compress(enumerate(modules), map(private.own_buffers, modules))
+    return [(i, name) for i, module in owners for name in private.saved_buffer_names(module)]
 
 
 def refuse_nested(module: nn.Module) -> None:

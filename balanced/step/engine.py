@@ -13,6 +13,7 @@ from balanced.errors import SettingError
 from balanced.recovery import Backup, Recovery
 from balanced.replicas.clone import is_lazy
 from balanced.split import Splitter
+from balanced.step.headroom import check_headroom
 from balanced.step.room import RoomFinder
 from balanced.step.shards import ShardedOptimizer
 from balanced.step.team import Passes, Team
@@ -47,17 +48,18 @@ class Engine:
         if not isinstance(template, Optimizer):
             raise SettingError(f"optimizer returned {template!r}: give a function such as partial(AdamW, lr=1e-3).")
         self.optimizer = ShardedOptimizer(template, shard_optimizer)
+        self._backup = Backup(self.team.master.modules, recover)
         self.place(room)
 
     def place(self, room: Sequence[int] | None) -> None:
         """Spread the optimizer's state in proportion to `room`. With None, the next step finds the room."""
         self.room, self._groups = room, [len(group["params"]) for group in self.optimizer.param_groups]
-        self._backup = Backup(self.team.master.modules, self.recovery.enabled)
         barrier(self.lanes)
         self.optimizer.place(self.team.replicas, room or [1] * len(self.lanes))
 
     def catch_up(self, force: bool = False) -> None:
-        rebuilt = self.team.follow_master(force)
+        if rebuilt := self.team.follow_master(force):
+            self._backup = Backup(self.team.master.modules, self.recovery.enabled)
         if rebuilt or self._groups != [len(group["params"]) for group in self.optimizer.param_groups]:
             self.place(self.room)
 
@@ -66,26 +68,29 @@ class Engine:
             self.catch_up()
             return take_step(self.optimizer, lambda: self._gradient(batch, size), self.optimizer.closure)
         finally:
-            barrier(self.lanes)  # other lanes may still be reading what is freed next
+            join(self.lanes)  # and each lane's next work follows a fork, so what is freed here is no longer read
             self.optimizer.zero_grad()
             self.team.release_grads()
             self.team.note_state()
-            join(self.lanes)
 
     def _gradient(self, batch: Any, size: int) -> tuple[Sums, bool]:
         if self.optimizer.closure:  # the optimizer has moved the weights since the last call
             self.team.follow_master(force=True)
         self._backup.save()
-        fork(self.lanes)
-        with nullcontext() if self.room or self.optimizer.whole else self._finding_room(size):
-            passes: Passes = self.recovery.run(
-                lambda s: self.team.train(batch, size, s), self._undo, size, training=True
-            )
+        passes = self.recovery.run(lambda s: self._attempt(batch, size, s), self._undo, size, training=True)
+        barrier(self.lanes)
         sums = self.team.add_up(passes)
         self.team.share_buffers(passes)
-        barrier(self.lanes)
         active = [replica for replica in self.team.replicas if any(replica in micro for micro in passes)]
-        return sums, self.update.finish(self.optimizer.collect(active), sums.count)
+        return sums, self.update.finish(self.optimizer.exchange.collect(active), sums.count)
+
+    def _attempt(self, batch: Any, size: int, splitter: Splitter) -> Passes:
+        fork(self.lanes)
+        with nullcontext() if self.room or self.optimizer.whole else self._finding_room(size):
+            passes = self.team.train(batch, size, splitter)
+        for device in self.team.grown() if self.recovery.enabled else ():
+            check_headroom(self.optimizer, device)
+        return passes
 
     @contextmanager
     def _finding_room(self, size: int) -> Iterator[None]:
@@ -109,11 +114,11 @@ class Engine:
         try:
             self.catch_up()
             fork(self.lanes)
-            return self.team.add_up(
-                self.recovery.run(
-                    lambda s: self.team.evaluate(batch, size, s), lambda: self._undo(False), size, training=False
-                )
+            passes = self.recovery.run(
+                lambda s: self.team.evaluate(batch, size, s), lambda: self._undo(False), size, training=False
             )
+            barrier(self.lanes)
+            return self.team.add_up(passes)
         finally:
             self.team.note_state()
             join(self.lanes)

@@ -77,6 +77,7 @@ class Graphs:
             self._pool = torch.cuda.MemPool()
         self._held: set[int] = set()
         self._borrowed = False
+        self.may_have_grown = False  # whoever asks resets it
 
     def __len__(self) -> int:
         return len(self._graphs)
@@ -90,7 +91,7 @@ class Graphs:
     def eagerly(self, run: Callable[[Any], Outcome], shard: Any) -> Outcome:
         lane = self._replica.lane
         loaded = tree.map_tensors(lane.load, shard)
-        self._borrowed = True
+        self._borrowed = self.may_have_grown = True
         with _no_collection(), torch.cuda.use_mem_pool(self._pool, lane.device):
             outcome = run(loaded)
         return _copied(outcome)
@@ -152,7 +153,7 @@ class Graphs:
             raise GraphError(
                 f"The forward pass moves weights, as flatten_parameters() does: remove that. Or: {_WAY_OUT}."
             )
-        self._held = self._live_blocks()
+        self._held, self.may_have_grown = self._live_blocks(), True
         return _Graph(graph, tree.tensors(static), outcome, writes)
 
     def _check(self, graph: _Graph, run: Callable[[Any], Outcome], shard: Any, dice: Dice, first: bool) -> Outcome:

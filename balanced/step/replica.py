@@ -1,6 +1,7 @@
 """A copy of the model that stays on its device."""
 
 from collections.abc import Sequence
+from operator import attrgetter
 from typing import Any
 
 import torch
@@ -47,6 +48,9 @@ class Replica:
         with self.lane.scope(), torch.no_grad():
             self.modules = clone_modules(master, old, new, self._home.device, self.lane.device)
         self.layers = norm_layers(self.modules, self._batchnorm)
+
+    def modes(self) -> tuple[bool, ...]:
+        return tuple(map(attrgetter("training"), self.modules))
 
     def drop_grads(self) -> None:
         self.grads = [None] * len(self.weights)

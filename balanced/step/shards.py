@@ -1,20 +1,19 @@
 """One optimizer whose state is spread over the devices."""
 
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass
 from typing import Any
 
 import torch
-from torch import Tensor, nn, optim
+from torch import Tensor, optim
 from torch.optim import Optimizer
 
-from balanced import private, tree
-from balanced.devices import CPU, Lane, barrier
+from balanced import tree
+from balanced.devices import CPU, barrier
 from balanced.errors import SettingError
 from balanced.memory.state import corner
-from balanced.step.ownership import Part, assign
+from balanced.step.exchange import Exchange, Piece, view
+from balanced.step.ownership import assign
 from balanced.step.replica import Replica
-from balanced.transfer import fetch, merge
 from balanced.update import fuse, keep_kernel_choice, needs_closure, optimizer_like, sparse_weights
 
 # These treat each element alone, so a tensor can be cut between two devices. Subclasses may not.
@@ -22,20 +21,6 @@ _ELEMENTWISE = {optim.Adadelta, optim.Adagrad, optim.Adam, optim.Adamax, optim.A
 _ELEMENTWISE |= {optim.NAdam, optim.RAdam, optim.RMSprop, optim.Rprop, optim.SGD}
 _PER_SHARD = ("params", "param_names", "fused")
 State = dict[str, Any]
-
-
-@dataclass
-class _Piece:
-    """A part of a parameter, as its owner's optimizer sees it."""
-
-    part: Part
-    weight: int  # position in each replica's weights
-    views: list[Tensor]  # of that part, in each replica
-    tensor: Tensor
-
-
-def _view(tensor: Tensor, span: slice | None) -> Tensor:
-    return tensor if span is None else tensor.reshape(-1)[span]
 
 
 def _join_states(states: list[State], like: Tensor) -> State:
@@ -63,7 +48,7 @@ class ShardedOptimizer(Optimizer):
         self.whole = not shard or self.closure or nested  # these look at all parameters at once
         self._replicas: Sequence[Replica] = ()
         self._shards: list[Optimizer] = []
-        self._owned: list[list[_Piece]] = []
+        self._owned: list[list[Piece]] = []
         self._unplaced = {i: template.state[p] for i, p in enumerate(self._params()) if p in template.state}
         if not self.whole:  # state that its constructor made: only its form is still needed, by `measure_state`
             template.state.update({p: tree.map_tensors(corner, state) for p, state in template.state.items()})
@@ -75,9 +60,8 @@ class ShardedOptimizer(Optimizer):
         """Divide the parameters among `replicas` in proportion to `room`, keeping any state so far."""
         states = self._unplaced or self._states()
         self._unplaced, self._replicas = {}, replicas
-        position = {id(weight): i for i, weight in enumerate(replicas[0].weights)}
         params = self._params()
-        if any(id(p) not in position for p in params):
+        if not set(map(id, params)) <= set(map(id, replicas[0].weights)):
             raise SettingError("The optimizer has a parameter that is not the module's: register it in the module.")
         sparse = sparse_weights(replicas[0].modules)
         sliceable = type(self.template) in _ELEMENTWISE
@@ -86,19 +70,13 @@ class ShardedOptimizer(Optimizer):
             [sliceable and p.requires_grad and p.is_contiguous() and id(p) not in sparse for p in params],
             [1] if self.whole else room,
         )
-        self._owned = [[] for _ in replicas]
-        self._addresses = [[weight.data_ptr() for weight in replica.weights] for replica in replicas]
-        for part in parts:
-            param = params[part.tensor]
-            views = [_view(replica.weights[position[id(param)]].data, part.span) for replica in replicas]
-            tensor = param if self.whole else nn.Parameter(views[part.owner], param.requires_grad)
-            vars(tensor).update(vars(param))
-            self._owned[part.owner].append(_Piece(part, position[id(param)], views, tensor))
+        self.exchange = Exchange(replicas, params, parts, own=not self.whole)
+        self._owned = self.exchange.owned
         self._shards = [self.template] if self.whole else [self._make_shard(pieces) for pieces in self._owned]
         self.template.param_groups = self.param_groups
         self._load_states(states)
 
-    def _make_shard(self, pieces: list[_Piece]) -> Optimizer:
+    def _make_shard(self, pieces: list[Piece]) -> Optimizer:
         group_of = [g for g, group in enumerate(self.param_groups) for _ in group["params"]]
         groups: list[State] = [
             {k: v for k, v in group.items() if k != "param_names"} | {"params": []} for group in self.param_groups
@@ -109,39 +87,13 @@ class ShardedOptimizer(Optimizer):
         fuse(shard)
         return shard
 
-    def collect(self, active: Sequence[Replica]) -> dict[Lane, list[Tensor]]:
-        """Sum the gradients of `active` on their owners. Call it between barriers."""
-        self._follow_storage()
-        summed = {}
-        for owner, pieces in zip(self._replicas, self._owned, strict=True):
-            with owner.lane.scope(), torch.no_grad():
-                totals = [_gradient(owner, piece) if owner in active else None for piece in pieces]
-                for other in active:
-                    if other is not owner:
-                        _add_from(other, owner.lane, pieces, totals)
-            for piece, grad in zip(pieces, totals, strict=True):
-                piece.tensor.grad = grad
-            summed[owner.lane] = [grad for grad in totals if grad is not None]
-        return summed
-
-    def _follow_storage(self) -> None:
-        """A forward pass may move weights to new storage, as an RNN's `flatten_parameters()` does on every call."""
-        for index, replica in enumerate(self._replicas):
-            if (addresses := [weight.data_ptr() for weight in replica.weights]) == self._addresses[index]:
-                continue
-            self._addresses[index] = addresses
-            for piece in (piece for pieces in self._owned for piece in pieces):
-                piece.views[index] = _view(replica.weights[piece.weight].data, piece.part.span)
-                if piece.part.owner == index and not self.whole:
-                    piece.tensor.data = piece.views[index]
-
     def step(self, closure: Callable[[], Any] | None = None) -> Any:
         if self.whole:
             with self._replicas[0].lane.scope():
                 self.template.step(*([closure] if closure else []))
         else:
             self._step_shards()
-        self.publish()
+        self.exchange.publish()
 
     def _step_shards(self) -> None:
         stepped = None
@@ -154,20 +106,8 @@ class ShardedOptimizer(Optimizer):
         if stepped is not None:  # some optimizers keep counters in their groups
             _copy_options(stepped.param_groups, self.param_groups)
 
-    @torch.no_grad()
-    def publish(self) -> None:
-        """Every replica fetches the weights that other devices own."""
-        lanes = [replica.lane for replica in self._replicas]
-        changed = [[piece for piece in pieces if piece.tensor.grad is not None] for pieces in self._owned]
-        barrier(lanes)
-        for lane in lanes:
-            with lane.scope():
-                for owner, pieces in zip(lanes, changed, strict=True):
-                    if owner is lane:  # an optimizer that assigns to `.data` has left the replica behind
-                        pieces = [p for p in pieces if p.tensor.data_ptr() != p.views[lane.index].data_ptr()]
-                    merge(
-                        private.copy_all, [p.views[lane.index] for p in pieces], [p.tensor for p in pieces], owner, lane
-                    )
+    def has_state(self) -> bool:
+        return any(shard.state for shard in self._shards)
 
     def zero_grad(self, set_to_none: bool = True) -> None:
         for pieces in self._owned:
@@ -186,9 +126,10 @@ class ShardedOptimizer(Optimizer):
         return {i: _join_states(found[i], params[i]) for i in sorted(found)}
 
     def _load_states(self, states: dict[int, State]) -> None:
+        barrier([replica.lane for replica in self._replicas])
         for replica, shard, pieces in zip(self._replicas, self._shards, self._owned, strict=False):
             own = {
-                i: tree.map_tensors(lambda t, span=piece.part.span: (_view(t, span) if t.dim() else t).clone(), state)  # type: ignore[misc]
+                i: tree.map_tensors(lambda t, span=piece.part.span: (view(t, span) if t.dim() else t).clone(), state)  # type: ignore[misc]
                 for i, piece in enumerate(sorted(pieces, key=lambda piece: piece.part.tensor))
                 if (state := states.get(piece.part.tensor))
             }
@@ -214,27 +155,3 @@ class ShardedOptimizer(Optimizer):
 def _copy_options(sources: list[State], targets: list[State]) -> None:
     for source, target in zip(sources, targets, strict=True):
         target.update({key: value for key, value in source.items() if key not in _PER_SHARD})
-
-
-def _gradient(replica: Replica, piece: _Piece) -> Tensor | None:
-    grad = replica.grads[piece.weight]
-    if grad is None or piece.part.span is None:
-        return grad
-    return _view(grad.to_dense() if grad.is_sparse else grad, piece.part.span)
-
-
-def _add_from(other: Replica, lane: Lane, pieces: list[_Piece], totals: list[Tensor | None]) -> None:
-    targets, sources = [], []
-    for i, piece in enumerate(pieces):
-        grad, total = _gradient(other, piece), totals[i]
-        if grad is None:
-            continue
-        if grad.is_sparse or (total is not None and total.is_sparse):
-            grad = fetch(grad, other.lane, lane)
-            totals[i] = grad.clone() if total is None else (grad + total if total.is_sparse else total + grad)
-            continue
-        if total is None:
-            total = totals[i] = torch.zeros_like(piece.tensor)
-        targets.append(total)
-        sources.append(grad)
-    merge(private.add_all, targets, sources, other.lane, lane)

@@ -1,12 +1,11 @@
 """The replicas of one module: keeping them like the master, and running a batch on them."""
 
-import operator
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Iterator, Sequence
 from contextlib import ExitStack, contextmanager
 from typing import Any
 
 import torch
-from torch import Tensor, nn
+from torch import nn
 
 from balanced import private, tree
 from balanced.batch import cut
@@ -20,16 +19,13 @@ from balanced.replicas.whole_batch import meeting_both_ways
 from balanced.split import Splitter
 from balanced.step.graphs import Graphs
 from balanced.step.replica import Outcome, Replica
+from balanced.step.snapshot import Snapshot
 from balanced.sums import LossFn, Sums, total
-from balanced.transfer import gather, merge
+from balanced.transfer import fetch, merge
 from balanced.update import Update
 
 _GRAPH_TOLERANCE = {"fp64": 1e-8, "fp32": 1e-3, "bf16": 2e-2, "fp16": 1e-2}
 Passes = list[dict[Replica, Outcome]]  # for each micro-batch
-
-
-def _identical(a: Sequence[Any], b: Sequence[Any]) -> bool:
-    return len(a) == len(b) and all(map(operator.is_, a, b))
 
 
 class Team:
@@ -69,52 +65,37 @@ class Team:
             tolerance = _GRAPH_TOLERANCE[self._update.precision]
             self.graphs = {r.lane: Graphs(r, tolerance) for r in self.replicas if r.lane.device.type == "cuda"}
 
-    def _tables(self, table: Callable[[nn.Module], dict[str, Any]]) -> list[Any]:
-        return [value for module in self.master.modules for value in table(module).values()]
-
-    def _structure(self) -> list[Any]:
-        return self._tables(private.own_parameters) + self._tables(private.own_modules)
-
-    def _storage(self) -> list[Any]:
-        return [(weight.data_ptr(), weight.requires_grad) for weight in self.master.weights]
-
-    def _attributes(self) -> list[Any]:
-        plain = [value for module in self.master.modules for key, value in vars(module).items() if key != "training"]
-        return plain + self._tables(private.own_buffers)
-
-    def buffers(self) -> list[Tensor]:
-        return [buffer for buffer in self._tables(private.own_buffers) if buffer is not None]
-
-    def _versions(self) -> list[int]:
-        return [private.version(tensor) for tensor in self.master.weights + self.buffers()]
+    def grown(self) -> set[torch.device]:
+        """The GPUs whose graphs may have taken more memory since the last call."""
+        devices = {lane.device for lane, graphs in self.graphs.items() if graphs.may_have_grown}
+        for graphs in self.graphs.values():
+            graphs.may_have_grown = False
+        return devices
 
     def note_state(self) -> None:
         """Changes up to here were the step's own. Any later one is the user's."""
-        self._noted = self._structure(), self._storage(), self._attributes(), self._versions()
+        self._noted = Snapshot(self.master.modules, self.master.weights)
 
     def follow_master(self, force: bool = False) -> bool:
         """Bring the replicas up to date with what the user did to the module. True if they were built anew."""
-        structure, storage, attributes, versions = self._noted
-        if not _identical(structure, self._structure()) or storage != self._storage():
+        now = Snapshot(self.master.modules, self.master.weights)
+        if not now.same_structure(self._noted):
             self._build()
             return True
-        if not _identical(attributes, self._attributes()):
+        if not now.same_attributes(self._noted):
             self.drop_graphs()
             barrier(self.lanes)
             for replica in self.replicas[1:]:
                 replica.mirror(self.master.modules)
             force = True
-        if force or versions != self._versions():
+        if force or not now.same_values(self._noted):
             self._copy_master()
-        modes = self._modes()
+        modes = self.master.modes()
         for replica in self.replicas[1:]:
-            for module, mode in zip(replica.modules, modes, strict=True):
-                if module.training != mode:
+            if replica.modes() != modes:
+                for module, mode in zip(replica.modules, modes, strict=True):
                     module.training = mode
         return False
-
-    def _modes(self) -> tuple[bool, ...]:
-        return tuple(module.training for module in self.master.modules)
 
     @torch.no_grad()
     def _copy_master(self) -> None:
@@ -130,7 +111,7 @@ class Team:
     def _run(self, batch: Any, size: int, splitter: Splitter, training: bool) -> Passes:
         passes: Passes = []
         started: set[Lane] = set()
-        modes = self._modes()
+        modes = self.master.modes()
         whole_batch = self._batchnorm == "sync" and uses_batch_statistics(self.master.layers)
         if self.graphs and whole_batch and len(self.lanes) > 1:
             raise SettingError(
@@ -184,21 +165,22 @@ class Team:
                 replica.drop_grads()
 
     def add_up(self, passes: Passes) -> Sums:
-        """The sums of all passes, on device 0."""
+        """The sums of all passes, on device 0. Call it between barriers."""
         outcomes = [(replica.lane, sums) for micro in passes for replica, (sums, _) in micro.items()]
-        lanes, parts = zip(*outcomes, strict=True)
-        if any(part.names != parts[0].names for part in parts):
-            total(parts)  # raises, with the names
-        with self.master.lane.scope():
-            values = gather([part.values for part in parts], lanes, self.master.lane)
-            return Sums(parts[0].names, values.view(len(parts), -1).sum(0))
+        home, names = self.master.lane, outcomes[0][1].names
+        if any(sums.names != names for _, sums in outcomes):
+            total(sums for _, sums in outcomes)  # raises, with the names
+        with home.scope():
+            return Sums(names, torch.stack([fetch(sums.values, lane, home) for lane, sums in outcomes]).sum(0))
 
     def share_buffers(self, passes: Passes) -> None:
-        """Buffers follow the first replica that ran most often, except BatchNorm's, which are pooled."""
+        """Buffers follow the first replica that ran most often, except BatchNorm's, which are pooled.
+
+        Call it between barriers.
+        """
         master, lead = self.master, max(self.replicas, key=lambda replica: sum(replica in micro for micro in passes))
         if not (places := saved_buffers(lead.modules)):
             return
-        barrier(self.lanes)
         copy_buffers(places, lead.modules, master.modules, lead.lane, master.lane)
         for micro in passes:
             seen: list[tuple[Lane, Any, Noted]] = [(r.lane, r.layers, noted) for r, (_, noted) in micro.items()]
