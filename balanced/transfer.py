@@ -132,3 +132,31 @@ def gather(parts: Sequence[Tensor], sources: Sequence[Lane], target: Lane, dim: 
     """`torch.cat` of one part from each source, on `target`."""
     whole: Tensor = _Gather.apply(sources, target, dim, *parts)
     return whole
+
+
+class _Broadcast(torch.autograd.Function):
+    """Its backward sums in the targets' order. Autograd's own order depends on what their threads did before."""
+
+    @staticmethod
+    def forward(ctx: Any, source: Lane, targets: Sequence[Lane], tensor: Tensor) -> tuple[Tensor, ...]:
+        ctx.source, ctx.targets = source, targets
+        fork(targets)
+        results = []
+        for target in targets:
+            with target.scope():
+                results.append(target.load(tensor))
+        join(targets)
+        return tuple(results)
+
+    @staticmethod
+    def backward(ctx: Any, *grads: Tensor) -> tuple[Tensor | None, ...]:
+        with ctx.source.scope():
+            return None, None, gather([grad.unsqueeze(0) for grad in grads], ctx.targets, ctx.source).sum(0)
+
+
+def all_reduce(parts: Sequence[Tensor], lanes: Sequence[Lane], reduce: Callable[[Tensor], Tensor]) -> list[Tensor]:
+    """`reduce` of one small part from each lane, stacked, on every lane. It is differentiable."""
+    with lanes[0].scope():
+        join(lanes)
+        result = reduce(torch.stack([fetch(part, lane, lanes[0]) for part, lane in zip(parts, lanes, strict=True)]))
+        return list(_Broadcast.apply(lanes[0], lanes, result))

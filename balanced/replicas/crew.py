@@ -18,7 +18,7 @@ from balanced.devices import CPU, Lane
 from balanced.errors import RunError
 from balanced.pulse import pulse
 from balanced.replicas.dice import Dice, thrown
-from balanced.transfer import gather, spread
+from balanced.transfer import all_reduce
 
 T = TypeVar("T")
 Reduce = Callable[[Tensor], Tensor]
@@ -147,9 +147,7 @@ class _Table:
             raise RunError(DIFFERENT_PATHS.format(f" ({', '.join(map(str, keys))})"))
         # This work belongs to no replica: keep it out of this thread's activation checkpointing.
         with torch.autograd.graph.saved_tensors_hooks(Tensor.detach, lambda t: t):
-            result = reduce(gather([part.unsqueeze(0) for part in parts], lanes, lanes[0]))
-            copies = spread([result], lanes[0], lanes)
-        self._results.update({lane: copy for lane, (copy,) in zip(lanes, copies, strict=True)})
+            self._results.update(zip(lanes, all_reduce(parts, lanes, reduce), strict=True))
         self._changed.notify_all()
 
 
