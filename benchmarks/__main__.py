@@ -6,6 +6,7 @@ import importlib.util
 import logging
 from collections.abc import Callable
 from dataclasses import dataclass, replace
+from functools import partial
 
 import torch
 
@@ -40,6 +41,7 @@ CONTESTANTS = {
     "compile": Contestant("one", peers.compiled, needs_gpu=True),
     "DataParallel": Contestant("all", peers.data_parallel, needs_gpu=True, whole_batch=False),
     "wrapper": Contestant("all", peers.wrapper),
+    "wrapper_local": Contestant("all", partial(peers.wrapper, batchnorm="local"), whole_batch=False),
     "balanced_no_graphs": Contestant("all", overrides=("parallel.graphs=false",), needs_gpu=True),
     "balanced": Contestant("all"),
     "balanced_local": Contestant("all", overrides=("parallel.batchnorm=local",), whole_batch=False),
@@ -50,6 +52,7 @@ RATIOS = [
     ("DataParallel", "balanced_local"),
     ("DataParallel", "balanced_no_graphs"),
     ("DataParallel", "wrapper"),
+    ("DataParallel", "wrapper_local"),
     ("balanced", "graph"),
     ("balanced_compiled", "compile"),
     ("single", "eager"),
@@ -109,7 +112,7 @@ def speed(name: str, workload: Workload, devices: list[torch.device], chosen: li
     results: dict[str, Result] = {}
     for label in chosen:
         contestant, batchnorm = CONTESTANTS[label], name == "resnet"
-        if (contestant.needs_gpu and devices[0] == CPU) or (label == "balanced_local" and not batchnorm):
+        if (contestant.needs_gpu and devices[0] == CPU) or (label.endswith("_local") and not batchnorm):
             continue
         if label == "lightning" and not importlib.util.find_spec("lightning"):
             print(f"{label:20}not installed")

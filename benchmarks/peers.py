@@ -80,11 +80,11 @@ def data_parallel(parts: Parts, watch: Stopwatch, world: World) -> Result:
     return _ordinary(nn.DataParallel(parts.model.to(watch.devices[0]), list(watch.devices)), parts, watch, world)
 
 
-def wrapper(parts: Parts, watch: Stopwatch, world: World) -> Result:
+def wrapper(parts: Parts, watch: Stopwatch, world: World, batchnorm: str = "sync") -> Result:
     """The loop of `data_parallel` after changing its import."""
     from balanced import BalancedDataParallel
 
-    net = BalancedDataParallel(None, parts.model.to(watch.devices[0]), watch.devices)
+    net = BalancedDataParallel(None, parts.model.to(watch.devices[0]), watch.devices, batchnorm=batchnorm)
     return _ordinary(net, parts, watch, world)
 
 

@@ -232,6 +232,7 @@ def test_compiling_works_with_whole_batch_batchnorm(train):
 
 def test_check_and_doctor(cli):
     assert "OK" in cli("check", "experiment=memory", "parallel.devices=[0,0]", "parallel.gpu0_bsz=2").out
+    assert "OK" in cli("check", "data=pydoc", "model=lstm", "parallel.devices=[0,0]", "parallel.gpu0_bsz=2").out
     assert "No fault found" in cli("doctor", "--devices", "cuda:0,cpu").out
 
 

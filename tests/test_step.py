@@ -223,6 +223,8 @@ def test_fp16_skips_a_step_that_overflows_and_lowers_the_scale():
         ({"split": [4, 5]}, "2 shares for 3 devices"),
         ({"split": [1, 1, 1]}, "sums to 3, but this batch has 9"),
         ({"split": [3, 3, 3], "gpu0_bsz": 1}, "only one"),
+        ({"split": [3, 3, 3], "gpu0_bsz": "auto"}, "only one"),
+        ({"gpu0_bsz": "Auto"}, "'auto' to plan it"),
         ({"precision": "int8"}, "precision='int8'"),
         ({"clip_norm": 0}, "clip_norm=0"),
         ({"accumulate": 0}, "accumulate=0"),

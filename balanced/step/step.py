@@ -10,7 +10,7 @@ from torch.optim import Optimizer
 from balanced import private, tree
 from balanced.batch import count_rows, cut
 from balanced.devices import CPU, DeviceLike, resolve_devices
-from balanced.errors import SettingError, one_of
+from balanced.errors import SettingError, one_of, whole_number
 from balanced.memory.probe import Workload
 from balanced.replicas.batchnorm import POLICIES
 from balanced.replicas.clone import refuse_nested
@@ -107,7 +107,10 @@ class BalancedStep:
             )
         one_of("batchnorm", batchnorm, POLICIES)
         resolved = resolve_devices(devices)
-        auto = gpu0_bsz == "auto" and split is None
+        if (auto := gpu0_bsz == "auto") and split is not None:
+            raise SettingError(f"gpu0_bsz='auto' and split={split} both set the shares: give only one.")
+        if gpu0_bsz is not None and not auto:
+            whole_number("gpu0_bsz", gpu0_bsz, 0, ", 'auto' to plan it, or None for an even split")
         splitter = make_splitter(len(resolved), None if auto else gpu0_bsz, split, accumulate)
         limits = parse_limits("memory_limit", memory_limit, len(resolved))
         update = Update(precision, clip_norm)
