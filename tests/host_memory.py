@@ -1,8 +1,9 @@
-"""Is host memory flat over 5,000 steps, and over a sweep of 20 jobs? Linux only.
+"""Is memory flat over 5,000 steps, and over a sweep of 20 jobs? Linux only.
 
-python tests/host_memory.py [overrides]
+python tests/host_memory.py [--gpu] [--steps 5000] [--jobs 20] [overrides]
 """
 
+import argparse
 import os
 import sys
 import tempfile
@@ -10,48 +11,69 @@ import time
 from contextlib import suppress
 from pathlib import Path
 
+import torch
 from planted import job
 from processes import Apart
 
 ALLOWED_MIB = 8
+WARM_STEPS, WARM_JOBS = 250, 2
 
 
-def resident_mib(pid):
-    return int(Path(f"/proc/{pid}/statm").read_text().split()[1]) * os.sysconf("SC_PAGE_SIZE") / 2**20
+def resident(pids):
+    pages = {pid: int(Path(f"/proc/{pid}/statm").read_text().split()[1]) for pid in pids}
+    return {f"process {pid}": count * os.sysconf("SC_PAGE_SIZE") / 2**20 for pid, count in pages.items()}
 
 
-def growth(name, run, position, first, last, pids):
-    """Each process's resident memory, from position `first`, when it has warmed up, to `last`."""
+def card(gpu):
+    """The driver's figure, which counts every process, so nothing else may use the GPU meanwhile."""
+    if not gpu:
+        return {}
+    free, total = torch.cuda.mem_get_info(0)
+    return {"GPU 0": (total - free) / 2**20}
+
+
+def growth(name, run, position, first, last, read):
+    """The largest growth of what `read` gives, from position `first`, when the run has warmed up, to `last`."""
     readings = {}
     with run:
         while run.process.is_alive():
             with suppress(OSError):
                 if (now := position()) not in readings and first <= now <= last:
-                    readings[now] = {pid: resident_mib(pid) for pid in pids()}
+                    readings[now] = read()
             time.sleep(0.05)
         assert run.wait() == 0, run.output
+    assert len(readings) > 1, f"{name}: too few to compare"
     start, end = readings[min(readings)], readings[max(readings)]
-    both = [(start[pid], end[pid]) for pid in start if pid in end]
-    print(f"{name} {min(readings)} to {max(readings)}:", ", ".join(f"{a:.1f} to {b:.1f} MiB" for a, b in both))
-    return max(b - a for a, b in both)
+    both = {key: (start[key], end[key]) for key in start if key in end}
+    figures = ", ".join(f"{key} {a:.1f} to {b:.1f} MiB" for key, (a, b) in both.items())
+    print(f"{name} {min(readings)} to {max(readings)}: {figures}", flush=True)
+    return max(b - a for a, b in both.values())
 
 
-def main(root, overrides):
+def main(root, gpu, steps, jobs, overrides):
     def step():
         return max((int(path.stem[5:]) for path in long.folder.glob("checkpoints/step_*.pt")), default=0)
 
-    def jobs():
+    def begun():
+        """A job's settings are written after the last job's process has gone, and before its own starts."""
         return len(list(root.glob("sweep/*/config.yaml")))
 
-    common = "parallel.devices=[cpu,cpu]", *overrides
-    length = "trainer.epochs=null", "trainer.max_steps=5250", "trainer.checkpoint_every=250", "data.train.count=4000"
-    long = Apart(root / "long", *job(*common, *length, dropout=0.5, norm=True))
-    over_steps = growth("Steps", long, step, 250, 5000, long.members)
-    sweep = Apart(root / "sweep", "-m", *job(*common, "seed=range(20)", f"hydra.sweep.dir={root}/sweep"))
-    over_jobs = growth("Jobs", sweep, jobs, 2, 20, lambda: [sweep.process.pid])
+    if gpu:
+        print(f"Before: GPU 0 {card(gpu)['GPU 0']:.1f} MiB, with this script's own context", flush=True)
+    common = f"parallel.devices={'[0,0]' if gpu else '[cpu,cpu]'}", *overrides
+    length = "trainer.epochs=null", f"trainer.max_steps={steps + WARM_STEPS}", f"trainer.checkpoint_every={WARM_STEPS}"
+    long = Apart(root / "long", *job(*common, *length, "data.train.count=4000", dropout=0.5, norm=True))
+    over_steps = growth("Steps", long, step, WARM_STEPS, steps, lambda: resident(long.members()) | card(gpu))
+    sweep = Apart(root / "sweep", "-m", *job(*common, f"seed=range({jobs})", f"hydra.sweep.dir={root}/sweep"))
+    over_jobs = growth("Jobs", sweep, begun, WARM_JOBS, jobs, lambda: resident([sweep.process.pid]) | card(gpu))
     return max(over_steps, over_jobs) > ALLOWED_MIB
 
 
 if __name__ == "__main__":
+    parser = argparse.ArgumentParser(description=__doc__.splitlines()[0])
+    parser.add_argument("--gpu", action="store_true", help="train on GPU 0, and watch its memory too")
+    parser.add_argument("--steps", type=int, default=5000)
+    parser.add_argument("--jobs", type=int, default=20)
+    parser.add_argument("overrides", nargs="*")
     with tempfile.TemporaryDirectory() as scratch:
-        sys.exit(main(Path(scratch), sys.argv[1:]))
+        sys.exit(main(Path(scratch), **vars(parser.parse_args())))

@@ -1,12 +1,14 @@
 """Checkpoints, and going on from them."""
 
 import json
+import os
 import shutil
 import signal
 import sys
 from functools import partial
 from pathlib import Path
 
+import numpy as np
 import pytest
 import torch
 import torch.nn.functional as F
@@ -152,8 +154,87 @@ def test_a_finished_run_is_left_alone_unless_it_is_lengthened(train):
     run = train(*job(*SINGLE, "scheduler=none"))
     before = results(run.folder)
     assert "has finished" in resume(train, run).out and results(run.folder) == before
+    loss = run.summary["val_loss"]
+    (run.folder / "summary.json").write_text("{")
+    assert resume(train, run).summary["val_loss"] == loss
     longer = train(*job(*SINGLE, "scheduler=none", "trainer.epochs=4"))
     assert_same_state(resume(train, run, "trainer.epochs=4").weights, longer.weights, 0)
+
+
+def numpy_cosine(optimizer, T_max):
+    return torch.optim.lr_scheduler.LambdaLR(optimizer, lambda step: (1 + np.cos(np.pi * step / T_max)) / 2)
+
+
+def test_a_schedule_written_with_numpy_resumes(train, tmp_path):
+    settings = *SINGLE, "trainer.precision=fp64"
+    run = crashed(train, tmp_path, *settings, f"scheduler._target_={__name__}.numpy_cosine")
+    assert_same_state(resume(train, run).weights, train(*job(*settings, "scheduler=cosine")).weights)
+
+
+class Note:
+    pass
+
+
+class Noted(Net):
+    def get_extra_state(self):
+        return Note()
+
+    def set_extra_state(self, state):
+        pass
+
+
+def test_a_state_that_cannot_be_loaded_safely_is_named_at_once_and_is_not_lost(train):
+    run = train(*job(*SINGLE, f"model._target_={__name__}.Noted"))
+    assert run.err.count("Warning") == 1 and f"{__name__}.Note," in run.err
+    resume(train, run, "trainer.epochs=4", ok=False).refused(f"{__name__}.Note,", "add_safe_globals")
+    with torch.serialization.safe_globals([Note]):
+        assert resume(train, run, "trainer.epochs=4").summary["steps"] == 16
+
+
+def test_a_best_checkpoint_that_is_later_than_the_last_is_not_replaced_by_a_worse(train, tmp_path):
+    run = train(*job(*SINGLE, "trainer.checkpoint_every=7", fault="raise", at=9), ok=False)
+    best = run.folder / "checkpoints/best.pt"
+    before = best.read_bytes()
+    assert torch.load(best)["step"] == 8 and checkpoints(run.folder)[-1] == "step_00000007.pt"
+    resume(train, run, "+model.fault=null", "optimizer.lr=0")  # better than at step 4, worse than at step 8
+    assert best.read_bytes() == before
+
+
+def test_a_sweep_over_folders_resumes_each_with_its_own_settings(cli, train, tmp_path):
+    rates, runs = ("optimizer.lr=0.1", "optimizer.lr=0.01"), []
+    for rate in rates:
+        runs.append(train(*job(*SINGLE, rate, "trainer.checkpoint_every=3", fault="raise", at=8), ok=False))
+    sweep = cli("train", "-m", f"resume={runs[0].folder},{runs[1].folder}", "+model.fault=null")
+    assert sweep.status == 0, sweep.err
+    for rate, run in zip(rates, runs, strict=True):
+        assert_same_state(run.weights, train(*job(*SINGLE, rate)).weights, 0)
+    assert resume(train, runs[0], "trainer.epochs=4").summary["steps"] == 16
+
+
+class SignalledWhileSaving(Net):
+    def state_dict(self, *args, **kwargs):
+        if self.calls == 12:
+            os.kill(os.getpid(), signal.SIGTERM)
+        return super().state_dict(*args, **kwargs)
+
+
+@linux
+def test_a_signal_too_late_for_its_job_still_ends_the_sweep(cli, tmp_path):
+    settings = job(*SINGLE, f"model._target_={__name__}.SignalledWhileSaving", "seed=0,1", "hydra.sweep.dir=sweep")
+    assert cli("train", "-m", *settings).status == 130
+    assert [json.loads(path.read_text())["status"] for path in tmp_path.glob("sweep/*/summary.json")] == ["finished"]
+
+
+def _unread_output():
+    reader, writer = os.pipe()
+    os.close(reader)
+    os.dup2(writer, 1)
+
+
+@linux
+def test_a_run_outlives_the_reader_of_its_output(tmp_path):
+    with Apart(tmp_path / "run", *job(*SINGLE), before=_unread_output) as run:
+        assert run.wait() == 0 and "Traceback" not in run.output, run.output
 
 
 def test_the_last_few_and_the_best_are_kept(train):
@@ -192,6 +273,17 @@ def test_a_full_disk_gives_a_clear_error_and_leaves_the_last_checkpoint(train):
     assert "Cannot write" in full.output and "File too large" in full.output and "Traceback" not in full.output
     assert run.summary["status"] == "failed" and last.read_bytes() == before and checkpoints(run.folder) == names
     assert resume(train, run).summary["steps"] == 4
+
+
+@linux
+def test_a_full_disk_that_the_logs_meet_first_gives_the_same_clear_error(tmp_path):
+    (tmp_path / "run").mkdir()
+    (tmp_path / "run/train.log").symlink_to("/dev/full")
+    settings = job(*SINGLE, "trainer.log_every=1", "trainer.epochs=100")
+    with Apart(tmp_path / "run", *settings, before=partial(_limit_file_size, 30_000)) as full:
+        assert full.wait() == 1
+    assert "Error: Cannot write the logs" in full.output and "Traceback" not in full.output, full.output
+    assert full.output.count("train.log: No space left") == 1
 
 
 @linux

@@ -48,6 +48,12 @@ def test_two_nodes_reach_the_one_device_weights_though_a_worker_is_killed(train,
     assert (folder / "checkpoints/step_00000009.pt").stat().st_mtime <= (tmp_path / "once").stat().st_mtime
 
 
+def test_a_sweep_under_torchrun_is_refused(cli, monkeypatch):
+    monkeypatch.setenv("TORCHELASTIC_RUN_ID", "none")
+    monkeypatch.setenv("RANK", "0")
+    cli("train", "-m", *job("parallel=ddp", "seed=0,1")).refused("cannot run under torchrun")
+
+
 @pytest.mark.parametrize(("launcher", "options"), [("submitit_local", []), ("joblib", ["hydra.launcher.n_jobs=2"])])
 def test_a_sweep_under_a_launcher(train, tmp_path, launcher, options):
     pytest.importorskip(f"hydra_plugins.hydra_{launcher.partition('_')[0]}_launcher")

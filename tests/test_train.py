@@ -139,6 +139,7 @@ def test_runs_started_at_the_same_moment_do_not_collide(tmp_path):
         ("parallel.timeout_s=0", ["parallel.timeout_s=0"]),
         ("trainer.precision=int8", ["trainer.precision='int8'", "bf16"]),
         ("trainer.batch_size=0", ["trainer.batch_size=0"]),
+        ("trainer.accumulate=17", ["trainer.accumulate=17", "at most 16"]),
         ("trainer.param_groups=[{match:nothing}]", ["'nothing' fits no parameter"]),
         ("task.label_smoothing=2", ["task.label_smoothing=2", "0 to 1"]),
         ("optimizer.lr=-1", ["optimizer", "-1"]),
@@ -169,6 +170,13 @@ def test_a_wrong_setting_gives_one_clear_message(train, overrides, words):
 def test_a_setting_that_cannot_hold_warns_once(train, overrides, warning):
     run = train(*job(*overrides.split(), "trainer.max_steps=2"))
     assert run.err.count("Warning") == 1 and warning in run.err
+
+
+def test_a_folder_that_cannot_be_written_gives_one_message(train, tmp_path):
+    (tmp_path / "file").touch()
+    train(*job(), folder=tmp_path / "file/run", ok=False).refused("file/run", "hydra.run.dir")
+    (tmp_path / "odd/.lock").mkdir(parents=True)
+    train(*job(), folder=tmp_path / "odd", ok=False).refused("Cannot write to", "odd")
 
 
 def test_a_users_option_that_loses_to_a_built_in_one_warns(train, tmp_path):

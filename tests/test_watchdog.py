@@ -4,6 +4,7 @@ import json
 import multiprocessing
 import signal
 import sys
+from datetime import timedelta
 
 import pytest
 import torch
@@ -11,7 +12,7 @@ from planted import job
 from processes import Apart, until
 
 from balanced.errors import RunError
-from balanced.training import links
+from balanced.training import group, links
 from balanced.training.watchdog import Status, blame
 from balanced.world import World
 
@@ -23,7 +24,8 @@ TIMEOUT = "parallel.timeout_s=3"
 def assert_failed(run, *words):
     run.refused(*words)
     assert run.summary["status"] == "failed" and words[0] in run.summary["error"]
-    assert not multiprocessing.active_children()
+    # joblib keeps the workers of an earlier test's sweep.
+    assert not [child for child in multiprocessing.active_children() if not child.name.startswith("Loky")]
 
 
 @pytest.mark.parametrize("rank", [0, 1])
@@ -61,6 +63,18 @@ def test_a_stalled_device_is_named(tmp_path, layout, fault, rows, device):
     summary = json.loads((run.folder / "summary.json").read_text())
     assert summary["status"] == "failed" and summary["error"].startswith(f"Device {device} (cpu) stalled in step 1")
     assert run.output.count("Error: ") == 1 and "planted.py" in (run.folder / "stacks.txt").read_text()
+
+
+def test_a_rank_that_never_starts_is_named(monkeypatch):
+    monkeypatch.setattr(group, "_START_UP", timedelta(0))
+    monkeypatch.setattr(group.dist, "init_process_group", lambda *_, **__: pytest.fail("it would wait for days"))
+    store = torch.distributed.HashStore()
+    for rank, late in (0, "1, 2"), (2, "1"):
+        with (
+            pytest.raises(RunError, match=f"Rank {late} has not started"),
+            group.joined(store, rank, 3, torch.device("cpu"), nccl=False),
+        ):
+            pass
 
 
 def test_ranks_that_all_wait_point_to_the_links():

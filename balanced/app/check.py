@@ -2,14 +2,13 @@
 
 import argparse
 from collections.abc import Sequence
-from dataclasses import dataclass
+from functools import partial
 
 from balanced.app.compose import compose_one
-from balanced.devices import separate_gpus
 from balanced.errors import RunError
 from balanced.training.config import Config
-from balanced.training.group import host_store, joined, local_store
-from balanced.training.launch import Fail, run_in_children
+from balanced.training.group import run_in_ranks
+from balanced.training.launch import Fail
 from balanced.training.layout import Layout, make_layout
 from balanced.training.trial import Difference, Trial, differences, likely_causes
 from balanced.world import World
@@ -17,24 +16,12 @@ from balanced.world import World
 _SHOWN = 12
 
 
-@dataclass(frozen=True)
-class _Rank:
-    config: Config
-    layout: Layout
-    port: int
-
-    def __call__(self, rank: int, fail: Fail) -> tuple[list[str], bool]:
-        devices = self.layout.devices
-        with joined(local_store(self.port), rank, len(devices), devices[rank], separate_gpus(devices)) as world:
-            return _verdict(self.config, self.layout, world)
-
-
 def _listed(found: list[Difference]) -> list[str]:
     lines = [f"  {each.kind:9}{each.name:40} relative error {each.error:.1e}" for each in found[:_SHOWN]]
     return lines + [f"  and {len(found) - _SHOWN} more"] * (len(found) > _SHOWN)
 
 
-def _verdict(config: Config, layout: Layout, world: World) -> tuple[list[str], bool]:
+def _verdict(config: Config, layout: Layout, world: World, fail: Fail | None = None) -> tuple[list[str], bool]:
     trial = Trial(config, layout, world)
     got = trial.under_strategy()
     if world.rank:
@@ -62,8 +49,7 @@ def _verdict(config: Config, layout: Layout, world: World) -> tuple[list[str], b
 def _check(config: Config) -> int:
     layout, warnings = make_layout(config)
     if layout.strategy == "ddp":
-        store = host_store()
-        lines, passed = run_in_children(_Rank(config, layout, store.port), len(layout.devices))
+        lines, passed = run_in_ranks(partial(_verdict, config, layout), layout.devices)
     else:
         lines, passed = _verdict(config, layout, World())
     print("\n".join([*(f"Warning: {warning}" for warning in warnings), *lines]))

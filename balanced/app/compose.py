@@ -5,13 +5,15 @@ import re
 import secrets
 import sys
 import tempfile
+import traceback
 from collections.abc import Callable, Iterator, Sequence
-from contextlib import contextmanager
+from contextlib import contextmanager, nullcontext
 from importlib import resources
 from pathlib import Path
 from typing import Any
 
 import hydra
+from hydra.core.global_hydra import GlobalHydra
 from hydra.core.hydra_config import HydraConfig
 from hydra.core.utils import env_override
 from hydra.errors import HydraException, MissingConfigException, OverrideParseException
@@ -82,8 +84,32 @@ def run_hydra(task: Callable[[DictConfig], Any], arguments: Sequence[str]) -> No
             hydra.main(config_path="pkg://balanced.conf", config_name="config", version_base="1.3")(task)()
     except (HydraException, OmegaConfBaseException, YAMLError) as error:
         raise SettingError(_explain(error)) from None
+    except OSError as error:
+        running = [frame.f_code for frame, _ in traceback.walk_tb(error.__traceback__)]
+        if task.__code__ in running or not any(code.co_name == "mkdir" for code in running):
+            raise
+        raise SettingError(
+            f"Cannot make the folder {error.filename}: {error.strerror}. "
+            "Choose another with hydra.run.dir, or for a sweep with hydra.sweep.dir."
+        ) from None
     finally:
         sys.argv = before
+
+
+def compose_again(overrides: Sequence[str], config_dirs: Sequence[str]) -> DictConfig:
+    """From inside a job, which a launcher may have put into a process where Hydra is not set up."""
+    ready = GlobalHydra.instance().is_initialized()
+    search = ",".join(quoted(f"file://{folder}") for folder in config_dirs)
+    try:
+        with nullcontext() if ready else hydra.initialize_config_module("balanced.conf", version_base="1.3"):
+            return hydra.compose("config", [*overrides, f"hydra.searchpath=[{search}]"])
+    except (HydraException, OmegaConfBaseException, YAMLError) as error:
+        raise SettingError(_explain(error)) from None
+
+
+def quoted(path: str) -> str:
+    """A path may hold what Hydra's grammar refuses."""
+    return "'" + path.replace("'", "\\'") + "'"
 
 
 def compose_one(arguments: Sequence[str], command: Callable[[Config], int]) -> int:

@@ -6,7 +6,7 @@ import sys
 import tempfile
 import time
 from collections.abc import Sequence
-from dataclasses import dataclass
+from functools import partial
 from importlib import metadata
 from itertools import permutations
 from pathlib import Path
@@ -14,12 +14,12 @@ from pathlib import Path
 import torch
 import torch.distributed as dist
 
-from balanced.devices import hardware_name, is_virtual, resolve_devices, separate_gpus
+from balanced.devices import hardware_name, is_virtual, resolve_devices
 from balanced.errors import SettingError
 from balanced.memory.budget import available
 from balanced.training import links
-from balanced.training.group import host_store, joined, local_store
-from balanced.training.launch import Fail, run_in_children
+from balanced.training.group import run_in_ranks
+from balanced.training.launch import Fail
 from balanced.training.watchdog import watched
 from balanced.units import format_bytes
 from balanced.world import World
@@ -38,21 +38,11 @@ def _versions() -> str:
     return ", ".join(found)
 
 
-@dataclass(frozen=True)
-class _AllReduce:
-    devices: list[torch.device]
-    port: int
-    timeout: float
-    stacks: Path
-
-    def __call__(self, rank: int, fail: Fail) -> str:
-        device = self.devices[rank]
-        with (
-            joined(local_store(self.port), rank, len(self.devices), device, separate_gpus(self.devices)) as world,
-            watched(self.timeout, world, str(device), self.stacks, fail),
-        ):
-            speed = links.all_reduce_speed(device, world, _SIZE)
-            return f"all-reduce over {world.size} ranks ({dist.get_backend()}): values right, {speed / 1e9:.2f} GB/s"
+def _all_reduce(devices: list[torch.device], timeout: float, stacks: Path, world: World, fail: Fail) -> str:
+    device = devices[world.rank]
+    with watched(timeout, world, str(device), stacks, fail):
+        speed = links.all_reduce_speed(device, world, _SIZE)
+        return f"all-reduce over {world.size} ranks ({dist.get_backend()}): values right, {speed / 1e9:.2f} GB/s"
 
 
 def main(arguments: Sequence[str]) -> int:
@@ -83,7 +73,6 @@ def main(arguments: Sequence[str]) -> int:
             speed = links.copy_speed(source, target, _SIZE)
             print(f"copy {source} to {target}{route}: values right, {speed / 1e9:.2f} GB/s", flush=True)
     if len(devices) > 1:
-        store = host_store()
-        print(run_in_children(_AllReduce(devices, store.port, options.timeout, stacks), len(devices)))
+        print(run_in_ranks(partial(_all_reduce, devices, options.timeout, stacks), devices))
     print("No fault found.")
     return 0

@@ -4,6 +4,7 @@ import logging
 from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager, suppress
 from dataclasses import dataclass, replace
+from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -12,13 +13,12 @@ from hydra.core.hydra_config import HydraConfig
 from omegaconf import DictConfig, OmegaConf
 
 from balanced.app.compose import drop_if_empty
-from balanced.app.rank import ChildRank, Job, log_path, run_rank
+from balanced.app.rank import Job, logging_to_file, run_child, run_lone_child, run_rank
 from balanced.errors import SettingError, explain
-from balanced.report.console import file_handler, logging_to
 from balanced.training import torchrun
 from balanced.training.config import parse
 from balanced.training.folder import SUMMARY, held, mark_ended, write_settings
-from balanced.training.group import host_store, joined
+from balanced.training.group import joined, run_in_ranks
 from balanced.training.launch import Fail, run_in_children
 from balanced.training.layout import make_layout
 from balanced.world import World
@@ -92,17 +92,16 @@ def run_job(request: Request) -> dict[str, Any]:
     folder = request.folder
     with (
         held(folder, request.resuming),
-        logging_to(file_handler(log_path(folder, 0))),
+        logging_to_file(folder, 0),
         _recording_failure(request) as fail,
     ):
         request.write_settings_if_new()
         job = _announced(request, parse(request.composed))
         summary: dict[str, Any]
         if job.layout.strategy == "ddp":
-            store = host_store()
-            summary = run_in_children(ChildRank(job, store.port), len(job.layout.devices))
+            summary = run_in_ranks(partial(run_child, job), job.layout.devices)
         elif request.in_sweep:  # so that it inherits nothing, and its crash costs no other job
-            summary = run_in_children(ChildRank(job, None), 1)
+            summary = run_in_children(partial(run_lone_child, job), 1)
         else:
             summary = run_rank(job, World(), fail)
         return summary
@@ -136,7 +135,7 @@ def run_worker(request: Request) -> dict[str, Any]:
         torchrun.remember_folder(folder)
         if (own := Path(HydraConfig.get().runtime.output_dir)) != folder:
             drop_if_empty(own)  # now, as this worker may be killed
-        stack.enter_context(logging_to(file_handler(log_path(folder, rank))))
+        stack.enter_context(logging_to_file(folder, rank))
 
         def first() -> bool:
             try:

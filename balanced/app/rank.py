@@ -4,21 +4,21 @@ import logging
 import multiprocessing
 import os
 import signal
+import sys
+import threading
 from collections.abc import Iterator
-from contextlib import ExitStack, contextmanager
+from contextlib import contextmanager, nullcontext, suppress
 from dataclasses import asdict, dataclass
 from pathlib import Path
 from typing import Any
 
 from omegaconf import OmegaConf
 
-from balanced.devices import separate_gpus
 from balanced.report.board import Board
 from balanced.report.console import Console, console_handler, file_handler, logging_to
 from balanced.training import checkpoints
 from balanced.training.config import Config
 from balanced.training.folder import MODEL, read_summary, write_settings
-from balanced.training.group import joined, local_store
 from balanced.training.launch import Fail
 from balanced.training.layout import Layout
 from balanced.training.prepare import prepared
@@ -40,8 +40,34 @@ class Job:
         write_settings(self.folder, OmegaConf.to_yaml(asdict(self.config) | {"resume": None}), self.records)
 
 
-def log_path(folder: Path, rank: int) -> Path:
-    return folder / ("train.log" if rank == 0 else f"train_rank{rank}.log")
+@contextmanager
+def logging_to_file(folder: Path, rank: int) -> Iterator[None]:
+    """On a full disk the logs give no tracebacks, which would bury the run's own message."""
+    path, warned = folder / ("train.log" if rank == 0 else f"train_rank{rank}.log"), False
+    handler, hook = file_handler(path), threading.excepthook
+    usual = handler.handleError
+
+    def on_error(record: logging.LogRecord) -> None:
+        nonlocal warned
+        if not isinstance(error := sys.exc_info()[1], OSError):
+            usual(record)
+        elif not warned:
+            warned = True
+            print(f"Warning: Cannot write {path}: {error.strerror}. It will lack lines.", file=sys.stderr)
+
+    def on_thread_error(args: threading.ExceptHookArgs) -> None:
+        # TensorBoard's writer raises it again in the run's thread.
+        if not (isinstance(args.exc_value, OSError) and type(args.thread).__module__.startswith("tensorboard.")):
+            hook(args)
+
+    handler.handleError, threading.excepthook = on_error, on_thread_error  # type: ignore[method-assign]
+    with logging_to(handler):
+        try:
+            yield
+        finally:
+            threading.excepthook = hook
+            with suppress(OSError):
+                handler.close()
 
 
 @contextmanager
@@ -67,8 +93,10 @@ def run_rank(job: Job, world: World, fail: Fail) -> dict[str, Any]:
         prepared(job.config, layout, world, folder) as run,
     ):
         if run.progress.step >= run.parts.total_steps and (folder / MODEL).exists():
-            earlier = read_summary(folder)
-            if world.gather(earlier.get("status") == "finished" and earlier["steps"] == run.progress.step)[0]:
+            earlier = {}
+            with suppress(ValueError):  # a damaged summary is written anew
+                earlier = read_summary(folder)
+            if world.gather(earlier.get("status") == "finished" and earlier.get("steps") == run.progress.step)[0]:
                 log.info(
                     "%s has finished its %d steps. For more, raise trainer.epochs or trainer.max_steps.",
                     folder,
@@ -85,24 +113,14 @@ def run_rank(job: Job, world: World, fail: Fail) -> dict[str, Any]:
             summary = run.fit()
             log.debug("Rank %d ended after step %d: %s", world.rank, summary["steps"], summary["status"])
             world.gather(None)  # rank 0 has written everything
-    return summary
+    return summary | {"signalled": bool(world.stop_signal)}
 
 
-@dataclass(frozen=True)
-class ChildRank:
-    """What `run_in_children` calls in each process. `port` is that of the store, under `ddp`."""
+def run_child(job: Job, world: World, fail: Fail) -> dict[str, Any]:
+    """`run_rank` in a new process, which has no logs yet."""
+    with logging_to_file(job.folder, world.rank), logging_to(console_handler()) if world.rank == 0 else nullcontext():
+        return run_rank(job, world, fail)
 
-    job: Job
-    port: int | None
 
-    def __call__(self, rank: int, fail: Fail) -> dict[str, Any]:
-        devices = self.job.layout.devices
-        with ExitStack() as stack:
-            stack.enter_context(logging_to(file_handler(log_path(self.job.folder, rank))))
-            if rank == 0:
-                stack.enter_context(logging_to(console_handler()))
-            world = World()
-            if self.port is not None:
-                group = joined(local_store(self.port), rank, len(devices), devices[rank], separate_gpus(devices))
-                world = stack.enter_context(group)
-            return run_rank(self.job, world, fail)
+def run_lone_child(job: Job, rank: int, fail: Fail) -> dict[str, Any]:
+    return run_child(job, World(), fail)

@@ -1,5 +1,6 @@
 """`balanced train`: one run, or a sweep."""
 
+import gc
 import logging
 import os
 from collections.abc import Sequence
@@ -10,9 +11,9 @@ from hydra.core.hydra_config import HydraConfig
 from hydra.types import RunMode
 from omegaconf import DictConfig, OmegaConf
 
-from balanced.app.compose import drop_if_empty, run_hydra, users_parts
+from balanced.app.compose import compose_again, drop_if_empty, run_hydra, user_config_dirs, users_parts
 from balanced.app.job import JobFailedError, Request, run_job, run_worker
-from balanced.app.resume import HYDRA_CONFIG, OVERRIDES, with_stored_overrides
+from balanced.app.resume import HYDRA_CONFIG, OVERRIDES, stored_settings, with_stored_overrides
 from balanced.errors import RunError, SettingError
 from balanced.report.console import console_handler, logging_to
 from balanced.report.sweep import reporting_sweeps
@@ -33,31 +34,42 @@ def _request(composed: DictConfig) -> Request:
     folder = (
         Path(hydra.runtime.output_dir) if resume is None else Path(hydra.runtime.cwd, Path(str(resume)).expanduser())
     )
-    records = {
-        f"{HYDRA}/config.yaml": OmegaConf.to_yaml(composed),
-        HYDRA_CONFIG: OmegaConf.to_yaml({"hydra": OmegaConf.to_container(hydra)}),
-        OVERRIDES: OmegaConf.to_yaml(hydra.overrides.task),
-    }
+    overrides = list(hydra.overrides.task)
+    stored, config_dirs = ([], []) if resume is None else stored_settings(folder, overrides)
+    records = {}
+    if stored:  # one of a sweep over folders. Its record of Hydra's settings stays, for the --config-dir in it
+        overrides = [*stored, *overrides]
+        composed = compose_again(overrides, user_config_dirs() or config_dirs)
+    else:
+        records[HYDRA_CONFIG] = OmegaConf.to_yaml({"hydra": OmegaConf.to_container(hydra)})
+    records |= {f"{HYDRA}/config.yaml": OmegaConf.to_yaml(composed), OVERRIDES: OmegaConf.to_yaml(overrides)}
     return Request(composed, folder, records, hydra.mode == RunMode.MULTIRUN)
 
 
 def job(composed: DictConfig) -> float | None:
     """Hydra calls this once per job, perhaps in another process. The validation loss is for its sweepers."""
-    request = _request(composed)
+    in_sweep = HydraConfig.get().mode == RunMode.MULTIRUN
     console = console_handler()
     if _is_later_rank():
         console.setLevel(logging.ERROR)
     with logging_to(console), users_parts():
         try:
+            if in_sweep and torchrun.is_worker():  # a restarted worker could not tell which job it was in
+                log.error("A sweep (-m) cannot run under torchrun: start torchrun once for each job.")
+                raise SystemExit(1)
+            request = _request(composed)
             summary = run_worker(request) if torchrun.is_worker() else run_job(request)
         except (JobFailedError, SettingError, RunError) as error:
             if not isinstance(error, JobFailedError):
                 log.error("%s", error)
             # Hydra goes on with a sweep after an Exception, and says which job it was.
-            raise JobFailedError() if request.in_sweep else SystemExit(1) from None
+            raise JobFailedError() if in_sweep else SystemExit(1) from None
         finally:
             drop_if_empty(Path(HydraConfig.get().runtime.output_dir))
-    if summary["status"] == "interrupted":
+            if in_sweep:
+                gc.collect()  # configurations are cycles, and beside torch's many objects Python seldom looks for any
+    # A signal that came too late to stop this job is still meant to stop the sweep.
+    if summary["status"] == "interrupted" or (in_sweep and summary.get("signalled")):
         raise SystemExit(130)
     loss: float | None = summary["val_loss"]
     return loss

@@ -21,6 +21,13 @@ SUMMARY_KEYS = (
 )
 
 
+def cannot_write(what: object, cause: OSError) -> RunError:
+    return RunError(
+        f"Cannot write {what}: {cause.strerror}. What was saved before is intact. "
+        "Make room, then go on with resume=RUN_FOLDER."
+    )
+
+
 def write_whole(path: Path, write: Callable[[IO[bytes]], object]) -> None:
     """Replace `path` atomically and durably. On failure the old file stays."""
     partial = path.with_name(f".{path.name}.partial")
@@ -37,10 +44,7 @@ def write_whole(path: Path, write: Callable[[IO[bytes]], object]) -> None:
         cause = error if isinstance(error, OSError) else error.__context__
         if not isinstance(cause, OSError):
             raise
-        raise RunError(
-            f"Cannot write {path}: {cause.strerror}. What was saved before is intact. "
-            "Make room, then go on with resume=RUN_FOLDER."
-        ) from None
+        raise cannot_write(path, cause) from None
     with suppress(OSError):  # not every system can sync a folder
         handle = os.open(path.parent, os.O_RDONLY)
         try:
@@ -112,6 +116,8 @@ def held(folder: Path, resuming: bool) -> Iterator[None]:
         lock.acquire(timeout=0)
     except Timeout:
         raise SettingError(f"Another run is writing to {folder}: wait for it, or choose another folder.") from None
+    except OSError as error:
+        raise SettingError(f"Cannot write to {folder}: {error.strerror}. Mend that, or use another folder.") from None
     try:
         if not resuming and has_results(folder):
             raise SettingError(

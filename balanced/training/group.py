@@ -2,14 +2,19 @@
 
 import os
 import socket
-from collections.abc import Iterator
+import time
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager
+from dataclasses import dataclass
 from datetime import timedelta
 from typing import Any
 
 import torch
 import torch.distributed as dist
 
+from balanced.devices import separate_gpus
+from balanced.errors import RunError
+from balanced.training.launch import Fail, run_in_children
 from balanced.world import World
 
 LOOPBACK = "127.0.0.1"
@@ -33,11 +38,43 @@ def local_store(port: int) -> Any:
     return dist.TCPStore(LOOPBACK, port, is_master=False, timeout=_START_UP)
 
 
+def _await_all(store: Any, rank: int, size: int) -> None:
+    """No watchdog runs yet, and torch would wait with all our patience for a rank that hangs as it starts."""
+    store.set(f"started/{rank}", "")
+    end = time.monotonic() + _START_UP.total_seconds()
+    while not store.check([f"started/{other}" for other in range(size)]):
+        if time.monotonic() > end and (late := [str(r) for r in range(size) if not store.check([f"started/{r}"])]):
+            raise RunError(
+                f"Rank {', '.join(late)} has not started after {_START_UP.total_seconds():g} s: its process is "
+                "frozen, or stuck in an import or in the GPU driver. Try `balanced doctor`."
+            )
+        time.sleep(0.01)
+
+
 @contextmanager
 def joined(store: Any, rank: int, size: int, device: torch.device, nccl: bool) -> Iterator[World]:
     if device.type == "cuda":
         torch.cuda.set_device(device)  # before anything else, or the rank would take memory on GPU 0
+    _await_all(store, rank, size)
     backend = "nccl" if nccl and dist.is_nccl_available() else "gloo"
     dist.init_process_group(backend, store=store, rank=rank, world_size=size, timeout=_PATIENCE)
     yield World(rank, size, dist.new_group(backend="gloo", timeout=_PATIENCE), store)
     dist.destroy_process_group()  # not after a failure: it could wait for the other ranks
+
+
+@dataclass(frozen=True)
+class _LocalRank:
+    target: Callable[[World, Fail], Any]
+    devices: list[torch.device]
+    port: int
+
+    def __call__(self, rank: int, fail: Fail) -> Any:
+        devices = self.devices
+        with joined(local_store(self.port), rank, len(devices), devices[rank], separate_gpus(devices)) as world:
+            return self.target(world, fail)
+
+
+def run_in_ranks(target: Callable[[World, Fail], Any], devices: list[torch.device]) -> Any:
+    """Call `target` in a process for each of this machine's `devices`. Returns rank 0's result."""
+    store = host_store()
+    return run_in_children(_LocalRank(target, devices, store.port), len(devices))

@@ -11,6 +11,9 @@ from balanced.training.config import Config
 from balanced.units import parse_limits
 from balanced.world import World
 
+LOSS_IN_REPLICAS = "balanced", "ddp"
+COMPILING = "single", "balanced", "ddp"
+
 
 @dataclass(frozen=True)
 class Layout:
@@ -37,6 +40,11 @@ def make_layout(config: Config, devices: list[torch.device] | None = None) -> tu
     parallel, size, strategy = config.parallel, config.trainer.batch_size, config.parallel.strategy
     if devices is None:
         devices = resolve_devices(parallel.devices, "parallel.devices")
+    if config.trainer.accumulate > size:
+        raise SettingError(
+            f"trainer.accumulate={config.trainer.accumulate} is more than trainer.batch_size={size}, which counts the "
+            f"samples of all micro-batches together: use at most {size}, or raise trainer.batch_size."
+        )
     auto = parallel.gpu0_bsz == "auto"
     if auto and parallel.split is not None:
         raise SettingError(f"parallel.gpu0_bsz=auto and parallel.split={parallel.split} both set the shares: give one.")
@@ -69,13 +77,13 @@ def _warnings(config: Config, layout: Layout, listed: int) -> list[str]:
         ignored["graphs"] = "graphs need parallel=balanced on a GPU"
     if parallel.shard_optimizer is True and strategy not in ("balanced", "ddp"):
         ignored["shard_optimizer"] = "its optimizer is on device 0"
-    if parallel.reduction != "exact" and strategy not in ("balanced", "ddp"):
+    if parallel.reduction != "exact" and strategy not in LOSS_IN_REPLICAS:
         ignored["reduction"] = "it takes the loss of the whole batch on device 0"
     messages = [
         f"parallel={strategy} cannot honour parallel.{key}={getattr(parallel, key)}: {why}."
         for key, why in ignored.items()
     ]
-    if config.trainer.compile and strategy in ("dp", "balanced_gather"):
+    if config.trainer.compile and strategy not in COMPILING:
         messages.append(f"parallel={strategy} cannot honour trainer.compile=true: it copies the model in every step.")
     cap, devices = layout.splitter.gpu0_bsz, len(layout.devices)
     if cap is not None and devices == 1:

@@ -1,7 +1,10 @@
 """The training loop. There is one, and it never asks which strategy it has."""
 
+import logging
 import math
-from collections.abc import Iterable, Mapping, Sequence
+import os
+import sys
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from contextlib import suppress
 from dataclasses import dataclass, field
 from pathlib import Path
@@ -15,7 +18,7 @@ from balanced.pulse import pulse
 from balanced.strategies.base import Strategy
 from balanced.sums import Sums, add_up, means, read_all
 from balanced.training import checkpoints
-from balanced.training.folder import MODEL, write_summary
+from balanced.training.folder import MODEL, cannot_write, write_summary
 from balanced.training.gauges import Gauges
 from balanced.training.layout import Layout
 from balanced.training.order import Order, Source, make_loader, seed_step
@@ -24,6 +27,7 @@ from balanced.training.state import Progress, capture
 from balanced.update import Update
 from balanced.world import World
 
+log = logging.getLogger("balanced")
 _NOT_FINITE = "Lower optimizer.lr, set trainer.clip_norm or check the data. No such weights were saved."
 
 
@@ -54,13 +58,13 @@ class Run:
     observers: Sequence[Observer] = ()
     _unread: list[Sums | None] = field(default_factory=list)
     _lr: Any = None  # of the last step
+    _has_saved: bool = False
 
     def fit(self) -> dict[str, Any]:
         """Train until the end or a signal. Returns the summary."""
         self._write_summary("interrupted")  # which is true if the process is killed
         try:
-            for observer in self.observers:
-                observer.started(self)
+            self._tell(lambda observer: observer.started(self))
             status = self._train()
         except BaseException as error:
             with suppress(RunError):  # a full disk must not hide the first error
@@ -107,8 +111,17 @@ class Run:
         if self.scheduler is not None and not isinstance(self.scheduler, ReduceLROnPlateau):
             self.scheduler.step()
         progress.step += 1
+        self._tell(lambda observer: observer.stepped(progress.step))
+
+    def _tell(self, news: Callable[[Observer], None]) -> None:
         for observer in self.observers:
-            observer.stepped(progress.step)
+            try:
+                news(observer)
+            except BrokenPipeError:  # Ctrl-C also ends a `tee` that reads our output, and the run has yet to save
+                with Path(os.devnull).open("w") as nowhere:
+                    os.dup2(nowhere.fileno(), sys.stdout.fileno())
+            except OSError as error:  # a full disk shows here first
+                raise cannot_write(f"the logs in {self.folder}", error) from None
 
     def _at_epoch_end(self) -> bool:
         return self.progress.step % self.parts.order.steps_per_epoch == 0
@@ -118,14 +131,14 @@ class Run:
         progress, trainer = self.progress, self.parts.config.trainer
         last = progress.step >= self.parts.total_steps
         evaluate = last or self._at_epoch_end()
-        log = evaluate or progress.step % trainer.log_every == 0
+        show = evaluate or progress.step % trainer.log_every == 0
         save = last or (trainer.checkpoint_every is not None and progress.step % trainer.checkpoint_every == 0)
-        if not (log or save):
+        if not (show or save):
             return
         with self.gauges.off_the_clock():
             self._read_sums()
             best = False
-            if log:
+            if show:
                 scalars = {f"train/{name}": mean for name, mean in means(progress.window).items()}
                 if progress.window and self._lr is not None:
                     scalars["train/lr"] = float(self._lr)
@@ -135,8 +148,7 @@ class Run:
                     best = progress.best_loss is None or progress.val["loss"] < progress.best_loss
                     progress.best_loss = progress.val["loss"] if best else progress.best_loss
                 scalars |= self.gauges.scalars()
-                for observer in self.observers:
-                    observer.logged(progress.step, scalars)
+                self._tell(lambda observer: observer.logged(progress.step, scalars))
             if save or best:
                 self._save(numbered=save, best=best)
             if save or evaluate:
@@ -191,7 +203,10 @@ class Run:
                 raise RunError(f"The weights of {name} are not finite after step {progress.step}. {_NOT_FINITE}")
         if self.world.rank == 0:
             keep = self.parts.config.trainer.keep_checkpoints
-            checkpoints.write(self.folder, state, numbered=numbered, best=best, keep=keep)
+            path = checkpoints.write(self.folder, state, numbered=numbered, best=best, keep=keep)
+            if not self._has_saved and (why := checkpoints.refusal(path)):
+                log.warning("%s", why)  # now, and not on the day that it is needed
+            self._has_saved = True
 
     def _loader(self, source: Source, order: Order, steps: range) -> Iterable[tuple[Any, int]]:
         splitter, world = self.layout.splitter, self.world
@@ -238,5 +253,4 @@ class Run:
         try:
             self._write_summary(status)
         finally:
-            for observer in self.observers:
-                observer.ended(self._summary(status))
+            self._tell(lambda observer: observer.ended(self._summary(status)))

@@ -21,7 +21,7 @@ from balanced.training import checkpoints
 from balanced.training.adapt import compiled, mean_of_means
 from balanced.training.config import Config
 from balanced.training.gauges import Gauges
-from balanced.training.layout import Layout
+from balanced.training.layout import COMPILING, LOSS_IN_REPLICAS, Layout
 from balanced.training.links import check_links
 from balanced.training.loop import Run
 from balanced.training.parts import Parts, build_parts
@@ -49,9 +49,9 @@ def make_setup(parts: Parts, layout: Layout, world: World) -> Setup:
         else bool(parallel.graphs)
     )
     task = parts.task
-    if parallel.reduction == "mean_of_means" and layout.strategy in ("balanced", "ddp"):
+    if parallel.reduction == "mean_of_means" and layout.strategy in LOSS_IN_REPLICAS:
         task = mean_of_means(task)
-    if trainer.compile and layout.strategy in ("single", "balanced", "ddp"):
+    if trainer.compile and layout.strategy in COMPILING:
         task = compiled(task, fixed_shapes=parts.graph_safe)
     return Setup(
         parts.model,
@@ -108,6 +108,8 @@ def prepared(config: Config, layout: Layout, world: World, folder: Path) -> Iter
     progress = Progress(**state["progress"]) if state else Progress()
     if len(set(world.gather(progress.step))) > 1:
         raise SettingError(f"resume={folder} is not the same on every machine: put it on a shared file system.")
+    if state and (best := world.gather(checkpoints.best_loss(folder) if world.rank == 0 else None)[0]) is not None:
+        progress.best_loss = best
 
     setup = make_setup(parts, layout, world)
     layout, progress = _settled(parts, layout, setup, progress)

@@ -12,7 +12,7 @@ from torch.optim import Optimizer
 from torch.optim.lr_scheduler import ReduceLROnPlateau
 
 from balanced.errors import SettingError
-from balanced.training.checkpoints import on_host
+from balanced.training.checkpoints import on_host, plain
 from balanced.training.parts import Parts
 from balanced.update import Update, keep_kernel_choice
 
@@ -57,8 +57,8 @@ def capture(parts: Parts, optimizer: Optimizer, scheduler: Any, update: Update, 
         "step": progress.step,
         "model": on_host(parts.model.state_dict()),
         "model_target": parts.config.model["_target_"],
-        "optimizer": on_host(optimizer.state_dict()),
-        "scheduler": None if scheduler is None else scheduler.state_dict(),
+        "optimizer": plain(on_host(optimizer.state_dict())),
+        "scheduler": None if scheduler is None else plain(scheduler.state_dict()),
         "scaler": update.state_dict(),
         "schedule": _schedule(parts),
         "order": asdict(parts.order),  # with the step, this is every random state and the place in the data
