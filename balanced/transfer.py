@@ -124,7 +124,12 @@ class _Gather(torch.autograd.Function):
     @staticmethod
     def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
         parts = zip(grad.split(ctx.sizes, ctx.dim), ctx.sources, strict=True)
-        grads = [g if lane.index == ctx.target.index else spread([g], ctx.target, [lane])[0][0] for g, lane in parts]
+        if torch.is_grad_enabled():  # for a second derivative
+            grads = [spread([g], ctx.target, [lane])[0][0] for g, lane in parts]
+        else:
+            barrier([ctx.target, *ctx.sources])
+            grads = [g if lane.index == ctx.target.index else copies([g], ctx.target, lane)[0] for g, lane in parts]
+            barrier([ctx.target, *ctx.sources])
         return None, None, None, *grads
 
 
@@ -157,6 +162,5 @@ class _Broadcast(torch.autograd.Function):
 def all_reduce(parts: Sequence[Tensor], lanes: Sequence[Lane], reduce: Callable[[Tensor], Tensor]) -> list[Tensor]:
     """`reduce` of one small part from each lane, stacked, on every lane. It is differentiable."""
     with lanes[0].scope():
-        join(lanes)
-        result = reduce(torch.stack([fetch(part, lane, lanes[0]) for part, lane in zip(parts, lanes, strict=True)]))
+        result = reduce(gather([part.unsqueeze(0) for part in parts], lanes, lanes[0]))
         return list(_Broadcast.apply(lanes[0], lanes, result))

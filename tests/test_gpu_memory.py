@@ -2,6 +2,9 @@
 
 import copy
 import gc
+import os
+import subprocess
+import sys
 from functools import partial
 
 import pytest
@@ -157,3 +160,17 @@ def test_gpu_memory_is_flat_over_5000_steps(graphs):
             gc.collect()
             held.append((torch.cuda.memory_allocated(), torch.cuda.memory_reserved()))
     assert held[1][0] <= held[0][0] and held[1][1] <= held[0][1]
+
+
+def test_a_sweep_leaves_nothing_on_the_gpu(tmp_path):
+    """Each job's process ends with the job, so only the sweep's own could keep anything."""
+    sweep = ["train", "-m", "seed=0,1", "model=mlp", "parallel.devices=[0,0]", "trainer.max_steps=2"]
+    script = f"import torch; from balanced.cli import main; print(main({sweep}), torch.cuda.is_initialized())"
+    done = subprocess.run(
+        [sys.executable, "-c", script],
+        cwd=tmp_path,
+        env=os.environ | {"PYTHONPATH": os.pathsep.join(sys.path)},
+        capture_output=True,
+        text=True,
+    )
+    assert done.stdout.endswith("0 False\n"), done.stderr

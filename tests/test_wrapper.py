@@ -327,7 +327,7 @@ def test_it_behaves_as_a_module():
     net.module[0].register_full_backward_hook(lambda _, ins, outs: seen.append(-len(outs[0])))
     net.register_forward_hook(lambda _, args, out: seen.append(len(out)))
     net.float()(x.float().requires_grad_()).sum().backward()
-    assert seen[:4] == [1, 3, 3, 7] and sorted(seen[4:]) == [-3, -3, -1]
+    assert sorted(seen[:3]) == [1, 3, 3] and seen[3] == 7 and sorted(seen[4:]) == [-3, -3, -1]
     assert "gpu0_bsz=1" in repr(net)
 
 
