@@ -184,9 +184,7 @@ class Probe:
         return {op: (self._line(few[0], many[0]), self._line(few[1], many[1])) for op, few, many in pairs}
 
     def _line(self, few: tuple[int, int], many: tuple[int, int]) -> Line:
-        # Scratch that grows faster than the rows is a kernel changing its method, not a trend.
-        jumps = many[1] * self._rows[0] > 1.25 * few[1] * self._rows[1]
-        return _through(few[0] + (many[1] if jumps else few[1]), sum(many), self._rows)
+        return _through(sum(few), sum(many), self._rows)
 
     def _curve(self, run: Callable[[Any], None], batches: Callable[[int], Any], fresh: bool) -> Curve:
         return Curve.of(line for line, _ in self._lines(run, batches, fresh).values())
