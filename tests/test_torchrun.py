@@ -29,15 +29,19 @@ def run_all(commands, folder):
             process.terminate()
 
 
-def test_two_nodes_reach_the_one_device_weights_though_a_worker_is_killed(train, tmp_path):
+def torchrun(*options):
     with socket.create_server(("127.0.0.1", 0)) as free:
         port = free.getsockname()[1]
+    meeting = "--rdzv-backend=c10d", f"--rdzv-endpoint=127.0.0.1:{port}", "--local-addr=127.0.0.1"
+    return [sys.executable, "-m", "torch.distributed.run", *meeting, *options, ROOT / "train.py"]
+
+
+def test_two_nodes_reach_the_one_device_weights_though_a_worker_is_killed(train, tmp_path):
     settings = job(*EXACT, "parallel=ddp", "parallel.devices=[cpu]", "parallel.split=[5,11]")
     settings += ["+model.fault=kill", "+model.at=11", "+model.rank=1", f"+model.once={tmp_path}/once"]
     settings += ["trainer.checkpoint_every=3", "trainer.keep_checkpoints=9"]
-    agent = [sys.executable, "-m", "torch.distributed.run", "--nnodes=2", "--nproc-per-node=1", "--rdzv-backend=c10d"]
-    agent += [f"--rdzv-endpoint=127.0.0.1:{port}", "--local-addr=127.0.0.1", "--max-restarts=2"]
-    statuses, output = run_all([[*agent, ROOT / "train.py", *settings]] * 2, tmp_path)
+    agent = torchrun("--nnodes=2", "--nproc-per-node=1", "--max-restarts=2")
+    statuses, output = run_all([[*agent, *settings]] * 2, tmp_path)
     assert statuses == [0, 0], output
 
     [folder] = tmp_path.glob("outputs/*/*")
@@ -46,6 +50,16 @@ def test_two_nodes_reach_the_one_device_weights_though_a_worker_is_killed(train,
     assert_same_state(torch.load(folder / "model.pt"), train(*job(*EXACT, "parallel=single")).weights)
     # A restart from the beginning would have written step 9 again.
     assert (folder / "checkpoints/step_00000009.pt").stat().st_mtime <= (tmp_path / "once").stat().st_mtime
+
+
+def test_torchrun_is_not_left_waiting_for_a_frozen_worker(tmp_path):
+    settings = job("parallel=ddp", "parallel.devices=[cpu,cpu]", "parallel.timeout_s=3")
+    settings += ["+model.fault=freeze", "+model.at=3", "+model.rank=1"]
+    statuses, output = run_all([[*torchrun("--nproc-per-node=2"), *settings]], tmp_path)
+    assert statuses == [1] and "Rank 1 is frozen" in output, output
+    assert "forcefully exiting" not in output
+    [summary] = tmp_path.glob("outputs/*/*/summary.json")
+    assert json.loads(summary.read_text())["status"] == "failed"
 
 
 def test_a_sweep_under_torchrun_is_refused(cli, monkeypatch):

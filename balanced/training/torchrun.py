@@ -1,8 +1,10 @@
 """Running as a worker of torchrun, on one machine or several."""
 
 import os
+import signal
 import time
 import uuid
+from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
@@ -75,3 +77,15 @@ def common_folder(world: World, proposed: Path) -> tuple[Path, bool]:
 def remember_folder(folder: Path) -> None:
     if note := _note():
         note.write_text(str(folder))
+
+
+def own_process() -> str:
+    return f"{os.environ.get('GROUP_RANK')} {os.getpid()}"
+
+
+def kill_if_sibling(process: str) -> None:
+    """End a frozen worker of our own agent, which would wait 30 s for it. `process` is its `own_process()`."""
+    agent, pid = process.split()
+    if is_worker() and agent == os.environ.get("GROUP_RANK"):
+        with suppress(OSError):
+            os.kill(int(pid), getattr(signal, "SIGKILL", signal.SIGTERM))

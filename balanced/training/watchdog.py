@@ -14,11 +14,12 @@ from pathlib import Path
 from typing import Any, NamedTuple
 
 from balanced.pulse import pulse
+from balanced.training import torchrun
 from balanced.world import World
 
 _TICK_S = 0.25
 _SILENT_S = 5.0  # a rank whose watchdog has said nothing for this long is frozen
-_VERDICT = "watchdog/verdict"
+_VERDICT, _FROZEN = "watchdog/verdict", "watchdog/frozen"
 
 
 class Status(NamedTuple):
@@ -65,6 +66,9 @@ class _Watchdog(threading.Thread):
 
     def run(self) -> None:
         beats, stalled, tick = -1, 0.0, 0
+        if self._store is not None:
+            with suppress(RuntimeError):
+                self._store.set(f"watchdog/process/{self._world.rank}", torchrun.own_process())
         while not self.done.wait(_TICK_S):
             tick += 1
             # Ticks, not the clock: a run that was suspended as a whole has not stalled.
@@ -105,6 +109,7 @@ class _Watchdog(threading.Thread):
                 self._heard[rank] = last, own.tick
         silent = [rank for rank, (_, seen) in self._heard.items() if (own.tick - seen) * _TICK_S >= _SILENT_S]
         if own.stalled_s > self._timeout and (verdict := blame(statuses, silent, self._timeout)):
+            store.set(_FROZEN, json.dumps(silent))
             return str(store.compare_set(_VERDICT, "", verdict).decode())  # the first verdict stands
         return None
 
@@ -113,6 +118,7 @@ class _Watchdog(threading.Thread):
             self._stacks.parent.mkdir(exist_ok=True)
             with self._stacks.open("w") as file:
                 faulthandler.dump_traceback(file)
+        frozen = self._frozen()  # now, while the store is still there
         if self._store is not None:
             time.sleep(4 * _TICK_S)  # the other ranks write their stacks meanwhile
         advice = pulse.advice or "If steps are that slow, raise parallel.timeout_s."
@@ -121,8 +127,17 @@ class _Watchdog(threading.Thread):
                 f"{verdict} (no progress for {self._timeout:g} s). "
                 f"The stacks are in {self._stacks.with_name('stacks*.txt')}. {advice}"
             )
+            for process in frozen:
+                torchrun.kill_if_sibling(process)
         finally:
             os._exit(1)  # the stalled thread cannot be unwound
+
+    def _frozen(self) -> list[str]:
+        if (store := self._store) is not None:
+            with suppress(RuntimeError):
+                keys = [f"watchdog/process/{rank}" for rank in json.loads(store.get(_FROZEN))]
+                return [store.get(key).decode() for key in keys if store.check([key])]
+        return []
 
 
 def _suspend(number: int, frame: Any) -> None:
