@@ -11,7 +11,9 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 from torch.utils.data import DataLoader, Subset
 
+from balanced.strategies.dp import Recast
 from balanced.training.parts import Parts
+from balanced.update import Update
 from balanced.world import World
 from benchmarks.timing import CHECKED_STEPS, Finished, Result, Stopwatch
 
@@ -76,8 +78,10 @@ def compiled(parts: Parts, watch: Stopwatch, world: World) -> Result:
 
 
 def data_parallel(parts: Parts, watch: Stopwatch, world: World) -> Result:
+    """Kept in bf16: left to run in fp16 without loss scaling, it learns more slowly and fails the loss check."""
     warnings.filterwarnings("ignore", "Attempting to run cuBLAS")
-    return _ordinary(nn.DataParallel(parts.model.to(watch.devices[0]), list(watch.devices)), parts, watch, world)
+    model = Recast(parts.model.to(watch.devices[0]), Update("bf16"))
+    return _ordinary(nn.DataParallel(model, list(watch.devices)), parts, watch, world)
 
 
 def wrapper(parts: Parts, watch: Stopwatch, world: World, batchnorm: str = "sync") -> Result:

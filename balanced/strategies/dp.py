@@ -13,7 +13,7 @@ from balanced.strategies.central import Central
 from balanced.update import Update
 
 
-class _Recast(nn.Module):
+class Recast(nn.Module):
     """DataParallel's threads forget the autocast dtype, and would run bf16 as fp16."""
 
     def __init__(self, module: nn.Module, update: Update) -> None:
@@ -26,7 +26,7 @@ class _Recast(nn.Module):
 
 
 def torch_dp(setup: Setup) -> Strategy:
-    net = nn.DataParallel(_Recast(setup.module, setup.update), list(setup.devices))
+    net = nn.DataParallel(Recast(setup.module, setup.update), list(setup.devices))
     return Central(setup, lambda shares: net)
 
 
