@@ -2,13 +2,11 @@
 
 import logging
 import math
-import os
-import sys
-from collections.abc import Callable, Iterable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from contextlib import suppress
 from dataclasses import dataclass, field
 from pathlib import Path
-from typing import Any, Protocol
+from typing import Any
 
 from torch.optim.lr_scheduler import ReduceLROnPlateau
 
@@ -18,9 +16,10 @@ from balanced.pulse import pulse
 from balanced.strategies.base import Strategy
 from balanced.sums import Sums, add_up, means, read_all
 from balanced.training import checkpoints
-from balanced.training.folder import MODEL, cannot_write, write_summary
+from balanced.training.folder import MODEL, write_summary
 from balanced.training.gauges import Gauges
 from balanced.training.layout import Layout
+from balanced.training.observers import Observer, tell
 from balanced.training.order import Order, Source, make_loader, seed_step
 from balanced.training.parts import Parts
 from balanced.training.state import Progress, capture
@@ -29,16 +28,6 @@ from balanced.world import World
 
 log = logging.getLogger("balanced")
 _NOT_FINITE = "Lower optimizer.lr, set trainer.clip_norm or check the data. No such weights were saved."
-
-
-class Observer(Protocol):
-    def started(self, run: "Run") -> None: ...
-
-    def stepped(self, step: int) -> None: ...
-
-    def logged(self, step: int, scalars: Mapping[str, float]) -> None: ...
-
-    def ended(self, summary: Mapping[str, Any]) -> None: ...
 
 
 @dataclass
@@ -114,14 +103,7 @@ class Run:
         self._tell(lambda observer: observer.stepped(progress.step))
 
     def _tell(self, news: Callable[[Observer], None]) -> None:
-        for observer in self.observers:
-            try:
-                news(observer)
-            except BrokenPipeError:  # Ctrl-C also ends a `tee` that reads our output, and the run has yet to save
-                with Path(os.devnull).open("w") as nowhere:
-                    os.dup2(nowhere.fileno(), sys.stdout.fileno())
-            except OSError as error:  # a full disk shows here first
-                raise cannot_write(f"the logs in {self.folder}", error) from None
+        tell(self.observers, news, self.folder)
 
     def _at_epoch_end(self) -> bool:
         return self.progress.step % self.parts.order.steps_per_epoch == 0
