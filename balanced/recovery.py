@@ -25,14 +25,16 @@ class Backup:
     """Copies of the buffers that a failed forward pass may already have changed."""
 
     def __init__(self, modules: Sequence[nn.Module], enabled: bool = True) -> None:
-        self._owners = [module for module in modules if private.own_buffers(module)] if enabled else []
+        self._modules = modules if enabled else []
+        self._places: list[tuple[nn.Module, str, Tensor]] = []
         self._live: list[Tensor] = []
         self._kept: list[Tensor] = []
 
     @torch.no_grad()
     def save(self) -> None:
-        buffers = (getattr(module, name) for module in self._owners for name in private.saved_buffer_names(module))
-        live = [buffer for buffer in buffers if buffer.layout == torch.strided]
+        owners = filter(private.own_buffers, self._modules)
+        self._places = [(m, name, getattr(m, name)) for m in owners for name in private.saved_buffer_names(m)]
+        live = [buffer for *_, buffer in self._places if buffer.layout == torch.strided]
         if [(b.shape, b.dtype) for b in live] != [(b.shape, b.dtype) for b in self._kept]:
             self._kept = [torch.empty_like(buffer) for buffer in live]
         self._live = live
@@ -41,6 +43,9 @@ class Backup:
     @torch.no_grad()
     def restore(self) -> None:
         self._copy(self._live, self._kept)
+        for module, name, buffer in self._places:
+            if getattr(module, name) is not buffer:  # as after `self.mean = 0.9 * self.mean + ...`
+                setattr(module, name, buffer)
 
     @staticmethod
     def _copy(targets: list[Tensor], sources: list[Tensor]) -> None:

@@ -1,5 +1,6 @@
 """`BalancedDataParallel`: `nn.DataParallel` with a smaller share for device 0."""
 
+import warnings
 from collections.abc import Callable, Iterable, Sequence
 from functools import partial
 from typing import Any
@@ -12,7 +13,7 @@ from balanced.batch import count_rows, cut, unmark
 from balanced.devices import DeviceLike, all_gpus, parse_device, resolve_devices
 from balanced.errors import SettingError, one_of
 from balanced.fanout import Fanout
-from balanced.replicas.batchnorm import POLICIES
+from balanced.replicas.batchnorm import POLICIES, scripted_norm
 from balanced.replicas.clone import evaluating, is_lazy, refuse_nested
 from balanced.split import make_splitter
 from balanced.sums import divisor, score
@@ -76,6 +77,8 @@ class BalancedDataParallel(nn.DataParallel[nn.Module]):
             )
         entries = [] if device_ids is None else list(device_ids)
         self._devices = resolve_devices(entries, "device_ids") if entries else all_gpus()
+        if len(self._devices) > 1 and (limit := scripted_norm(module)):
+            warnings.warn(limit, stacklevel=2)
         self.module, self.gpu0_bsz, self.dim = module, gpu0_bsz, dim
         self.training = module.training
         make_splitter(len(self._devices), gpu0_bsz)  # a wrong value fails here, not at the first call

@@ -50,6 +50,10 @@ class SinglePrecision(Net):
         return self.layers(x.float())
 
 
+def scripted(**settings):
+    return torch.jit.script(Net(**settings).layers)
+
+
 def assert_passes(result):
     assert result.status == 0 and "OK: " in result.out and "MISMATCH" not in result.out, result.out + result.err
 
@@ -104,6 +108,14 @@ def test_a_planted_fault_fails_with_its_cause_alone(cli, name):
     causes = [line for line in result.out.splitlines() if line.startswith("Likely cause")]
     assert result.status == 1 and len(causes) == 1 and cause in causes[0], result.out + result.err
     assert ("peak" if name == "buffer" else "layers.0.weight") in result.out
+
+
+@pytest.mark.filterwarnings("ignore:.*torch.jit.script", "ignore:The .grad attribute")  # torch's own
+def test_a_scripted_model_passes_unless_it_has_batchnorm(cli):
+    settings = job(*SMALL, "model._target_=test_check.scripted")
+    assert_passes(cli("check", *settings))
+    result = cli("check", *settings, NORM)
+    assert result.status == 1 and "Likely cause: model.2 is BatchNorm inside TorchScript" in result.out, result.out
 
 
 def test_the_remedy_for_a_coupled_loss_works(cli):

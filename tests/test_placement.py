@@ -1,13 +1,15 @@
 """On simulated devices, a tensor left on the wrong one is an error, and so is a missing order between streams."""
 
 from dataclasses import replace
+from functools import partial
 from itertools import product
 from unittest import mock
 
 import pytest
 import simulated
 import streams
-from scenarios import SCENARIOS, assert_matches, run
+from scenarios import SCENARIOS, assert_matches, images, run
+from torch.optim import LBFGS
 from wrapper_cases import check_random_case
 
 from balanced import BalancedStep, transfer
@@ -44,9 +46,9 @@ def planted_faults_are_caught(rank, fail):
     return len(faults)
 
 
-def races(name, devices):
+def races(scenario, devices):
     """A user's loop, which works on device 0's own stream between the steps."""
-    job = replace(SCENARIOS[name], sizes=(12, 3, 12))
+    job = replace(scenario, sizes=(12, 3, 12))
     (model, batches), options = job.build(), {"accumulate": job.accumulate, "clip_norm": job.clip_norm}
     step = BalancedStep(model, Classification(), job.optimizer, devices, job.gpu0_bsz, split=job.split, **options)
     streams.races.clear()
@@ -63,11 +65,12 @@ def streams_are_ordered(rank, fail):
     streams.install()
     names = "even", "device 1 idle", "accumulation", "batchnorm, device 0 idle"
     for name, devices in product(names, ([a, a, a], [a, b, b])):
-        assert not races(name, devices), (name, devices, streams.races)
+        assert not races(SCENARIOS[name], devices), (name, devices, streams.races)
+    assert not races(images(optimizer=partial(LBFGS, lr=0.1, max_iter=1)), [a, b]), streams.races
     waits = "step.engine.fork", "step.engine.barrier", "step.engine.join", "step.exchange.barrier", "update.fork"
     for wait in waits:
         with mock.patch(f"balanced.{wait}"):
-            assert races("even", [a, a, a]), wait
+            assert races(SCENARIOS["even"], [a, a, a]), wait
     return len(waits)
 
 

@@ -268,3 +268,36 @@ def test_the_module_must_be_a_bare_one():
         BalancedStep(BalancedDataParallel(1, make_model(), CPUS), loss_fn, ADAMW, CPUS)
     with pytest.raises(ValueError, match=r"not an nn\.Module"):
         BalancedStep(loss_fn, make_model(), ADAMW, CPUS)
+
+
+class Averaging(nn.Linear):
+    def forward(self, x):
+        self.calls = self.calls + 1
+        if len(x) > 2:
+            raise torch.OutOfMemoryError("planted")
+        return super().forward(x)
+
+
+def test_a_redone_step_does_not_count_twice_in_a_reassigned_buffer():
+    step = BalancedStep(Averaging(5, 4).double(), loss_fn, ADAMW, CPUS)
+    step.module.register_buffer("calls", torch.tensor(0))
+    step(batches(1, rows=12)[0])
+    assert step.module.calls == 2  # micro-batches
+
+
+def test_a_second_derivative_through_whole_batch_batchnorm_names_the_way_out():
+    def penalty(model, shard):
+        x = shard[0].requires_grad_()
+        return torch.autograd.grad(model(x).square().sum(), x, create_graph=True)[0].square().sum(), len(x)
+
+    with pytest.raises(RuntimeError, match=r"create_graph=True.*BalancedDataParallel"):
+        BalancedStep(make_model(), penalty, ADAMW, CPUS)(batches(1)[0])
+
+
+@pytest.mark.filterwarnings("ignore:.*torch.jit.script")
+def test_scripted_batchnorm_gives_a_warning():
+    model = torch.jit.script(make_model())
+    with pytest.warns(UserWarning, match=r"model\.2 is BatchNorm inside TorchScript"):
+        BalancedStep(model, loss_fn, ADAMW, CPUS)
+    with pytest.warns(UserWarning, match="unscripted"):
+        BalancedDataParallel(1, model, CPUS)

@@ -34,6 +34,17 @@ def norm_layers(modules: Sequence[nn.Module], policy: str = "sync") -> list[Batc
     return [module for module in modules if isinstance(module, BatchNorm) and policy != DEVICE0]
 
 
+def scripted_norm(module: nn.Module) -> str | None:
+    """What to tell the user if TorchScript holds a BatchNorm layer, which no policy can take over."""
+    for name, inner in module.named_modules(prefix="model"):
+        if isinstance(inner, torch.jit.ScriptModule) and "BatchNorm" in inner.original_name:
+            return (
+                f"{name} is BatchNorm inside TorchScript: it normalises each share alone, and only one share's running "
+                "statistics are kept. Leave the BatchNorm layers unscripted."
+            )
+    return None
+
+
 def uses_batch_statistics(layers: Sequence[BatchNorm]) -> bool:
     return any(layer.training or layer.running_mean is None for layer in layers)
 

@@ -10,6 +10,8 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
+from balanced.errors import RunError
+
 Exchange = Callable[[Hashable, Tensor, Callable[[Tensor], Tensor]], Tensor]
 # (layer, input, weight, bias, eps) -> the output, and the share's own moments
 Normalise = Callable[[int, Tensor, Tensor | None, Tensor | None, float], tuple[Tensor, Tensor]]
@@ -84,8 +86,12 @@ class _MeetBothWays(torch.autograd.Function):
         return F.batch_norm(x, whole[1], whole[2], weight, bias, False, 0.0, eps), own
 
     @staticmethod
-    @torch.autograd.function.once_differentiable
     def backward(ctx: Any, grad: Tensor, _: Any) -> tuple[Tensor | None, ...]:
+        if torch.is_grad_enabled():
+            raise RunError(
+                "create_graph=True cannot pass through whole-batch BatchNorm inside a replica's loss: use "
+                "batchnorm=local, or parallel=balanced_gather (in your own script, BalancedDataParallel)."
+            )
         x, weight, (count, mean, variance) = ctx.saved_tensors
         grad, spread = grad.contiguous(memory_format=ctx.layout), (variance + ctx.eps).rsqrt()
         if ctx.fused:

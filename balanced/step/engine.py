@@ -66,6 +66,8 @@ class Engine:
     def train(self, batch: Any, size: int) -> Sums:
         try:
             self.catch_up()
+            if self.optimizer.closure:  # it runs on device 0's lane, where a fork would not reach the caller's stream
+                fork(self.lanes)
             return take_step(self.optimizer, lambda: self._gradient(batch, size), self.optimizer.closure)
         finally:
             join(self.lanes)  # and each lane's next work follows a fork, so what is freed here is no longer read

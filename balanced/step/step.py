@@ -1,5 +1,6 @@
 """`BalancedStep`: the `balanced` strategy, for a loop of one's own."""
 
+import warnings
 from collections.abc import Iterable, Mapping, Sequence
 from typing import Any
 
@@ -12,7 +13,7 @@ from balanced.batch import count_rows, cut
 from balanced.devices import CPU, DeviceLike, resolve_devices
 from balanced.errors import SettingError, one_of, whole_number
 from balanced.memory.probe import Workload
-from balanced.replicas.batchnorm import POLICIES
+from balanced.replicas.batchnorm import POLICIES, scripted_norm
 from balanced.replicas.clone import refuse_nested
 from balanced.split import make_splitter
 from balanced.step.auto import Planning
@@ -107,6 +108,8 @@ class BalancedStep:
             )
         one_of("batchnorm", batchnorm, POLICIES)
         resolved = resolve_devices(devices)
+        if len(resolved) > 1 and (limit := scripted_norm(module)):
+            warnings.warn(limit, stacklevel=2)
         if (auto := gpu0_bsz == "auto") and split is not None:
             raise SettingError(f"gpu0_bsz='auto' and split={split} both set the shares: give only one.")
         if gpu0_bsz is not None and not auto:

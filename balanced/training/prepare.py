@@ -14,7 +14,7 @@ from balanced import private
 from balanced.devices import hardware_name
 from balanced.errors import SettingError
 from balanced.memory.meters import make_meter
-from balanced.replicas.batchnorm import DEVICE0, meets, norm_layers, uses_batch_statistics
+from balanced.replicas.batchnorm import DEVICE0, meets, norm_layers, scripted_norm, uses_batch_statistics
 from balanced.strategies import BUILDERS
 from balanced.strategies.base import Setup, Strategy
 from balanced.training import checkpoints
@@ -43,6 +43,8 @@ def make_setup(parts: Parts, layout: Layout, world: World) -> Setup:
             "and only device 0's running statistics are kept.",
             parallel.batchnorm,
         )
+    if split and (limit := scripted_norm(parts.model)):
+        log.warning("%s", limit)
     graphs = (
         parts.graph_safe and not meets(parts.model, parallel.batchnorm, len(layout.devices))
         if parallel.graphs == "auto"

@@ -12,7 +12,7 @@ from balanced import tree
 from balanced.batch import cut
 from balanced.devices import CPU
 from balanced.errors import GraphError
-from balanced.replicas.batchnorm import norm_layers, uses_batch_statistics
+from balanced.replicas.batchnorm import norm_layers, scripted_norm, uses_batch_statistics
 from balanced.split import spans
 from balanced.strategies import BUILDERS
 from balanced.sums import add_up, score
@@ -57,6 +57,14 @@ def _without_dropout(model: nn.Module) -> bool:
     return bool(active)
 
 
+def _copied(model: nn.Module) -> nn.Module:
+    clone = copy.deepcopy(model)
+    for weight in clone.parameters():
+        if not weight.is_leaf:  # TorchScript's copies are not, and would get no gradient
+            weight.detach_().requires_grad_()
+    return clone
+
+
 class Trial:
     steps = 4  # a graph is captured in the second, checked in the third and trusted in the fourth
 
@@ -81,12 +89,12 @@ class Trial:
             seed_step(config.seed, step, 0, [])
             self._samples.append(self.parts.train.samples(indices))
         self.batches = [(self.parts.train.join(samples), len(samples)) for samples in self._samples]
-        self._pristine = copy.deepcopy(self.parts.model)
+        self._pristine = _copied(self.parts.model)
 
     def _takes_fp64(self) -> bool:
         try:
             with torch.no_grad():
-                self.parts.task(copy.deepcopy(self.parts.model), self.parts.train.batch([0, 0]))
+                self.parts.task(_copied(self.parts.model), self.parts.train.batch([0, 0]))
         except RuntimeError as error:
             if "Double" in str(error) or "double" in str(error) or "float64" in str(error):
                 return False
@@ -129,7 +137,7 @@ class Trial:
     ) -> Record:
         """A plain loop. With `pieces` it runs the strategy's shares one after another."""
         device, record = self.layout.devices[0], Record()
-        model = copy.deepcopy(self._pristine).to(device)
+        model = _copied(self._pristine).to(device)
         if change:
             change(model)
         for step, (batch, size) in enumerate(self.batches):
@@ -153,7 +161,7 @@ class Trial:
 
         def loss(times: int) -> float:
             batch = tree.map_tensors(lambda t: t.to(device), self.parts.train.join(list(samples) * times))
-            return float(score(self.parts.task(copy.deepcopy(self._pristine).to(device), batch))[0])
+            return float(score(self.parts.task(_copied(self._pristine).to(device), batch))[0])
 
         once = loss(1)
         return abs(loss(2) - once) < self.tolerance * abs(once)
@@ -198,6 +206,8 @@ def likely_causes(trial: Trial, expected: Record, found: list[Difference]) -> li
             "dropout or other randomness that this check cannot switch off. Each replica draws its own numbers, "
             "which is harmless; set the rate to 0 to check the rest."
         ]
+    if limit := scripted_norm(trial.setup.module):
+        return [limit]
     causes, layout, setup = [], trial.layout, trial.setup
     if uses_batch_statistics(norm_layers(list(setup.module.modules()))):
         if layout.strategy == "dp":
