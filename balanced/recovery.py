@@ -13,6 +13,7 @@ from torch import Tensor, nn
 from balanced import private
 from balanced.errors import RunError
 from balanced.memory.budget import available
+from balanced.replicas.clone import saved_buffers
 from balanced.split import Splitter
 from balanced.transfer import by_dtype
 from balanced.units import format_bytes
@@ -27,25 +28,26 @@ class Backup:
     def __init__(self, modules: Sequence[nn.Module], enabled: bool = True) -> None:
         self._modules = modules if enabled else []
         self._places: list[tuple[nn.Module, str, Tensor]] = []
-        self._live: list[Tensor] = []
         self._kept: list[Tensor] = []
 
     @torch.no_grad()
     def save(self) -> None:
-        owners = filter(private.own_buffers, self._modules)
-        self._places = [(m, name, getattr(m, name)) for m in owners for name in private.saved_buffer_names(m)]
-        live = [buffer for *_, buffer in self._places if buffer.layout == torch.strided]
+        modules = self._modules
+        self._places = [(modules[i], name, getattr(modules[i], name)) for i, name in saved_buffers(modules)]
+        live = self._live()
         if [(b.shape, b.dtype) for b in live] != [(b.shape, b.dtype) for b in self._kept]:
             self._kept = [torch.empty_like(buffer) for buffer in live]
-        self._live = live
         self._copy(self._kept, live)
 
     @torch.no_grad()
     def restore(self) -> None:
-        self._copy(self._live, self._kept)
+        self._copy(self._live(), self._kept)
         for module, name, buffer in self._places:
             if getattr(module, name) is not buffer:  # as after `self.mean = 0.9 * self.mean + ...`
                 setattr(module, name, buffer)
+
+    def _live(self) -> list[Tensor]:
+        return [buffer for *_, buffer in self._places if buffer.layout == torch.strided]
 
     @staticmethod
     def _copy(targets: list[Tensor], sources: list[Tensor]) -> None:

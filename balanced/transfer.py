@@ -55,8 +55,6 @@ def merge(
 ) -> None:
     """Add or copy dense `sources` into `targets`. Call it in `target`'s scope, between barriers."""
     local = source.device == target.device
-    if local and len({tensor.dtype for tensor in sources}) == 1:
-        return apply(list(targets), list(sources))
     for group in by_dtype(sources) if local else _buckets(sources):
         parts = [sources[i] for i in group]
         if not local:

@@ -39,6 +39,12 @@ class Result:
     def weights(self):
         return torch.load(self.folder / "model.pt", weights_only=True)
 
+    def predicted_within(self, tolerance):
+        """Every device's predicted peak is that close to its measured one. `pytest -rP` shows the errors."""
+        predicted, measured = self.summary["predicted_bytes"], self.summary["peak_bytes"]
+        print([f"{p / m - 1:+.1%}" for p, m in zip(predicted, measured, strict=True)])
+        assert predicted == pytest.approx(measured, rel=tolerance)
+
     def refused(self, *words):
         """It failed with one message that holds all the words, and no traceback."""
         assert self.status != 0

@@ -45,13 +45,7 @@ def cap(size):
 )
 def test_predicted_peaks_are_within_5_percent(train, job, strategy):
     settings = "parallel.devices=[0,0]", "parallel.memory_limit=4GiB", "parallel.split=[32,64]", "trainer.batch_size=96"
-    summary = train(*job.split(), f"parallel={strategy}", *settings, "trainer.max_steps=5").summary
-    print(
-        job,
-        strategy,
-        [f"{p / m - 1:+.1%}" for p, m in zip(summary["predicted_bytes"], summary["peak_bytes"], strict=True)],
-    )
-    assert summary["predicted_bytes"] == pytest.approx(summary["peak_bytes"], rel=0.05)
+    train(*job.split(), f"parallel={strategy}", *settings, "trainer.max_steps=5").predicted_within(0.05)
 
 
 def test_a_slow_cpu_beside_a_gpu_gets_little(train):

@@ -44,13 +44,7 @@ def test_predicted_peaks_are_within_5_percent(train, job, strategy):
         "parallel.split=[32,64]",
         "trainer.batch_size=96",
     )
-    summary = train(*job.split(), f"parallel={strategy}", *settings, "trainer.max_steps=3").summary
-    print(
-        job,
-        strategy,
-        [f"{p / m - 1:+.1%}" for p, m in zip(summary["predicted_bytes"], summary["peak_bytes"], strict=True)],
-    )
-    assert summary["predicted_bytes"] == pytest.approx(summary["peak_bytes"], rel=0.05)
+    train(*job.split(), f"parallel={strategy}", *settings, "trainer.max_steps=3").predicted_within(0.05)
 
 
 @pytest.mark.parametrize("strategy", ["balanced", "balanced_gather", "ddp"])

@@ -122,7 +122,7 @@ def compose_one(arguments: Sequence[str], command: Callable[[Config], int]) -> i
 
     first = next((i for i, argument in enumerate(arguments) if "=" in argument and argument[0] != "-"), len(arguments))
     with tempfile.TemporaryDirectory() as scratch:
-        elsewhere = [f"hydra.{kind}.dir='{Path(scratch).as_posix()}'" for kind in ("run", "sweep")]
+        elsewhere = [f"hydra.{kind}.dir={quoted(Path(scratch).as_posix())}" for kind in ("run", "sweep")]
         run_hydra(task, [*arguments[:first], *elsewhere, *arguments[first:]])
     return max(statuses, default=0)
 

@@ -10,6 +10,7 @@ from typing import Any
 
 from tqdm import tqdm
 
+from balanced.training.folder import SOURCES
 from balanced.training.loop import Run
 from balanced.units import format_bytes
 
@@ -17,7 +18,6 @@ log = logging.getLogger("balanced")
 _BAR_WIDTH = 30
 _QUIET_S = 5.0  # between plain progress lines
 _CLEARLY = 1.5  # the one-device probe leaves out loading and the optimizer, so only a wide gap counts
-SOURCES = {"allocator": "the CUDA allocator", "tensors": "live tensor bytes"}
 
 
 class _ToConsole(logging.Handler):

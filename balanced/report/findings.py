@@ -4,9 +4,9 @@ from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 
 from balanced.report.rows import Figure, Row
+from balanced.training.folder import SOURCES
 from balanced.units import format_bytes
 
-_SOURCES = {"allocator": "the CUDA allocator", "tensors": "live tensor bytes"}
 _TIE = 0.99  # peaks this close are named together: a few bytes are no reason to choose
 VIRTUAL = "Virtual devices share hardware: results and memory are as on separate devices, but speed is not."
 
@@ -28,7 +28,7 @@ def hardware(row: Row) -> str:
 
 def memory_source(row: Row) -> str:
     source = row.first.summary["memory_source"]
-    return str(_SOURCES.get(source, source))
+    return str(SOURCES.get(source, source))
 
 
 def _part(row: Row, part: str) -> str:

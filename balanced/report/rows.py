@@ -10,8 +10,8 @@ from balanced.report.runs import Record, shown
 # Equal settings can still give these other values: `parallel.devices=auto` on two machines, a file that has grown.
 _FACTS = ("hardware", "devices", "split", "virtual", "memory_source", "train_samples", "val_samples", "steps")
 # With `parallel.*`, the settings in which a run may differ from the `single` that it is held against.
-_SAME_TRAINING = {f"trainer.{key}" for key in ("accumulate", "workers", "log_every", "checkpoint_every")} | {
-    "trainer.keep_checkpoints"
+_SAME_TRAINING = {
+    f"trainer.{key}" for key in ("accumulate", "workers", "log_every", "checkpoint_every", "keep_checkpoints")
 }
 
 

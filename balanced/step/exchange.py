@@ -34,7 +34,7 @@ class Exchange:
         """Without `own` tensors for the pieces, `params` themselves are stepped."""
         self.replicas, self._own = replicas, own
         self.owned: list[list[Piece]] = [[] for _ in replicas]
-        self._addresses = [_addresses(replica) for replica in replicas]
+        self._addresses = [replica.addresses() for replica in replicas]
         position = {id(weight): i for i, weight in enumerate(replicas[0].weights)}
         for part in parts:
             param = params[part.tensor]
@@ -68,7 +68,7 @@ class Exchange:
     def _follow_storage(self) -> None:
         """A forward pass may move weights to new storage, as an RNN's `flatten_parameters()` does on every call."""
         for index, replica in enumerate(self.replicas):
-            if (addresses := _addresses(replica)) == self._addresses[index]:
+            if (addresses := replica.addresses()) == self._addresses[index]:
                 continue
             self._addresses[index] = addresses
             for piece in (piece for pieces in self.owned for piece in pieces):
@@ -88,10 +88,6 @@ class Exchange:
                     if owner is lane:  # an optimizer that assigns to `.data` has left the replica behind
                         pieces = [p for p in pieces if p.tensor.data_ptr() != p.views[i].data_ptr()]
                     merge(private.copy_all, [p.views[i] for p in pieces], [p.tensor for p in pieces], owner, lane)
-
-
-def _addresses(replica: Replica) -> list[int]:
-    return [weight.data_ptr() for weight in replica.weights]
 
 
 def _gradients(replica: Replica, pieces: list[Piece]) -> Grads:

@@ -136,7 +136,7 @@ class Graphs:
         if writes:
             self._replica.drop_grads()
         static = tree.map_tensors(self._replica.lane.load, shard)
-        graph, addresses = torch.cuda.CUDAGraph(), [weight.data_ptr() for weight in self._replica.weights]
+        graph, addresses = torch.cuda.CUDAGraph(), self._replica.addresses()
         torch.cuda.synchronize(self._replica.lane.device)
         try:
             with _no_collection(), private.capturing(graph, self._pool, self._replica.lane.device):
@@ -149,7 +149,7 @@ class Graphs:
                 f"The model cannot be captured as a CUDA graph ({cause}). {_WAY_OUT}, "
                 "or remove what makes the host wait, such as .item() or branching on a tensor."
             ) from error
-        if addresses != [weight.data_ptr() for weight in self._replica.weights]:
+        if addresses != self._replica.addresses():
             raise GraphError(
                 f"The forward pass moves weights, as flatten_parameters() does: remove that. Or: {_WAY_OUT}."
             )

@@ -52,6 +52,9 @@ class Replica:
     def modes(self) -> tuple[bool, ...]:
         return tuple(map(attrgetter("training"), self.modules))
 
+    def addresses(self) -> list[int]:
+        return [weight.data_ptr() for weight in self.weights]
+
     def drop_grads(self) -> None:
         self.grads = [None] * len(self.weights)
 

@@ -19,6 +19,7 @@ SUMMARY_KEYS = (
     *("status", "strategy", "devices", "virtual", "split", "accumulate", "steps", "train_loss", "val_loss"),
     *("val_accuracy", "val_samples", "samples_per_s", "peak_bytes", "memory_source", "imbalance"),
 )
+SOURCES = {"allocator": "the CUDA allocator", "tensors": "live tensor bytes"}  # of `memory_source`
 
 
 def cannot_write(what: object, cause: OSError) -> RunError:
