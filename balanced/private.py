@@ -4,6 +4,7 @@ import sys
 import warnings
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager, suppress
+from importlib import import_module
 from typing import Any
 
 import torch
@@ -150,6 +151,10 @@ def switch_stream(stream: torch.cuda.Stream) -> Callable[[], None]:
             torch._C._cuda_setDevice(gpu)
 
     return back
+
+
+def load_compiler() -> None:
+    import_module("torch._dynamo")
 
 
 def compiler_loaded() -> bool:

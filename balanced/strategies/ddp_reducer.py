@@ -9,6 +9,7 @@ import torch
 from torch import Tensor, nn
 from torch.nn.parallel import DistributedDataParallel
 
+from balanced import private
 from balanced.pulse import pulse
 from balanced.update import sparse_weights
 
@@ -53,6 +54,7 @@ class Reducer:
         renamed = "forward_sync_buffers" in inspect.signature(DistributedDataParallel).parameters
         no_buffers: dict[str, Any] = {"forward_sync_buffers" if renamed else "broadcast_buffers": False}
         self._sparse = sparse_weights(module.modules())
+        private.load_compiler()  # or DDP would, and the watchdog would take those seconds for a wait
         with pulse.wait():
             self._ddp = DistributedDataParallel(_Caller(module), gradient_as_bucket_view=not self._sparse, **no_buffers)
         # On the nodes that DDP listens to, so that both hear of the same weights.
