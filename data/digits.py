@@ -6,6 +6,8 @@ from importlib import resources
 import torch
 from torch.utils.data import TensorDataset
 
+from .settings import check_part
+
 
 class Digits(TensorDataset):
     """Every fifth image is in `val` (360), the others in `train` (1,437)."""
@@ -13,8 +15,7 @@ class Digits(TensorDataset):
     classes = 10
 
     def __init__(self, part: str) -> None:
-        if part not in ("train", "val"):
-            raise ValueError(f"part={part!r} must be train or val")
+        check_part(part)
         lines = gzip.decompress((resources.files(__package__) / "digits.csv.gz").read_bytes()).split()
         rows = torch.tensor([[int(cell) for cell in line.split(b",")] for line in lines])
         rows = rows[(torch.arange(len(rows)) % 5 == 0) == (part == "val")]

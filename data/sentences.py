@@ -8,6 +8,8 @@ import torch
 from torch import Tensor
 from torch.utils.data import Dataset
 
+from balanced.training.once import once
+
 from .folders import some
 from .holdout import held_out
 from .records import Column
@@ -35,7 +37,7 @@ class Sentences(Dataset[tuple[str, int]]):
     ) -> None:
         check_part(part)
         check_count("data.max_length", max_length, 3)  # a token between the two special ones
-        table = read_table(existing("data.path", path, _WANTED), text, label, separator, encoding)
+        table = once(read_table, existing("data.path", path, _WANTED), text, label, separator, encoding)
         self.classes = class_names(table, report=part == "train")
         numbers = {name: number for number, name in enumerate(self.classes)}
         if part == "val" and val_path is not None:
@@ -51,7 +53,7 @@ class Sentences(Dataset[tuple[str, int]]):
         if val_path is None:
             chosen = held_out(table.texts, labels)
             self.samples = [s for s, in_val in zip(self.samples, chosen, strict=True) if in_val == (part == "val")]
-        self.collate = _Padder(tokenizer, max_length)
+        self.collate = once(_Padder, tokenizer, max_length)
         if part == "train":
             log.info("Classes, from label 0: %s", some(self.classes, 20))
             self.collate.report([text for text, _ in self.samples[:: len(self.samples) // 200 + 1]])

@@ -1,5 +1,6 @@
 """Text for language models."""
 
+import copy
 import logging
 import re
 import unicodedata
@@ -12,6 +13,8 @@ import numpy as np
 import torch
 from torch import Tensor
 from torch.utils.data import Dataset
+
+from balanced.training.once import once
 
 from .decoding import check_size, read_text, tidy, why_not_text
 from .folders import some, walk
@@ -41,13 +44,21 @@ class Windows(Dataset[tuple[Tensor, Tensor]]):
             check_count("data.max_vocab", max_vocab, 2)
         self.tokens, self.ids = _numbered(tokens, max_vocab)
         self.vocab, self.context = len(self.tokens), context
-        starts = np.arange(0, len(self.ids) - 1, context)
-        if len(starts) < 10:
+        if len(self.ids) < (least := 9 * context + 2):
             raise ValueError(
-                f"the text has {len(self.ids):,} tokens, but data.context={context} needs {9 * context + 2:,} "
+                f"the text has {len(self.ids):,} tokens, but data.context={context} needs {least:,} "
                 "to leave some for validation: give data.path more text, or lower data.context"
             )
-        self.starts = starts[(np.arange(len(starts)) % 10 == 9) == (part == "val")]
+        self.starts = self._starts(part)
+
+    def _starts(self, part: str) -> np.typing.NDArray[np.int_]:
+        starts = np.arange(0, len(self.ids) - 1, self.context)
+        return np.compress((np.arange(len(starts)) % 10 == 9) == (part == "val"), starts)
+
+    def _as_val(self) -> "Windows":
+        val = copy.copy(self)
+        val.starts = self._starts("val")
+        return val
 
     def __len__(self) -> int:
         return len(self.starts)
@@ -92,22 +103,26 @@ def corpus(
     encoding: str | None = None,
 ) -> Windows:
     """A text file, or the text files of a folder one after another."""
+    check_part(part)
     if unit not in ("words", "characters"):
         raise ValueError(f"data.unit={unit!r} must be words or characters")
     source = existing("data.path", path, "a text file or a folder of them")
     files = _text_files(source, encoding, report=part == "train") if source.is_dir() else [source]
-    texts = (_plain(read_text(file, encoding)) for file in files)
-    windows = Windows(chain.from_iterable(map(_words, texts) if unit == "words" else texts), part, context, max_vocab)
-    if part == "train":
-        log.info(
-            "%s %s in %d file(s), with a vocabulary of %d", f"{len(windows.ids):,}", unit, len(files), windows.vocab
-        )
-        if windows.tokens[-1] == UNKNOWN:
-            rare = np.count_nonzero(windows.ids == windows.vocab - 1) / len(windows.ids)
-            log.info(
-                "%.1f%% of them are too rare for data.max_vocab=%d, and read as %s", 100 * rare, max_vocab, UNKNOWN
-            )
+    windows = once(_training_windows, files, unit, context, max_vocab, encoding)
+    if part == "val":
+        return windows._as_val()
+    log.info("%s %s in %d file(s), with a vocabulary of %d", f"{len(windows.ids):,}", unit, len(files), windows.vocab)
+    if windows.tokens[-1] == UNKNOWN:
+        rare = np.count_nonzero(windows.ids == windows.vocab - 1) / len(windows.ids)
+        log.info("%.1f%% of them are too rare for data.max_vocab=%d, and read as %s", 100 * rare, max_vocab, UNKNOWN)
     return windows
+
+
+def _training_windows(
+    files: list[Path], unit: str, context: int, max_vocab: int | None, encoding: str | None
+) -> Windows:
+    texts = (_plain(read_text(file, encoding)) for file in files)
+    return Windows(chain.from_iterable(map(_words, texts) if unit == "words" else texts), "train", context, max_vocab)
 
 
 def _text_files(folder: Path, encoding: str | None, report: bool) -> list[Path]:

@@ -3,6 +3,7 @@ import io
 import json
 import pickle
 import unicodedata
+from unittest import mock
 
 import pytest
 import torch
@@ -11,6 +12,8 @@ from balanced.data.sentences import Sentences
 from balanced.data.table import class_names, read_table
 from balanced.models.encoder import encoder as classifier
 from test_data_samples import REVIEWS, write_encoder, write_reviews
+
+from balanced.training.once import sharing
 
 PRETRAINED = "sentence-transformers/all-MiniLM-L6-v2"
 NO_DROPOUT = "+model.hidden_dropout_prob=0.0", "+model.attention_probs_dropout_prob=0.0"
@@ -151,6 +154,14 @@ def test_each_batch_is_padded_to_its_own_longest_text(encoder, tmp_path):
     batch = data.collate(data.samples)
     assert batch["input_ids"].shape == (len(REVIEWS), 9)
     assert [data.classes[i] for i in batch["labels"]] == [label for _, label in REVIEWS]
+
+
+def test_both_parts_come_from_one_reading_and_one_tokenizer(encoder, tmp_path):
+    path = write_reviews(tmp_path / "a.tsv")
+    with sharing(), mock.patch("balanced.data.sentences.read_table", wraps=read_table) as reading:
+        train, val = (Sentences(part, encoder, path) for part in ("train", "val"))
+    assert reading.call_count == 1 and train.collate is val.collate
+    assert [train.samples, val.samples] == [Sentences(part, encoder, path).samples for part in ("train", "val")]
 
 
 def test_bad_settings_for_an_encoder(encoder, train, tmp_path):

@@ -1,10 +1,13 @@
 import pickle
 import unicodedata
 from collections import Counter
+from unittest import mock
 
 import pytest
 from balanced.data import decoding, text
 from balanced.data.text import IGNORED, Windows, corpus
+
+from balanced.training.once import sharing
 
 STORY = "The café opened, at last.\n\n  It's good: 天地玄黄。\n" * 3
 
@@ -115,6 +118,24 @@ def test_too_much_is_refused_before_any_of_it_is_read(tmp_path, monkeypatch):
     monkeypatch.setattr(text, "MAX_FILES", 0)
     with pytest.raises(ValueError, match="over 0 files"):
         corpus("train", tmp_path)
+
+
+def test_a_job_reads_its_text_once_and_the_next_job_anew(train, tmp_path):
+    settings = "data=text", "data.path=a.txt", "data.context=2", "model=lstm", "parallel=single", "trainer.max_steps=1"
+    for runs in 10, 30:
+        (tmp_path / "a.txt").write_text("a b " * runs + "c")
+        with mock.patch.object(text, "read_text", wraps=text.read_text) as reading:
+            summary = train(*settings, "model.width=8").summary
+        assert (reading.call_count, summary["train_samples"], summary["val_samples"]) == (1, runs * 0.9, runs // 10)
+
+
+def test_parts_with_other_settings_share_nothing(tmp_path):
+    (tmp_path / "a").write_text("one two " * 20)
+    with sharing():
+        assert corpus("train", tmp_path / "a", "words", 2).vocab == 2
+        assert corpus("val", tmp_path / "a", "characters", 2).vocab == 7
+        with pytest.raises(ValueError, match=r"data.context=\[2\]"):
+            corpus("val", tmp_path / "a", "words", [2])
 
 
 def test_a_model_learns_chinese_characters(train, tmp_path):

@@ -18,6 +18,7 @@ from balanced.errors import SettingError
 from balanced.replicas.clone import evaluating, is_lazy
 from balanced.sums import LossFn
 from balanced.training.config import Config, Node
+from balanced.training.once import sharing
 from balanced.training.order import Order, Source, mix, seed_host
 
 FROM_DATA, TOTAL_STEPS = "from_data", "total_steps"
@@ -135,7 +136,8 @@ class Parts:
 
 
 def build_parts(config: Config) -> Parts:
-    train, val = _source(config, "train"), _source(config, "val")
+    with sharing():
+        train, val = _source(config, "train"), _source(config, "val")
     task = _build("task", config.task)
     node = {key: _fact(key, train) if value == FROM_DATA else value for key, value in config.model.items()}
     seed_host(config.seed)
