@@ -9,6 +9,7 @@ from typing import Any
 
 import torch
 from torch import Tensor, nn
+from torch.optim.optimizer import Optimizer, _global_optimizer_post_hooks, _global_optimizer_pre_hooks
 from torch.utils._python_dispatch import TorchDispatchMode, _get_current_dispatch_mode_stack
 
 __all__ = ["BatchNorm", "TorchDispatchMode"]
@@ -42,6 +43,26 @@ def zero_all(targets: list[Tensor]) -> None:
 
 def norms(tensors: list[Tensor]) -> list[Tensor]:
     return list(torch._foreach_norm(tensors))
+
+
+def fused_adam(
+    params: list[Tensor],
+    grads: list[Tensor],
+    steps: list[Tensor],
+    means: list[Tensor],
+    squares: list[Tensor],
+    group: dict[str, Any],
+) -> None:
+    increment_all(steps)
+    options = {key: group[key] for key in ("lr", "weight_decay", "eps", "maximize")}
+    kernel = torch._fused_adamw_ if group["decoupled_weight_decay"] else torch._fused_adam_
+    beta1, beta2 = group["betas"]
+    kernel(params, grads, means, squares, [], steps, beta1=beta1, beta2=beta2, amsgrad=False, **options)
+
+
+def has_step_hooks(optimizer: Optimizer) -> bool:
+    own = optimizer._optimizer_step_pre_hooks or optimizer._optimizer_step_post_hooks
+    return bool(own or _global_optimizer_pre_hooks or _global_optimizer_post_hooks)
 
 
 def flatten(tensors: list[Tensor]) -> Tensor:
@@ -153,6 +174,15 @@ def switch_stream(stream: torch.cuda.Stream) -> Callable[[], None]:
     return back
 
 
+def cuda_lost_in_fork() -> bool:
+    return bool(torch.cuda._is_in_bad_fork())
+
+
+def all_threads() -> Any:
+    """For the profiler, which would otherwise miss the replicas' threads."""
+    return torch._C._profiler._ExperimentalConfig(profile_all_threads=True)
+
+
 def load_compiler() -> None:
     import_module("torch._dynamo")
 
@@ -174,3 +204,32 @@ def allocator_trace(events: dict[int, list[dict[str, Any]]]) -> Iterator[None]:
     finally:
         events.update(enumerate(torch.cuda.memory._snapshot()["device_traces"]))
         torch.cuda.memory._record_memory_history(None)
+
+
+def times_one(tensors: list[Tensor]) -> list[Tensor]:
+    """Clones from a single op, for a dtype that has arithmetic."""
+    return list(torch._foreach_mul(tensors, 1))
+
+
+def saves_through_hooks() -> bool:
+    """Whether this thread is inside `saved_tensors_hooks`, as it is under activation checkpointing."""
+    return torch._C._autograd._top_saved_tensors_default_hooks(False) is not None
+
+
+@contextmanager
+def past_selective_checkpointing() -> Iterator[None]:
+    """Hide ops from its dispatch modes, which expect a recomputation to run the very ops that they saw."""
+    modes = dispatch_modes()
+    for _ in modes:
+        torch._C._pop_torch_dispatch_stack(None)
+    try:
+        with dispatching([mode for mode in modes if type(mode).__module__ != "torch.utils.checkpoint"]):
+            yield
+    finally:
+        for mode in modes:
+            torch._C._push_on_torch_dispatch_stack(mode)
+
+
+def set_priority(node: Any, priority: int) -> None:
+    """Of the nodes that are ready, autograd runs the highest first. By default a thread numbers those it makes."""
+    node._set_sequence_nr(priority)

@@ -66,15 +66,15 @@ def joined(store: Any, rank: int, size: int, device: torch.device, nccl: bool) -
 class _LocalRank:
     target: Callable[[World, Fail], Any]
     devices: list[torch.device]
+    nccl: bool
     port: int
 
     def __call__(self, rank: int, fail: Fail) -> Any:
-        devices = self.devices
-        with joined(local_store(self.port), rank, len(devices), devices[rank], separate_gpus(devices)) as world:
+        with joined(local_store(self.port), rank, len(self.devices), self.devices[rank], self.nccl) as world:
             return self.target(world, fail)
 
 
-def run_in_ranks(target: Callable[[World, Fail], Any], devices: list[torch.device]) -> Any:
-    """Call `target` in a process for each of this machine's `devices`. Returns rank 0's result."""
-    store = host_store()
-    return run_in_children(_LocalRank(target, devices, store.port), len(devices))
+def run_in_ranks(target: Callable[[World, Fail], Any], devices: list[torch.device], nccl: bool | None = None) -> Any:
+    """Rank 0's result of `target`, run in a process for each of `devices`. By default separate GPUs use NCCL."""
+    store, nccl = host_store(), separate_gpus(devices) if nccl is None else nccl
+    return run_in_children(_LocalRank(target, devices, nccl, store.port), len(devices))

@@ -9,26 +9,41 @@ import time
 from collections.abc import Callable, Sequence
 from contextlib import suppress
 from dataclasses import dataclass
+from functools import cache
 from multiprocessing import forkserver, resource_tracker
 from multiprocessing.connection import Connection, wait
 from typing import Any
 
 import torch
 
+from balanced import private
 from balanced.errors import RunError, explain
 from balanced.training.watchdog import handling
 
 Fail = Callable[[str], None]
 Target = Callable[[int, Fail], Any]  # (rank, how to report a failure from any thread) -> result
 _PRELOAD = ["torch", "torch._dynamo", "torch.utils.tensorboard", "hydra"]
+_SET_BY_TORCH = {"TORCHINDUCTOR_CACHE_DIR", "CUDA_MODULE_LOADING"}
 _STOPS = signal.SIGINT, signal.SIGTERM
 
 
 def process_context() -> Any:
     if multiprocessing.get_start_method(allow_none=True) not in (None, *multiprocessing.get_all_start_methods()):
         multiprocessing.set_start_method("spawn", force=True)  # joblib's own method is unknown to our children
-    if sys.platform != "linux" or torch.cuda.device_count():  # CUDA does not survive a fork
-        return multiprocessing.get_context("spawn")
+    fork = sys.platform == "linux" and _import_settings() == _first_import_settings() and _forks_see_gpus()
+    return _forking_context() if fork else multiprocessing.get_context("spawn")
+
+
+def _import_settings() -> dict[str, str]:
+    """torch reads some of these as it is imported, which the fork server does once. A job may set its own."""
+    names = {name for name in os.environ if name.startswith(("TORCH", "PYTORCH", "CUDA"))} - _SET_BY_TORCH
+    return {name: os.environ[name] for name in names}
+
+
+_first_import_settings = cache(_import_settings)
+
+
+def _forking_context() -> Any:
     context = multiprocessing.get_context("forkserver")  # imports torch once for all ranks and jobs
     context.set_forkserver_preload(_PRELOAD)
     resource_tracker.ensure_running()
@@ -39,6 +54,21 @@ def process_context() -> Any:
     finally:
         signal.pthread_sigmask(signal.SIG_SETMASK, before)
     return context
+
+
+def _exit_if_blind() -> None:
+    os._exit(0 if torch.cuda.is_available() and not private.cuda_lost_in_fork() else 1)
+
+
+@cache
+def _forks_see_gpus() -> bool:
+    """CUDA does not survive a fork, so no import in the fork server may have started it."""
+    if not torch.cuda.device_count():
+        return True
+    probe = _forking_context().Process(target=_exit_if_blind)
+    probe.start()
+    probe.join()
+    return bool(probe.exitcode == 0)
 
 
 def _exit_with_parent() -> None:
@@ -63,6 +93,7 @@ def _child(target: Target, rank: int, count: int, environment: dict[str, str], t
     # Loader workers must be this process's own children: that is how they notice its death.
     multiprocessing.set_start_method("fork" if sys.platform == "linux" else "spawn", force=True)
     threading.Thread(target=_exit_with_parent, daemon=True).start()
+    os.environ.clear()
     os.environ.update(environment)
     torch.set_num_threads(threads)
     try:

@@ -23,19 +23,17 @@ def is_worker() -> bool:
 
 def own_device(config: Config) -> tuple[torch.device, bool]:
     """This worker's device, and whether it shares it. `parallel.devices` lists one machine's devices."""
-    rank, count, spec = int(os.environ["LOCAL_RANK"]), int(os.environ["LOCAL_WORLD_SIZE"]), config.parallel.devices
+    total, count, spec = int(os.environ["WORLD_SIZE"]), int(os.environ["LOCAL_WORLD_SIZE"]), config.parallel.devices
     if config.parallel.strategy != "ddp":
         raise SettingError(f"parallel={config.parallel.strategy} runs in one process: under torchrun use parallel=ddp.")
-    total = int(os.environ["WORLD_SIZE"])
     devices = resolve_devices(count if spec in ("auto", total) else spec, "parallel.devices")
-    if len(devices) == total:  # the list covers all machines
-        return devices[int(os.environ["RANK"])], devices.count(devices[int(os.environ["RANK"])]) > 1
-    if len(devices) != count:
+    if len(devices) not in (total, count):
         raise SettingError(
             f"parallel.devices={spec} names {len(devices)} devices, but torchrun started {count} workers on this "
             "machine: list one for each, or leave it at auto."
         )
-    return devices[rank], devices.count(devices[rank]) > 1
+    device = devices[int(os.environ["RANK" if len(devices) == total else "LOCAL_RANK"])]  # a list may span machines
+    return device, devices.count(device) > 1
 
 
 def fresh_store() -> tuple[Any, int, int]:
