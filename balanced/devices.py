@@ -107,6 +107,10 @@ class Lane:
             if back:
                 back()
 
+    def apart_from(self, other: "Lane") -> bool:
+        """False if one can read the other's memory."""
+        return self.device != other.device
+
     def load(self, tensor: Tensor) -> Tensor:
         """This lane's own copy of `tensor`. Call it inside `scope`."""
         return tensor.to(self.device, non_blocking=self.device.type == "cuda", copy=True)

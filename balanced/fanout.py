@@ -1,45 +1,24 @@
 """DataParallel's flow of data: copy the module, cut the batch, run the replicas and gather their outputs."""
 
 from collections.abc import Callable, Sequence
+from itertools import count
 from typing import Any
 
 import torch
-from torch import Tensor, nn
+from torch import nn
 
-from balanced import private, tree
+from balanced import tree
 from balanced.batch import cut
 from balanced.devices import Lane, barrier, make_lanes, plain_lane
-from balanced.errors import RunError, SettingError
+from balanced.errors import SettingError
 from balanced.outputs import Joiner
 from balanced.replicas.batchnorm import Norms, Noted, norm_layers, uses_batch_statistics
 from balanced.replicas.buffers import copy_buffers, pool_running
 from balanced.replicas.clone import clone_modules, saved_buffers
 from balanced.replicas.crew import Crew, Seat
-from balanced.replicas.whole_batch import in_one_graph, pooled
+from balanced.replicas.joint import Joint
 from balanced.split import spans
 from balanced.transfer import spread
-
-
-class _JointPool:
-    """Pools BatchNorm moments in one autograd graph, which the caller's single `backward()` runs."""
-
-    def __init__(self, seat: Seat) -> None:
-        self._seat = seat
-        self._results: dict[int, list[tuple[Tensor, Tensor]]] = {}
-        self._differentiable = True
-
-    def __call__(self, layer: int, own: Tensor) -> Tensor:
-        if not private.in_backward():
-            whole = self._seat.exchange(layer, own, pooled)
-            self._results.setdefault(layer, []).append((own.detach(), whole.detach()))
-            self._differentiable &= torch.is_grad_enabled()
-            return whole
-        # Activation checkpointing is running this layer again, alone: hand back what the meeting gave.
-        if not self._differentiable:
-            raise RunError("Whole-batch BatchNorm cannot be checkpointed reentrantly: pass use_reentrant=False.")
-        calls = self._results[layer]
-        _, whole = calls[0] if len(calls) == 1 else min(calls, key=lambda c: float((c[0] - own.detach()).norm()))
-        return whole.detach().requires_grad_(own.requires_grad)
 
 
 class Fanout:
@@ -49,6 +28,7 @@ class Fanout:
         self.lanes = make_lanes(devices, own_streams=False)
         self.crew = Crew(devices)
         self._batchnorm, self._dim = batchnorm, dim
+        self._nodes = count()
 
     def _lanes_now(self) -> list[Lane]:
         devices = [lane.device for lane in self.lanes]
@@ -68,6 +48,7 @@ class Fanout:
         active = {lane: share for lane, share in zip(lanes, shares, strict=True) if share}
         pooling = uses_batch_statistics(norm_layers(modules, self._batchnorm))
         meet = pooling and self._batchnorm == "sync" and len(active) >= self._quorum
+        joint = Joint(self._nodes)
 
         barrier(lanes)
         # Layers stay taken over until backward, for checkpointing, so then even device 0 runs a clone.
@@ -80,7 +61,7 @@ class Fanout:
 
         def job(seat: Seat) -> tuple[Any, Noted]:
             own = replicas[seat.lane]
-            norms = Norms(norm_layers(own) if pooling else [], in_one_graph(_JointPool(seat)) if meet else None, shares)
+            norms = Norms(norm_layers(own) if pooling else [], joint.at(seat) if meet else None, shares)
             norms.install()
             return function(own[0], shards.pop(seat.lane)), norms.noted()
 

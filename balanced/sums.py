@@ -69,11 +69,25 @@ def _scalar(name: str, value: Any, device: torch.device) -> Tensor:
     return value.detach().reshape(()).to(device, torch.float64)
 
 
-def read_all(parts: Sequence[Sums | None]) -> list[dict[str, float]]:
-    """Many sums of one device, read in one transfer. None reads as no sums."""
-    given = [part for part in parts if part is not None]
-    values = iter(torch.cat([part.values for part in given]).tolist() if given else ())
-    return [{} if part is None else {name: next(values) for name in part.names} for part in parts]
+class Reading:
+    """Many sums of one device, on their way to the host in one transfer. None reads as no sums."""
+
+    def __init__(self, parts: Sequence[Sums | None]) -> None:
+        self._names = [() if part is None else part.names for part in parts]
+        given = [part.values for part in parts if part is not None]
+        values = torch.cat(given) if given else torch.zeros(0)
+        self._values = values.to("cpu", non_blocking=values.is_cuda)
+        self._arrival = torch.cuda.current_stream(values.device).record_event() if values.is_cuda else None
+
+    def arrived(self) -> bool:
+        return self._arrival is None or self._arrival.query()
+
+    def result(self) -> list[dict[str, float]]:
+        """It waits for these sums, and not for work that was queued after them."""
+        if self._arrival is not None:
+            self._arrival.synchronize()
+        values = iter(self._values.tolist())
+        return [{name: next(values) for name in names} for names in self._names]
 
 
 def add_up(readings: Iterable[Mapping[str, float]]) -> dict[str, float]:

@@ -12,6 +12,7 @@ from balanced.split import spans
 
 # A copy between GPUs costs the host the same whatever its size, so small tensors travel packed.
 _BUCKET_BYTES = 8 * 2**20
+_EXACT_TIMES_ONE = (torch.float16, torch.bfloat16, torch.float32, torch.float64, torch.int64)
 
 
 def by_dtype(tensors: Sequence[Tensor]) -> list[list[int]]:
@@ -24,12 +25,13 @@ def by_dtype(tensors: Sequence[Tensor]) -> list[list[int]]:
     return list(groups.values())
 
 
-def _buckets(tensors: Sequence[Tensor]) -> Iterator[list[int]]:
+def buckets(tensors: Sequence[Tensor], limit: int) -> Iterator[list[int]]:
+    """Like `by_dtype`, in groups of at most `limit` bytes. A larger tensor is a group of its own."""
     for group in by_dtype(tensors):
         bucket: list[int] = []
         size = 0
         for i in group:
-            if bucket and size + tensors[i].nbytes > _BUCKET_BYTES:
+            if bucket and size + tensors[i].nbytes > limit:
                 yield bucket
                 bucket, size = [], 0
             bucket.append(i)
@@ -46,22 +48,16 @@ def fetch(tensor: Tensor, source: Lane, target: Lane) -> Tensor:
         return tensor.to(target.device, non_blocking=target.device.type == "cuda")
 
 
-def merge(
-    apply: Callable[[list[Tensor], list[Tensor]], None],
-    targets: Sequence[Tensor],
-    sources: Sequence[Tensor],
-    source: Lane,
-    target: Lane,
-) -> None:
-    """Add or copy dense `sources` into `targets`. Call it in `target`'s scope, between barriers."""
+def copy_into(targets: Sequence[Tensor], sources: Sequence[Tensor], source: Lane, target: Lane) -> None:
+    """For dense tensors. Call it in `target`'s scope, between barriers."""
     local = source.device == target.device
-    for group in by_dtype(sources) if local else _buckets(sources):
+    for group in by_dtype(sources) if local else buckets(sources, _BUCKET_BYTES):
         parts = [sources[i] for i in group]
         if not local:
             with source.scope():
                 packed = private.flatten(parts)
             parts = private.unflatten(fetch(packed, source, target), parts)
-        apply([targets[i] for i in group], parts)
+        private.copy_all([targets[i] for i in group], parts)
 
 
 def copies(tensors: Sequence[Tensor], source: Lane, target: Lane) -> list[Tensor]:
@@ -71,8 +67,36 @@ def copies(tensors: Sequence[Tensor], source: Lane, target: Lane) -> list[Tensor
             target.load(t) if t.layout != torch.strided else torch.empty_like(t, device=target.device) for t in tensors
         ]
         dense = [i for i, t in enumerate(tensors) if t.layout == torch.strided]
-        merge(private.copy_all, [new[i] for i in dense], [tensors[i] for i in dense], source, target)
+        copy_into([new[i] for i in dense], [tensors[i] for i in dense], source, target)
     return new
+
+
+def _quick_copies(tensors: Sequence[Tensor], source: Lane, target: Lane) -> list[Tensor]:
+    """`copies`, with one op for each dtype on shared hardware instead of one for each tensor."""
+    if source.device != target.device:
+        return copies(tensors, source, target)
+    new: dict[int, Tensor] = {}
+    with target.scope():
+        for group in by_dtype(tensors):
+            parts = [tensors[i] for i in group]
+            plain = parts[0].dtype in _EXACT_TIMES_ONE and all(part.layout == torch.strided for part in parts)
+            new.update(zip(group, private.times_one(parts) if plain else copies(parts, source, target), strict=True))
+    return [new[i] for i in range(len(tensors))]
+
+
+def _add_to(totals: dict[int, Tensor], arrived: dict[int, Tensor]) -> None:
+    """The tensors are the caller's own, so dense ones are summed in place unless that is to be differentiated."""
+    old, new = [], []
+    for i, grad in arrived.items():
+        if i not in totals:
+            totals[i] = grad
+        elif torch.is_grad_enabled() or not totals[i].layout == grad.layout == torch.strided:
+            totals[i] = totals[i] + grad
+        else:
+            old.append(totals[i])
+            new.append(grad)
+    for group in by_dtype(new):
+        private.add_all([old[i] for i in group], [new[i] for i in group])
 
 
 class _Spread(torch.autograd.Function):
@@ -81,7 +105,7 @@ class _Spread(torch.autograd.Function):
         ctx.source, ctx.targets = source, targets
         ctx.set_materialize_grads(False)  # an unused weight must keep its gradient of None
         barrier([source, *targets])
-        results = [copy for target in targets for copy in copies(tensors, source, target)]
+        results = [copy for target in targets for copy in _quick_copies(tensors, source, target)]
         barrier([source, *targets])
         wanted = ctx.needs_input_grad[2:] * len(targets)
         ctx.mark_non_differentiable(*(copy for copy, needed in zip(results, wanted, strict=True) if not needed))
@@ -90,22 +114,32 @@ class _Spread(torch.autograd.Function):
     @staticmethod
     def backward(ctx: Any, *grads: Tensor | None) -> tuple[Tensor | None, ...]:
         count = len(grads) // len(ctx.targets)
-        totals: list[Tensor | None] = [None] * count
+        totals: dict[int, Tensor] = {}
         for target, span in zip(ctx.targets, spans([count] * len(ctx.targets)), strict=True):
             given = {i: grad for i, grad in enumerate(grads[span]) if grad is not None}
             (returned,) = spread(list(given.values()), target, [ctx.source])
             with ctx.source.scope():
-                for i, grad in zip(given, returned, strict=True):
-                    total = totals[i]
-                    totals[i] = grad if total is None else total + grad
+                _add_to(totals, dict(zip(given, returned, strict=True)))
+            del returned  # before the next ones arrive
         join([ctx.source])
-        return None, None, *totals
+        return None, None, *map(totals.get, range(count))
 
 
 def spread(tensors: Sequence[Tensor], source: Lane, targets: Sequence[Lane]) -> list[list[Tensor]]:
     """A copy of `tensors` on each target. Their gradients come back summed, in the targets' order."""
     flat = _Spread.apply(source, targets, *tensors) if tensors and targets else ()
     return [list(flat[span]) for span in spans([len(tensors)] * len(targets))]
+
+
+def own_node(tensor: Tensor, lane: Lane) -> Tensor:
+    """`tensor`, as an input for a node that spans lanes, also where it comes from another such node.
+
+    Autograd would add the gradient to others on the stream that both nodes share, and free it at once on `lane`'s.
+    """
+    if tensor.layout != torch.strided or not isinstance(tensor.grad_fn, torch.autograd.function.BackwardCFunction):
+        return tensor
+    with lane.scope():
+        return tensor.view_as(tensor)
 
 
 class _Gather(torch.autograd.Function):
@@ -133,8 +167,38 @@ class _Gather(torch.autograd.Function):
 
 def gather(parts: Sequence[Tensor], sources: Sequence[Lane], target: Lane, dim: int = 0) -> Tensor:
     """`torch.cat` of one part from each source, on `target`."""
-    whole: Tensor = _Gather.apply(sources, target, dim, *parts)
+    whole: Tensor = _Gather.apply(sources, target, dim, *map(own_node, parts, sources))
     return whole
+
+
+def stack_rows(rows: Sequence[Sequence[Tensor]], lanes: Sequence[Lane]) -> Tensor:
+    """[lanes, rows, length] from a few vectors of each lane. Call it in the first lane's scope, without gradients.
+
+    Keep `rows` until `hand_out` has made their lanes wait for this.
+    """
+    first, pieces = lanes[0], list[Tensor]()
+    for own, lane in zip(rows, lanes, strict=True):
+        if lane.device == first.device:
+            pieces += own
+        else:
+            with lane.scope():
+                pieces.append(fetch(torch.cat(list(own)), lane, first))
+    join(lane for lane in lanes if lane.device == first.device)
+    return torch.cat(pieces).view(len(lanes), len(rows[0]), -1)
+
+
+def hand_out(rows: Sequence[Tensor], lanes: Sequence[Lane]) -> list[Sequence[Tensor]]:
+    """The first lane's vectors, readable on each lane. Call it in that lane's scope, without gradients.
+
+    Lanes on its hardware get no copy: keep the result until they have been joined.
+    """
+    first = lanes[0]
+    near = [lane for lane in lanes if lane.device == first.device]
+    fork(near)
+    if len(near) == len(lanes):
+        return [rows] * len(lanes)
+    packed = torch.stack(list(rows))
+    return [rows if lane in near else fetch(packed, first, lane).unbind() for lane in lanes]
 
 
 class _Broadcast(torch.autograd.Function):

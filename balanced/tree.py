@@ -3,7 +3,7 @@
 import copy
 import dataclasses
 import enum
-from collections.abc import Callable, Iterator, Mapping, MutableMapping
+from collections.abc import Callable, Mapping, MutableMapping
 from types import ModuleType
 from typing import Any
 
@@ -11,6 +11,7 @@ from torch import Tensor
 from torch.nn.utils.rnn import PackedSequence
 
 _ATOMS = (Tensor, PackedSequence, str, bytes, int, float, type(None), enum.Enum, ModuleType)
+_PLAIN = (Tensor, tuple, list)
 _SEARCH_DEPTH = 4
 
 
@@ -35,6 +36,8 @@ def _holds_tensor(value: Any, depth: int) -> bool:
 
 def children(value: Any) -> dict[Any, Any]:
     """The parts of a container by key. A leaf has none."""
+    if type(value) in _PLAIN:  # every step asks this many times
+        return {} if type(value) is Tensor else dict(enumerate(value))
     parts = _contents(value)
     if parts and not isinstance(value, tuple | list | Mapping) and not _holds_tensor(value, _SEARCH_DEPTH):
         return {}
@@ -71,12 +74,11 @@ def map_tensors(change: Callable[[Tensor], Any], value: Any) -> Any:
     return rebuild(value, {key: map_tensors(change, part) for key, part in parts.items()}) if parts else value
 
 
-def leaves(value: Any) -> Iterator[Any]:
+def leaves(value: Any) -> list[Any]:
+    if isinstance(value, Tensor):
+        return [value]
     parts = dict(enumerate(value)) if isinstance(value, PackedSequence) else children(value)
-    if not parts:
-        yield value
-    for part in parts.values():
-        yield from leaves(part)
+    return [leaf for part in parts.values() for leaf in leaves(part)] if parts else [value]
 
 
 def tensors(value: Any) -> list[Tensor]:

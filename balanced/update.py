@@ -147,10 +147,10 @@ class Update:
 
 
 def take_step(optimizer: Optimizer, gradient: Callable[[], tuple[Sums, bool]], closure: bool) -> Sums:
-    """One optimizer step. `gradient` leaves the mean gradient in place and says if it can be used."""
+    """One optimizer step. `gradient` leaves the mean gradient in place and says if a step is to be taken with it."""
     if not closure:
-        sums, usable = gradient()
-        if usable:
+        sums, due = gradient()
+        if due:
             optimizer.step()
         else:
             vars(optimizer)["_opt_called"] = True  # or the scheduler would warn of a wrong call order

@@ -105,3 +105,12 @@ def job(*overrides, **model):
         "trainer.epochs=3",
         *overrides,
     ]
+
+
+class Thaw(torch.optim.lr_scheduler.LRScheduler):
+    """Keeps the first layer frozen for three steps."""
+
+    def get_lr(self):
+        for weight in self.optimizer.param_groups[0]["params"][:2]:
+            weight.requires_grad_(self.last_epoch >= 3)
+        return self.base_lrs

@@ -1,5 +1,6 @@
 """Small training jobs in fp64, and a plain PyTorch loop that says what each must give."""
 
+import copy
 from collections.abc import Callable
 from dataclasses import dataclass
 from functools import partial
@@ -8,6 +9,7 @@ import torch
 import torch.nn.functional as F
 from torch import nn
 
+from balanced import BalancedStep
 from balanced.batch import cut
 from balanced.split import Chunker, Splitter
 from balanced.strategies import BUILDERS
@@ -119,6 +121,64 @@ SCENARIOS = {
     "batchnorm, device 0 idle": images(gpu0_bsz=0, clip_norm=0.5),
     "batchnorm, accumulation": images(gpu0_bsz=1, accumulate=2, sizes=(12, 11, 7)),
 }
+
+
+def tokens():
+    return nn.Sequential(nn.Embedding(VOCAB, 6), nn.Linear(6, 6), nn.Tanh(), nn.Linear(6, VOCAB))
+
+
+def fused_adam(weights):
+    return torch.optim.Adam(
+        [{"params": weights[:1], "lr": 0.01}, {"params": weights[1:]}], weight_decay=0.1, fused=True
+    )
+
+
+# Their models can be captured, and sizes come often enough to be replayed.
+often = partial(Scenario, sizes=(12, 12, 12, 12, 7, 12, 7, 7, 11, 7, 12, 12))
+REPLAYED = {
+    "even": often(tokens, optimizer=partial(torch.optim.AdamW, lr=0.05, fused=True)),
+    "accumulation": often(tokens, gpu0_bsz=2, accumulate=3, clip_norm=0.1, optimizer=fused_adam),
+    "device 0 idle": often(tokens, gpu0_bsz=0),
+    "batchnorm": often(Images, image_batch, grouped_adamw),
+    "batchnorm, one row": often(Images, image_batch, gpu0_bsz=1, clip_norm=0.5),
+    "batchnorm, accumulation": often(Images, image_batch, gpu0_bsz=1, accumulate=2),
+}
+
+
+def eventful_adam(device, graphs):
+    """The weights after steps in fp32 with a schedule, odd batches, a new beta, a reload and a new cache.
+
+    With `graphs` they come from `BalancedStep`, and without from a plain loop.
+    """
+    model, batches = often(tokens, sizes=(12,) * 7 + (5,) + (12,) * 22).build()
+    model.float().to(device)
+    make = partial(torch.optim.AdamW, lr=0.02, fused=True)
+    cache = []
+
+    def loss_fn(model, shard):
+        if len(shard[0]) == 4 and not torch.is_grad_enabled():
+            cache.append(shard[0] + 1)
+        return Classification()(model, shard)
+
+    step = graphs and BalancedStep(model, loss_fn, make, [device] * 3, clip_norm=0.3, graphs=True, recover=False)
+    optimizer = step.optimizer if step else make(model.parameters())
+    scheduler, start = torch.optim.lr_scheduler.ExponentialLR(optimizer, 0.95), copy.deepcopy(optimizer.state_dict())
+    for number, (x, y) in enumerate(batches):
+        if number == 12:
+            optimizer.param_groups[0]["betas"] = 0.5, 0.9
+        if number == 17:
+            optimizer.load_state_dict(start)
+        if step:
+            step((x, y))
+            if number == 21:
+                step.evaluate([(x, y)])
+        else:
+            optimizer.zero_grad()
+            F.cross_entropy(model(x.to(device)).flatten(0, 1), y.to(device).flatten()).backward()
+            nn.utils.clip_grad_norm_(model.parameters(), 0.3)
+            optimizer.step()
+        scheduler.step()
+    return model.state_dict()
 
 
 def reference(scenario):

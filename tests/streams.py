@@ -14,9 +14,10 @@ from torch.utils._pytree import tree_leaves
 
 from balanced import private
 from balanced.devices import Lane
-from balanced.step import engine
+from balanced.step import engine, post
 
 races = set()
+_COPIES = "the longest chain of large copies between devices"
 _defaults, _thread = {}, threading.local()
 
 
@@ -85,6 +86,7 @@ def _observe(func, args, kwargs, result):
         streams[0].wait_stream(stream)
     for stream in streams[:1]:
         stream.done[stream] += 1
+        stream.done[_COPIES] += len(streams) > 1 and writes[0].numel() >= 1024
         for tensors, writing in (reads, False), (writes, True):
             for tensor in tensors:
                 _use(tensor, stream, func, writing)
@@ -92,8 +94,12 @@ def _observe(func, args, kwargs, result):
         stream.wait_stream(streams[0])
 
 
+def copies_in_a_row():
+    return max(stream.done[_COPIES] for stream in _defaults.values())
+
+
 def install():
     """`balanced` then gives each lane a stream, as it does on GPUs."""
     simulated.observers.append(_observe)
     torch.cuda.current_stream, private.switch_stream = current_stream, switch_stream
-    engine.make_lanes = lambda devices, **_: [Lane(i, device, Stream(device)) for i, device in enumerate(devices)]
+    engine.make_lanes = post.make_lanes = lambda devices, **_: [Lane(i, d, Stream(d)) for i, d in enumerate(devices)]

@@ -2,8 +2,10 @@
 
 import copy
 import gc
+from contextlib import nullcontext
 from dataclasses import replace
 from functools import partial
+from unittest import mock
 
 import pytest
 import torch
@@ -12,11 +14,13 @@ from balanced.models.cnn import CNN
 from balanced.models.lstm import LSTM
 from balanced.models.transformer import Transformer
 from ranks import in_ranks
-from scenarios import SCENARIOS, assert_matches, assert_same_state, run
+from scenarios import REPLAYED, SCENARIOS, assert_matches, assert_same_state, eventful_adam, run
 from torch import nn
 from wrapper_cases import check_random_case
 
 from balanced import BalancedDataParallel, BalancedStep
+from balanced.devices import Lane
+from balanced.step.finale import Finale
 from balanced.strategies.dp import torch_dp
 from balanced.training.tasks import Classification
 
@@ -83,8 +87,9 @@ def graph_count(step):
     [
         (partial(Transformer, 50, 16, 32, dropout=0.2, tied=True), words, {"gpu0_bsz": 3, "accumulate": 2}),
         (partial(CNN, (1, 8, 8), 10, dropout=0.2), pictures, {"gpu0_bsz": 2, "batchnorm": "local", "clip_norm": 0.5}),
+        (partial(CNN, (1, 8, 8), 10, dropout=0.2), pictures, {"gpu0_bsz": 1, "accumulate": 2}),
     ],
-    ids=["transformer", "cnn"],
+    ids=["transformer", "cnn", "cnn, whole batch"],
 )
 def test_graph_replay_equals_the_eager_step(make, batch, options, devices):
     results = []
@@ -99,6 +104,12 @@ def test_graph_replay_equals_the_eager_step(make, batch, options, devices):
         results.append((step.module.state_dict(), losses))
     assert_same_state(results[1][0], results[0][0])
     assert results[1][1] == pytest.approx(results[0][1], rel=1e-9)
+
+
+def test_the_replayed_update_follows_whatever_happens_between_steps():
+    with mock.patch.object(Finale, "_capture", autospec=True, side_effect=Finale._capture) as capture:
+        assert_same_state(eventful_adam(GPUS[0], graphs=True), eventful_adam(GPUS[0], graphs=False), 1e-5)
+    assert 3 <= capture.call_count <= 4  # at first, for the beta, for the state, and if new graphs moved the gradients
 
 
 def test_replayed_graphs_do_not_share_dropout_masks():
@@ -127,9 +138,25 @@ def test_a_graph_that_would_skip_python_is_refused():
             step(torch.randn(6, 4))
 
 
-def test_graphs_with_whole_batch_batchnorm_are_refused():
-    with pytest.raises(ValueError, match="batchnorm=local"):
-        BalancedStep(CNN((1, 8, 8), 10).double(), Classification(), ADAMW, [0, 0], graphs=True)(pictures(4))
+@pytest.mark.parametrize("apart", [False, True])
+@pytest.mark.parametrize("devices", LISTS)
+def test_replayed_steps_are_exact(devices, apart):
+    """With `apart`, lanes on one card send packed copies on their second streams, as separate GPUs do."""
+    with mock.patch.object(Lane, "apart_from", lambda a, b: a is not b) if apart else nullcontext():
+        for scenario in REPLAYED.values():
+            assert_matches(run("balanced", scenario, [torch.device(d) for d in devices], graphs=True), scenario)
+
+
+@pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float16])
+@pytest.mark.parametrize("smoothing", [0.0, 0.1])
+def test_the_task_has_the_gradient_of_torchs_loss_under_autocast(dtype, smoothing):
+    logits = (4 * torch.randn(300, 32000, device="cuda")).to(dtype).requires_grad_()
+    targets = torch.randint(32000, (300,), device="cuda").masked_fill(torch.rand(300, device="cuda") < 0.2, -100)
+    with torch.autocast("cuda", dtype):
+        ours = Classification(smoothing)(nn.Identity(), (logits, targets))[0]
+        theirs = F.cross_entropy(logits, targets, reduction="sum", label_smoothing=smoothing)
+    torch.testing.assert_close(ours, theirs, rtol=1e-5, atol=0)
+    torch.testing.assert_close(torch.autograd.grad(ours, logits), torch.autograd.grad(theirs, logits))
 
 
 def capture_a_host_wait(devices, world):
@@ -205,7 +232,7 @@ def test_mixed_precision_trains(train, precision, job):
         job, f"trainer.precision={precision}", "parallel.devices=[0,0,0]", "parallel.gpu0_bsz=2", "trainer.epochs=5"
     )
     assert run.summary["val_accuracy"] > 0.93 and run.summary["memory_source"] == "allocator"
-    assert run.summary["graphs"] == (job == "model=mlp")
+    assert run.summary["graphs"] == (job in ("model=mlp", "parallel=balanced"))
 
 
 def test_memory_is_even_and_far_below_dps(train):

@@ -7,6 +7,7 @@ from pathlib import Path
 
 import pytest
 import torch
+from scenarios import assert_same_state
 
 PAGE = (Path(__file__).parent.parent / "docs" / "own-parts.md").read_text(encoding="utf-8")
 FILES = dict(re.findall(r"```(?:python|yaml)\n# (\S+)\n(.*?)```", PAGE, re.DOTALL))
@@ -64,3 +65,9 @@ def test_workers_do_not_change_the_weights(train, tmp_path):
     alone = train(*noisy).weights
     torch.testing.assert_close(train(*noisy, "trainer.workers=2").weights, alone, rtol=0, atol=0)
     assert not torch.equal(train(*POINTS).weights["0.weight"], alone["0.weight"])
+
+
+def test_a_scheduler_that_thaws_weights_reaches_every_device(train):
+    common = "model=mlp", "trainer.precision=fp64", "trainer.max_steps=6", "scheduler=none"
+    common += ("+scheduler._target_=planted.Thaw",)
+    assert_same_state(train(*common).weights, train(*common, "parallel=single").weights)

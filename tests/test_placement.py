@@ -8,8 +8,10 @@ from unittest import mock
 import pytest
 import simulated
 import streams
+import torch
 from scenarios import SCENARIOS, assert_matches, images, run
-from torch.optim import LBFGS
+from torch import nn
+from torch.optim import LBFGS, SGD
 from wrapper_cases import check_random_case
 
 from balanced import BalancedStep, transfer
@@ -37,13 +39,16 @@ def planted_faults_are_caught(rank, fail):
     devices = simulated.install(3)
     faults = [
         mock.patch.object(Lane, "load", lambda self, tensor: tensor.to(devices[0])),
-        mock.patch.object(transfer, "fetch", lambda tensor, source, target: tensor),
+        mock.patch.object(Lane, "apart_from", lambda self, other: False),
         mock.patch("balanced.step.replica.copies", lambda tensors, *_: [t.detach().clone() for t in tensors]),
     ]
     for fault in faults:
         with fault, pytest.raises(RuntimeError, match="same device"):
             run("balanced", SCENARIOS["uneven"], devices)
-    return len(faults)
+    unfetched = mock.patch.object(transfer, "fetch", lambda tensor, source, target: tensor)
+    with unfetched, pytest.raises(RuntimeError, match="same device"):
+        run("balanced_gather", SCENARIOS["uneven"], devices)
+    return len(faults) + 1
 
 
 def races(scenario, devices):
@@ -67,16 +72,33 @@ def streams_are_ordered(rank, fail):
     for name, devices in product(names, ([a, a, a], [a, b, b])):
         assert not races(SCENARIOS[name], devices), (name, devices, streams.races)
     assert not races(images(optimizer=partial(LBFGS, lr=0.1, max_iter=1)), [a, b]), streams.races
-    waits = "step.engine.fork", "step.engine.barrier", "step.engine.join", "step.exchange.barrier", "update.fork"
+    waits = "step.engine.fork", "step.engine.barrier", "step.engine.join", "update.fork", "step.post._wait"
     for wait in waits:
         with mock.patch(f"balanced.{wait}"):
-            assert races(SCENARIOS["even"], [a, a, a]), wait
+            assert races(SCENARIOS["even"], [a, a, b]), wait
     return len(waits)
+
+
+def links_work_side_by_side(rank, fail):
+    """The sum and the broadcast are 12 copies each, in 3 rounds."""
+    devices = simulated.install(4)
+    streams.install()
+    step = BalancedStep(nn.Linear(64, 64, bias=False), lambda m, x: (m(x).sum(), len(x)), SGD, devices)
+    step(torch.ones(8, 64))
+    before = streams.copies_in_a_row()
+    step(torch.ones(8, 64))
+    return streams.copies_in_a_row() - before
 
 
 @pytest.mark.parametrize(
     ("check", "count"),
-    [(strategies_are_exact, 14), (wrapper_is_exact, 20), (planted_faults_are_caught, 3), (streams_are_ordered, 5)],
+    [
+        (strategies_are_exact, 14),
+        (wrapper_is_exact, 20),
+        (planted_faults_are_caught, 4),
+        (streams_are_ordered, 5),
+        (links_work_side_by_side, 6),
+    ],
 )
 def test_on_distinct_devices(check, count):
     assert run_in_children(check, 1) == count

@@ -301,3 +301,33 @@ def test_scripted_batchnorm_gives_a_warning():
         BalancedStep(model, loss_fn, ADAMW, CPUS)
     with pytest.warns(UserWarning, match="unscripted"):
         BalancedDataParallel(1, model, CPUS)
+
+
+def test_a_buffer_made_in_a_pass_that_runs_out_of_memory_reaches_every_device():
+    def loss_fn(model, x):
+        if not hasattr(model, "table"):
+            model.register_buffer("table", torch.ones(3, dtype=x.dtype))
+        if len(x) > 2:
+            raise torch.OutOfMemoryError
+        return (model(x) * model.table).sum(), len(x)
+
+    model, x = nn.Linear(3, 3).double(), torch.randn(8, 3, dtype=torch.float64)
+    expected = model.weight.detach() - x.mean(0)
+    BalancedStep(model, loss_fn, partial(torch.optim.SGD, lr=1), ["cpu"] * 2)(x)
+    torch.testing.assert_close(model.weight.detach(), expected)
+
+
+@pytest.mark.parametrize("interlude", ["a failed step", "a refresh"])
+def test_an_attribute_reaches_every_device_after(interlude, monkeypatch):
+    model, x = nn.Identity(), torch.ones(4, 1)
+    model.weight, model.factor = nn.Parameter(torch.ones(())), 1
+    step = BalancedStep(model, lambda m, x: (m.factor * m.weight * x.sum(), len(x)), torch.optim.SGD, ["cpu"] * 2)
+    model.factor = 5
+    if interlude == "a refresh":
+        step.refresh()
+        model.factor = 1
+    else:
+        with monkeypatch.context() as patch, pytest.raises(ZeroDivisionError):
+            patch.setattr("balanced.step.replica.Replica.mirror", lambda *_: 1 / 0)
+            step(x)
+    assert float(step(x)) == model.factor

@@ -13,6 +13,7 @@ from scenarios import assert_same_state
 from tensorboard.backend.event_processing.event_accumulator import EventAccumulator
 
 from balanced.training.folder import SUMMARY_KEYS
+from balanced.training.launch import process_context
 
 STRATEGIES = ["single", "dp", "balanced_gather", "balanced", "ddp"]
 
@@ -205,8 +206,8 @@ def test_a_sample_that_cannot_be_read_gives_one_message(train, workers, monkeypa
     train(*job(f"trainer.workers={workers}"), ok=False).refused("photo.jpg is cut short")
 
 
-def test_the_profiler_writes_a_trace(train):
-    trace = json.loads((train(*job("trainer.profile=true")).folder / "trace.json").read_text())
+def test_the_profiler_traces_the_replicas_threads(train):
+    trace = json.loads((train(*job("trainer.profile=true", norm=True)).folder / "trace.json").read_text())
     assert any(event.get("name") == "aten::addmm" for event in trace["traceEvents"])
 
 
@@ -223,3 +224,11 @@ def test_importing_the_library_loads_neither_hydra_nor_tensorboard():
         "from balanced import *; import sys; sys.exit(bool({'hydra', 'tensorboard', 'omegaconf'} & set(sys.modules)))"
     )
     assert subprocess.run([sys.executable, "-c", code], cwd=ROOT).returncode == 0
+
+
+@pytest.mark.skipif(sys.platform != "linux", reason="only Linux forks")
+def test_a_job_with_torch_settings_of_its_own_gets_a_new_interpreter(monkeypatch):
+    """A forked one would have imported torch without them."""
+    assert process_context().get_start_method() == "forkserver"
+    monkeypatch.setenv("TORCH_LOGS", "recompiles")
+    assert process_context().get_start_method() == "spawn"

@@ -6,6 +6,7 @@ import io
 import types
 import weakref
 from dataclasses import dataclass
+from functools import partial
 
 import numpy as np
 import pytest
@@ -15,10 +16,12 @@ from scenarios import assert_same_state
 from torch import nn
 from torch.nn.utils import parametrizations
 from torch.nn.utils.rnn import pack_padded_sequence, pad_packed_sequence
-from torch.utils.checkpoint import checkpoint
-from wrapper_cases import check_random_case
+from torch.utils.checkpoint import checkpoint, create_selective_checkpoint_contexts
+from wrapper_cases import batchnorm_orders_its_streams, check_random_case
 
-from balanced import BalancedDataParallel, along, whole
+from balanced import BalancedDataParallel, along, private, whole
+from balanced.devices import current_lane
+from balanced.training.launch import run_in_children
 
 CPUS = ["cpu"] * 3
 
@@ -124,6 +127,22 @@ class NormThenAct(nn.BatchNorm1d):
         return super().forward(x).relu()
 
 
+def current_index():
+    return getattr(current_lane(), "index", None)
+
+
+def twice(self, x):
+    return self.norm(self.linear(self.norm(x).relu_()).tanh())
+
+
+def checkpointed_twice(where, **options):
+    def forward(self, x):
+        x = self.linear(x).tanh()
+        return checkpoint(twice, self, x, use_reentrant=False, **options) if where(x) else twice(self, x)
+
+    return Does(forward, norm=nn.BatchNorm1d(4, track_running_stats=False))
+
+
 def with_closures():
     module = Does(lambda self, x: self.bound(x)[0].unsqueeze(1) + self.closure(x) + self.plain[0](x) + self.table)
     module.bound, module.plain, module.table = module.scores, [module.linear], torch.arange(4.0)
@@ -142,6 +161,14 @@ MODULES = {
     "checkpointed batchnorm": lambda: Does(
         lambda self, x: checkpoint(self.inner, self.linear(x), use_reentrant=False),
         inner=normed(nn.BatchNorm1d(4, track_running_stats=False)),
+    ),
+    "batchnorm twice, checkpointed": lambda: checkpointed_twice(lambda x: True),
+    "batchnorm twice, checkpointed by one replica": lambda: checkpointed_twice(lambda x: current_index() == 1),
+    "batchnorm twice, checkpointed selectively": lambda: checkpointed_twice(
+        lambda x: True, context_fn=partial(create_selective_checkpoint_contexts, [torch.ops.aten.addmm.default])
+    ),
+    "batchnorm on batchnorm": lambda: Does(
+        lambda self, x: self.b(y := self.a(x)).tanh() + y, a=nn.BatchNorm1d(4), b=nn.BatchNorm1d(4)
     ),
     "checkpointed reentrantly": lambda: Does(
         lambda self, x: checkpoint(self.linear, self.linear(x), use_reentrant=True)
@@ -178,13 +205,102 @@ def test_reentrant_checkpointing_of_batchnorm_is_refused():
         BalancedDataParallel(1, module, CPUS)(torch.randn(6, 4)).sum().backward()
 
 
-def test_a_gradient_penalty_differentiates_twice():
-    bare = normed(nn.BatchNorm1d(4))
+@pytest.mark.parametrize(
+    "name", ["batchnorm", "batchnorm without weights or statistics", "batchnorm twice, checkpointed"]
+)
+def test_a_gradient_penalty_differentiates_twice(name):
+    bare = MODULES[name]()
     net, x = BalancedDataParallel(1, copy.deepcopy(bare), CPUS), torch.randn(6, 4, requires_grad=True)
     for model in bare, net:
-        (slope,) = torch.autograd.grad(model(x).sin().sum(), x, create_graph=True)
-        slope.square().sum().backward()
-    torch.testing.assert_close(net.module[0].weight.grad, bare[0].weight.grad, rtol=1e-9, atol=0)
+        slopes = torch.autograd.grad(model(x).sin().sum(), [x, *model.parameters()], create_graph=True)
+        sum(slope.square().sum() for slope in slopes).backward()
+    assert_same_state(gradients(net.module), gradients(bare))
+
+
+def gradients(module):
+    return {name: weight.grad for name, weight in module.named_parameters() if weight.grad is not None}
+
+
+@pytest.mark.parametrize("checkpointed", [False, True])
+def test_checkpointing_frees_the_inputs_of_batchnorm(checkpointed):
+    def inner(self, x):
+        x = self.linear(x)
+        inputs.append(weakref.ref(x.untyped_storage()))
+        return self.norm(x)
+
+    def forward(self, x):
+        return checkpoint(inner, self, x, use_reentrant=False) if checkpointed else inner(self, x)
+
+    inputs = []
+    y = BalancedDataParallel(1, Does(forward, norm=nn.BatchNorm1d(4)), CPUS)(torch.randn(7, 4))
+    assert [ref() is None for ref in inputs] == [checkpointed] * 3
+    y.sum().backward()
+    assert not any(ref() is not None for ref in inputs)
+
+
+@pytest.mark.parametrize("skips", [False, True])
+@pytest.mark.parametrize("absent", [0, 2])
+def test_a_replica_may_have_no_rows_for_batchnorm(absent, skips):
+    def forward(self, x, chosen):
+        y = self.linear(x).tanh()
+        return y if skips and not chosen.any() else y.index_put([chosen], self.norm(y[chosen]))
+
+    chosen = torch.arange(6) // 2 != absent
+    assert_trains_alike(lambda: Does(forward, norm=nn.BatchNorm1d(4)), torch.randn(6, 4), chosen, cap=2)
+
+
+@pytest.mark.parametrize(("dtype", "tolerance"), [(torch.float32, 1e-4), (torch.bfloat16, 0.05)])
+@pytest.mark.parametrize(
+    ("kind", "shape", "layout"),
+    [(nn.BatchNorm2d, (7, 4, 3, 3), torch.channels_last), (nn.BatchNorm3d, (7, 4, 3, 3, 3), torch.channels_last_3d)],
+)
+def test_batchnorm_keeps_the_layout_and_the_dtype(kind, shape, layout, dtype, tolerance):
+    bare, seen = kind(4).float(), []
+    bare.register_forward_hook(lambda _, x, y: seen.append((y.dtype, y.is_contiguous(memory_format=layout))))
+    net, x = BalancedDataParallel(1, copy.deepcopy(bare), CPUS), torch.randn(shape).to(dtype, memory_format=layout)
+    for model in bare, net:
+        with torch.autocast("cpu", torch.bfloat16, enabled=dtype == torch.bfloat16):
+            model(x).float().exp().sum().backward()
+    assert seen == [(dtype, True)] * 4
+    assert_same_state(gradients(net.module), gradients(bare), tolerance)
+
+
+def test_gradients_do_not_depend_on_what_the_threads_did_before():
+    def forward(self, x):
+        for _ in range(500 * (current_index() == busy)):  # a thread numbers the nodes that it makes
+            self.linear.bias.neg()
+        x = self.linear(x)
+        return torch.cat([norm(x) for norm in self.norms], 1).cumsum(1)
+
+    module, x, runs = Does(forward, norms=nn.ModuleList(nn.BatchNorm1d(4) for _ in range(6))), torch.randn(9, 4), []
+    for busy in range(3):  # noqa: B007
+        net = BalancedDataParallel(None, copy.deepcopy(module), CPUS)
+        net(x).sin().sum().backward()
+        runs.append(net.module.linear.weight.grad)
+    assert all(torch.equal(run, runs[0]) for run in runs)
+
+
+class Ops(private.TorchDispatchMode):
+    count = 0
+
+    def __torch_dispatch__(self, func, types, args=(), kwargs=None):
+        self.count += 1
+        return func(*args, **(kwargs or {}))
+
+
+@pytest.mark.parametrize(("batchnorm", "most"), [("sync", 125), ("local", 40)])
+def test_what_a_batchnorm_layer_costs_the_host(batchnorm, most):
+    def ops(layers):
+        module = nn.Sequential(*(each for _ in range(layers) for each in (nn.BatchNorm1d(4), nn.Tanh())))
+        with private.dispatching([seen := Ops()]):
+            BalancedDataParallel(None, module, CPUS, batchnorm=batchnorm)(torch.randn(9, 4)).sum().backward()
+        return seen.count
+
+    assert 0 < ops(3) - ops(2) <= most
+
+
+def test_batchnorm_orders_its_streams():
+    assert run_in_children(batchnorm_orders_its_streams, 1) == 4
 
 
 def test_local_batchnorm_on_one_row_names_the_split():

@@ -1,15 +1,19 @@
-"""Random calls of the wrapper, each compared with the bare module."""
+"""Random calls of the wrapper, each compared with the bare module, and calls on simulated streams."""
 
 import copy
 import random
 from collections import OrderedDict, namedtuple
 from dataclasses import dataclass
+from unittest import mock
 
+import simulated
+import streams
 import torch
 from scenarios import assert_same_state
 from torch import nn
 
-from balanced import BalancedDataParallel
+from balanced import BalancedDataParallel, fanout
+from balanced.devices import Lane
 
 Pair = namedtuple("Pair", "a b")
 
@@ -79,3 +83,36 @@ def check_random_case(seed, make_devices):
     assert results[1]["y"].device == torch.device(devices[0])
     assert_same_state(results[1], results[0])
     return True
+
+
+class Double(nn.Module):
+    """Simulated backward passes stay on the caller's stream, so this stands for autograd's own sums there."""
+
+    def forward(self, x):
+        return x * 2
+
+
+def _races(devices):
+    module = nn.Sequential(nn.BatchNorm1d(4), Double(), nn.BatchNorm1d(4))
+    net = BalancedDataParallel(None, module, devices).to(devices[0])
+    x = torch.randn(9, 4).to(devices[0])
+    streams.races.clear()
+    for _ in range(2):
+        net(x).sin().sum().backward()
+        with torch.no_grad():
+            net(x)
+    return streams.races
+
+
+def batchnorm_orders_its_streams(rank, fail):
+    a, b = simulated.install(2)
+    streams.install()
+    fanout.plain_lane = lambda i, device: Lane(i, device, streams.current_stream(device))
+    fanout.make_lanes = lambda devices, **_: [Lane(i, d, streams.Stream(d)) for i, d in enumerate(devices)]
+    for devices in [a, a, a], [a, b, b], [a, a, b]:
+        assert not _races(devices), (devices, streams.races)
+    waits = "transfer.fork", "transfer.join", "replicas.joint.fork", "replicas.joint.join"
+    for wait in waits:
+        with mock.patch(f"balanced.{wait}"):
+            assert _races([a, a, a]), wait
+    return len(waits)

@@ -16,7 +16,7 @@ from balanced.app.compose import drop_if_empty
 from balanced.app.rank import Job, logging_to_file, run_child, run_lone_child, run_rank
 from balanced.errors import SettingError, explain
 from balanced.training import torchrun
-from balanced.training.config import parse
+from balanced.training.config import Config, parse
 from balanced.training.folder import SUMMARY, held, mark_ended, write_settings
 from balanced.training.group import joined, run_in_ranks
 from balanced.training.launch import Fail, run_in_children
@@ -80,7 +80,7 @@ def _recording_failure(
         raise JobFailedError from None
 
 
-def _announced(request: Request, config: Any, devices: list[torch.device] | None = None) -> Job:
+def _announced(request: Request, config: Config, devices: list[torch.device] | None = None) -> Job:
     layout, warnings = make_layout(config, devices)
     for warning in warnings:
         log.warning(warning)

@@ -11,6 +11,7 @@ import torch
 from balanced.errors import SettingError
 from balanced.units import format_bytes
 
+FROM_FREE_MEMORY = "The budget from free memory"  # what a refusal names where no limit was set
 # For fragmentation, and for libraries that allocate past torch.
 _MARGIN, _LEAST_MARGIN = 0.08, 256 * 2**20
 _UNKNOWN_HOST = 8 * 2**30

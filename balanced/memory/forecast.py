@@ -11,6 +11,7 @@ from balanced.memory.planner import Curve, Device, Plan
 from balanced.memory.probe import Costs
 from balanced.split import Splitter
 from balanced.step.ownership import assign
+from balanced.step.post import parcel_bytes
 from balanced.units import format_bytes
 
 _SLOW = 3.0  # times the quickest device's time per row
@@ -89,6 +90,8 @@ class Forecast:
             evaluation += costs.grads
         stepped = state.sizes if self._spread and not state.total else owned  # with no state, every device steps some
         updating = base + costs.grads + state.spike_factor * max(stepped, default=0) + held * state.scratch
+        if self.strategy == "balanced" and count > 1 and not self.virtual:
+            updating += 2 * parcel_bytes(costs.weights, count)
         once, repeated = (once | evaluation) + base, (repeated | evaluation) + base
         # Any device that is given state may own the largest tensor.
         return Device(0, base + idle, once, repeated, updating, state.scratch, state.spike)
@@ -101,8 +104,11 @@ class Forecast:
         base = costs.weights + workspaces + costs.state.total
         # Device 0 runs the module itself, so the copy of the weights on the replica's side is not its cost.
         lines = [(a + b * micro_batch + max(c - costs.weights, 0), d) for (a, b), (c, d) in costs.gathered]
-        # The others' gradients arrive one replica at a time: at most the sum so far and two arrivals are held.
-        summing = min(costs.grads * (len(self.costs) - 1) + max(costs.state.sizes, default=0), 3 * costs.grads)
+        # The others' gradients arrive one replica at a time, between cards in buckets, and join the sum so far.
+        # Autograd then adds that to device 0's own, out of place.
+        largest = max(costs.state.sizes, default=0)
+        arrival = costs.grads + (0 if self.virtual else largest) if len(self.costs) > 2 else 0
+        summing = costs.grads + max(arrival, largest)
         # Replicas that meet end their backward passes together, so the others' gradients can arrive early.
         passing = Curve.of(lines) + costs.grads * self.batchnorm
         idle, curve = max(passing(0), summing) + base, (passing | Curve(((summing + costs.grads, 0),))) + base

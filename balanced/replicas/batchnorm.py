@@ -21,8 +21,7 @@ from torch.overrides import TorchFunctionMode
 from balanced import private
 from balanced.errors import SettingError
 from balanced.private import BatchNorm
-from balanced.replicas.whole_batch import Normalise, pooled
-from balanced.split import spans
+from balanced.replicas.whole_batch import Moments, Normalise, pooled, size_of, wide_dtype
 
 POLICIES = ("sync", "local")
 DEVICE0 = "device0"  # the layers are left alone, as `nn.DataParallel` leaves them
@@ -49,8 +48,12 @@ def uses_batch_statistics(layers: Sequence[BatchNorm]) -> bool:
     return any(layer.training or layer.running_mean is None for layer in layers)
 
 
+def normalises(module: nn.Module) -> bool:
+    return uses_batch_statistics(norm_layers(list(module.modules())))
+
+
 def meets(module: nn.Module, policy: str, devices: int) -> bool:
-    return policy == "sync" and devices > 1 and uses_batch_statistics(norm_layers(list(module.modules())))
+    return policy == "sync" and devices > 1 and normalises(module)
 
 
 @dataclass(frozen=True)
@@ -94,7 +97,7 @@ class Norms:
 
     def __init__(self, layers: Sequence[BatchNorm], sync: Normalise | None, shares: Sequence[int]) -> None:
         self._layers, self._sync, self._shares = layers, sync, shares
-        self._seen: dict[Call, Tensor] = {}
+        self._seen: dict[Call, Moments] = {}  # with the unbiased variance under `local`, as torch gives it
         self._calls: Counter[int] = Counter()
 
     def install(self) -> None:
@@ -117,7 +120,15 @@ class Norms:
 
     def noted(self) -> Noted:
         calls = tuple(sorted(self._seen))
-        return Noted(calls, torch.cat([self._seen.pop(call) for call in calls], 1)) if calls else Noted()
+        if not calls:
+            return Noted()
+        seen = [self._seen.pop(call) for call in calls]
+        mean, variance = torch.cat([each.mean for each in seen]), torch.cat([each.variance for each in seen])
+        runs = [(size, sum(len(each.mean) for each in run)) for size, run in groupby(seen, lambda each: each.size)]
+        count = torch.cat([mean.new_full([width], size, dtype=wide_dtype(mean)) for size, width in runs])
+        if self._sync is None:
+            variance = variance * ((count - 1) / count.clamp(min=1))
+        return Noted(calls, torch.stack([count, mean, variance]))
 
     def _forward(self, index: int, plain: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
         buffers = private.own_buffers(self._layers[index])
@@ -131,26 +142,25 @@ class Norms:
     def _normalise(
         self, index: int, x: Tensor, running: Tensor | None, weight: Tensor | None, bias: Tensor | None, eps: float
     ) -> Tensor:
+        own: Moments | None
         if self._sync is None:
             y, own = self._by_share(x, weight, bias, eps)
         else:
             y, own = self._sync(index, x, weight, bias, eps)
         if running is not None:
-            self._seen[self._calls[index], index] = own.detach()
+            if own is not None:
+                self._seen[self._calls[index], index] = own
             self._calls[index] += 1
         return y
 
-    def _by_share(self, x: Tensor, weight: Tensor | None, bias: Tensor | None, eps: float) -> tuple[Tensor, Tensor]:
-        count = x.numel() // x.size(1)
-        if count == 1:
+    def _by_share(self, x: Tensor, weight: Tensor | None, bias: Tensor | None, eps: float) -> tuple[Tensor, Moments]:
+        if size_of(x) == 1:
             raise SettingError(
                 f"BatchNorm cannot normalise a share of one row, and the split is {list(self._shares)}: "
                 "give each device no rows or at least two, or use batchnorm=sync."
             )
-        wide = torch.promote_types(x.dtype, torch.float32)
-        mean, unbiased = x.new_zeros(2, x.size(1), dtype=wide if weight is None else weight.dtype)
-        y = F.batch_norm(x, mean, unbiased, weight, bias, True, 1.0, eps)
-        return y, torch.stack([torch.full_like(mean, count, dtype=wide), mean, unbiased * ((count - 1) / count)])
+        mean, unbiased = x.new_zeros(2, x.size(1), dtype=wide_dtype(x) if weight is None else weight.dtype)
+        return F.batch_norm(x, mean, unbiased, weight, bias, True, 1.0, eps), Moments(size_of(x), mean, unbiased)
 
 
 def aligned(noted: Noted, calls: Sequence[Call], layers: Sequence[BatchNorm]) -> Tensor:
@@ -162,7 +172,7 @@ def aligned(noted: Noted, calls: Sequence[Call], layers: Sequence[BatchNorm]) ->
     parts = {call: like.new_zeros(3, layers[call[1]].num_features) for call in calls}
     if noted.moments is not None:
         parts.update(zip(noted.calls, noted.moments.split([parts[c].size(1) for c in noted.calls], 1), strict=True))
-    return torch.cat(list(parts.values()), 1).to(torch.promote_types(like.dtype, torch.float32))
+    return torch.cat(list(parts.values()), 1).to(wide_dtype(like))
 
 
 @torch.no_grad()
@@ -170,12 +180,13 @@ def update_running(layers: Sequence[BatchNorm], calls: Sequence[Call], moments: 
     """Move the running statistics as one device would have. `moments` is [replicas, 3, channels of `calls`]."""
     count, mean, variance = pooled(moments)
     unbiased = variance * count / (count - 1).clamp(min=1)
-    placed = zip(calls, spans([layers[index].num_features for _, index in calls]), strict=True)
+    widths = [layers[index].num_features for _, index in calls]
+    placed = zip(calls, zip(mean.split(widths), unbiased.split(widths), strict=True), strict=True)
     for _, group in groupby(placed, key=lambda entry: entry[0][0]):  # no layer occurs twice in a group
-        entries: list[tuple[Any, slice]] = [(layers[index], span) for (_, index), span in group]
+        entries: list[tuple[Any, tuple[Tensor, Tensor]]] = [(layers[index], new) for (_, index), new in group]
         private.increment_all([layer.num_batches_tracked for layer, _ in entries])
         rates = [1 / int(m.num_batches_tracked) if m.momentum is None else m.momentum for m, _ in entries]
-        for name, values in ("running_mean", mean), ("running_var", unbiased):
+        for row, name in enumerate(("running_mean", "running_var")):
             running = [getattr(layer, name) for layer, _ in entries]
-            ends = [values[span].to(old.dtype) for old, (_, span) in zip(running, entries, strict=True)]
+            ends = [new[row].to(old.dtype) for old, (_, new) in zip(running, entries, strict=True)]
             private.lerp_all(running, ends, rates)

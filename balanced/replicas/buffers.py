@@ -9,7 +9,7 @@ from balanced import private
 from balanced.devices import Lane
 from balanced.private import BatchNorm
 from balanced.replicas.batchnorm import Noted, aligned, update_running
-from balanced.transfer import copies, gather, merge
+from balanced.transfer import copies, copy_into, gather
 
 
 def pool_running(
@@ -19,6 +19,7 @@ def pool_running(
     calls = sorted({call for *_, noted in seen for call in noted.calls})
     if not calls:
         return
+    seen = [(lane, layers, noted) for lane, layers, noted in seen if noted.calls]
     parts = []
     for lane, layers, noted in seen:
         with lane.scope():
@@ -38,7 +39,7 @@ def copy_buffers(
     """Copy the buffers at `places` from one replica's modules to another's. Call it between barriers."""
     new, old = [], []
     for index, name in places:
-        value, held = getattr(sources[index], name), getattr(targets[index], name)
+        value, held = private.own_buffers(sources[index])[name], private.own_buffers(targets[index])[name]
         if value is held or value is None:
             continue
         if held is not None and held.shape == value.shape and held.layout == value.layout == torch.strided:
@@ -47,4 +48,4 @@ def copy_buffers(
         else:
             setattr(targets[index], name, *copies([value], source, target))
     with target.scope():
-        merge(private.copy_all, old, new, source, target)
+        copy_into(old, new, source, target)

@@ -5,9 +5,10 @@ would only fight there for the interpreter and for the one default generator.
 """
 
 import threading
-from collections.abc import Callable, Hashable, Iterator, Mapping, Sequence
+from collections import deque
+from collections.abc import Callable, Hashable, Iterable, Iterator, Mapping, Sequence
 from concurrent.futures import Future, ThreadPoolExecutor, wait
-from contextlib import ExitStack, contextmanager
+from contextlib import AbstractContextManager, ExitStack, contextmanager
 from typing import Any, TypeVar
 
 import torch
@@ -18,10 +19,11 @@ from balanced.devices import CPU, Lane
 from balanced.errors import RunError
 from balanced.pulse import pulse
 from balanced.replicas.dice import Dice, thrown
+from balanced.replicas.whole_batch import Reduce
 from balanced.transfer import all_reduce
 
 T = TypeVar("T")
-Reduce = Callable[[Tensor], Tensor]
+Offer = TypeVar("Offer")
 
 DIFFERENT_PATHS = (
     "The replicas reached different BatchNorm layers{}, so whole-batch statistics cannot be taken. "
@@ -75,20 +77,21 @@ def _blame(error: BaseException, where: str) -> None:
 class Seat:
     """A job's place in a round."""
 
-    def __init__(self, lane: Lane, dice: Dice, turn: threading.Lock, table: "_Table") -> None:
-        self.lane, self.dice, self._turn, self._table = lane, dice, turn, table
+    def __init__(self, lane: Lane, dice: Dice, table: "_Table") -> None:
+        self.lane, self.dice, self._table = lane, dice, table
 
     def _sit(self) -> None:
-        self._turn.acquire()
+        self._table.await_turn(self.lane)
         self.dice.take()
         pulse.working[self.lane.index] = str(self.lane)
 
     def _stand(self) -> None:
         pulse.working.pop(self.lane.index, None)
         self.dice.put_back()
-        self._turn.release()
+        self._table.hand_over(self.lane)
 
     def run(self, job: Callable[["Seat"], T]) -> T:
+        self._table.arrive(self.lane)
         self._sit()
         try:
             with self.lane.scope():
@@ -96,59 +99,92 @@ class Seat:
         finally:
             self._stand()
 
-    def exchange(self, key: Hashable, tensor: Tensor, reduce: Reduce) -> Tensor:
-        """Wait for the other jobs, and get `reduce` of all their tensors, stacked. It is differentiable."""
-        self._stand()
-        try:
-            return self._table.meet(self.lane, key, tensor, reduce)
-        finally:
+    def meet(self, key: Hashable, offer: Offer, settle: Callable[[dict[Lane, Offer]], Sequence[T]]) -> T:
+        """Wait for the other jobs. The last to come runs `settle`, which turns all offers into a result for each."""
+        while (result := self._table.meet(self.lane, key, offer, settle)) is None:
+            self._stand()
             self._sit()
+        return result
+
+    def exchange(self, key: Hashable, tensor: Tensor, reduce: Reduce) -> Tensor:
+        """Wait for the other jobs, and get `reduce` of all their tensors, stacked."""
+        return self.meet(key, tensor, lambda parts: all_reduce(list(parts.values()), list(parts), reduce))
 
 
 class _Table:
-    """Where the jobs of one round meet. A job that has ended is no longer waited for."""
+    """Where the jobs of one round take turns and meet. A job that has ended is no longer waited for.
+
+    Waking a thread is slow, so one is woken only when it has both a reason to go on and the turn.
+    """
 
     def __init__(self, lanes: Sequence[Lane]) -> None:
-        self._changed = threading.Condition()
+        self._lock = threading.Lock()
         self._present = list(lanes)
-        self._offers: dict[Lane, tuple[Hashable, Tensor]] = {}
-        self._results: dict[Lane, Tensor] = {}
+        self._queues = {_hardware(lane): deque[Lane]() for lane in lanes}  # the first of each has the turn
+        self._bells = {lane: threading.Lock() for lane in lanes}  # released to wake that lane
+        for bell in self._bells.values():
+            bell.acquire()
+        self._waiting: dict[Lane, tuple[Hashable, Any]] = {}
+        self._results: dict[Lane, Any] = {}
         self.abandoned = False
 
+    def _line_up(self, lane: Lane) -> None:
+        queue = self._queues[_hardware(lane)]
+        queue.append(lane)
+        if len(queue) == 1:
+            self._bells[lane].release()
+
+    def _dismiss(self) -> None:
+        for lane in self._waiting:
+            self._line_up(lane)
+        self._waiting.clear()
+
+    def arrive(self, lane: Lane) -> None:
+        with self._lock:
+            self._line_up(lane)
+
+    def await_turn(self, lane: Lane) -> None:
+        self._bells[lane].acquire()
+
+    def hand_over(self, lane: Lane) -> None:
+        with self._lock:
+            queue = self._queues[_hardware(lane)]
+            queue.popleft()
+            if queue:
+                self._bells[queue[0]].release()
+
     def leave(self, lane: Lane) -> None:
-        with self._changed:
+        with self._lock:
             self._present.remove(lane)
-            self._changed.notify_all()
+            if len(self._waiting) == len(self._present):  # they offer again, and now one of them is the last
+                self._dismiss()
 
     def abandon(self) -> None:
-        with self._changed:
+        with self._lock:
             self.abandoned = True
-            self._changed.notify_all()
+            self._results.clear()
+            self._dismiss()
 
-    def meet(self, lane: Lane, key: Hashable, tensor: Tensor, reduce: Reduce) -> Tensor:
-        with self._changed:
-            self._offers[lane] = key, tensor
-            if len(self._offers) == len(self._present):
-                self._changed.notify_all()
-            while lane not in self._results:
-                if self.abandoned:
-                    raise _AbandonedError
-                # Always the first lane, so that the autograd graph does not depend on timing.
-                if lane is self._present[0] and len(self._offers) == len(self._present):
-                    self._settle(reduce)
-                else:
-                    self._changed.wait()
-            return self._results.pop(lane)
-
-    def _settle(self, reduce: Reduce) -> None:
-        lanes = list(self._present)
-        keys, parts = zip(*(self._offers.pop(lane) for lane in lanes), strict=True)
-        if len(set(keys)) > 1:
-            raise RunError(DIFFERENT_PATHS.format(f" ({', '.join(map(str, keys))})"))
-        # This work belongs to no replica: keep it out of this thread's activation checkpointing.
-        with torch.autograd.graph.saved_tensors_hooks(Tensor.detach, lambda t: t):
-            self._results.update(zip(lanes, all_reduce(parts, lanes, reduce), strict=True))
-        self._changed.notify_all()
+    def meet(
+        self, lane: Lane, key: Hashable, offer: Offer, settle: Callable[[dict[Lane, Offer]], Sequence[T]]
+    ) -> T | None:
+        """The result for `lane`. On None it must hand over, and is lined up when it is time to ask again."""
+        with self._lock:
+            if self.abandoned:
+                raise _AbandonedError
+            if lane not in self._results:
+                if len(self._waiting) + 1 < len(self._present):
+                    self._waiting[lane] = key, offer
+                    return None
+                come = self._waiting | {lane: (key, offer)}
+                keys = [come[each][0] for each in self._present]
+                if len(set(keys)) > 1:
+                    raise RunError(DIFFERENT_PATHS.format(f" ({', '.join(map(str, keys))})"))
+                results = settle({each: come[each][1] for each in self._present})
+                self._results.update(zip(self._present, results, strict=True))
+                self._dismiss()
+            result: T = self._results.pop(lane)
+            return result
 
 
 class Crew:
@@ -167,12 +203,19 @@ class Crew:
         for thread in self._threads:
             thread.shutdown()
 
+    def seeded(self, lanes: Iterable[Lane]) -> AbstractContextManager[None]:
+        """New random streams for one pass of `lanes`."""
+        return thrown([self._dice[lane.index] for lane in lanes])
+
     def run(
         self, job: Callable[[Seat], T], shares: Mapping[Lane, int], *, meet: bool = False, inline: bool = False
     ) -> list[T]:
-        """Run `job` on each lane of `shares`. With `meet` the jobs may `exchange`; `inline` uses no thread."""
+        """Run `job` on each lane of `shares`. With `meet` the jobs may `exchange`.
+
+        `inline` uses no thread, unless the jobs have needed theirs before.
+        """
         lanes = list(shares)
-        table, turns = _Table(lanes), {_hardware(lane): threading.Lock() for lane in lanes}
+        table, hardware = _Table(lanes), dict.fromkeys(map(_hardware, lanes))
         results: dict[Lane, T] = {}
         errors: list[BaseException] = []
 
@@ -180,7 +223,7 @@ class Crew:
             for lane in shift:
                 try:
                     if not table.abandoned:
-                        results[lane] = Seat(lane, self._dice[lane.index], turns[_hardware(lane)], table).run(job)
+                        results[lane] = Seat(lane, self._dice[lane.index], table).run(job)
                 except _AbandonedError:
                     pass
                 except BaseException as error:
@@ -189,14 +232,14 @@ class Crew:
                     table.abandon()
                 table.leave(lane)
 
-        with self._busy, thrown([self._dice[lane.index] for lane in lanes]):
+        with self._busy, self.seeded(lanes):
             self._has_met |= meet
-            if self._has_met and not inline:
+            if self._has_met:
                 self._in_threads(work, [[lane] for lane in lanes], table)
-            elif inline or len(turns) == 1:
+            elif inline or len(hardware) == 1:
                 work(sorted(lanes, key=lambda lane: lane.stream is None))  # GPUs first: they run on meanwhile
             else:
-                self._in_threads(work, [[lane for lane in lanes if _hardware(lane) == h] for h in turns], table)
+                self._in_threads(work, [[lane for lane in lanes if _hardware(lane) == h] for h in hardware], table)
             if errors:
                 results.clear()
                 del errors[1:]
@@ -213,6 +256,7 @@ class Crew:
         futures: list[Future[Any]] = []
         try:
             futures.extend(self._threads[shift[0].index].submit(dressed, shift) for shift in shifts)
+            wait(futures)  # one wake-up, not one for each
             for future in futures:
                 future.result()
         except BaseException:  # Ctrl-C

@@ -8,8 +8,9 @@ from typing import Any
 from balanced import tree
 from balanced.batch import cut
 from balanced.devices import is_virtual
-from balanced.memory.budget import budgets
+from balanced.memory.budget import FROM_FREE_MEMORY, budgets
 from balanced.memory.forecast import Forecast
+from balanced.memory.planner import Plan
 from balanced.memory.probe import Workload
 from balanced.memory.survey import Survey, survey
 from balanced.replicas.batchnorm import meets, uses_batch_statistics
@@ -60,23 +61,29 @@ class Planning:
             not engine.optimizer.whole,
         )
         limits = ", ".join(map(format_bytes, self._limits or ()))
-        setting = f"memory_limit=[{limits}]" if limits else "The budget from free memory"
+        setting = f"memory_limit=[{limits}]" if limits else FROM_FREE_MEMORY
         least = replace(self._splitter, accumulate=engine.recovery.training.accumulate)
         plan = forecast.choose(least, batch_size, self._auto, setting)
-        splitter = plan.splitter if self._auto else replace(least, accumulate=plan.accumulate)
-        engine.recovery.training = engine.recovery.evaluation = splitter
-        engine.place(plan.state if any(plan.state) else [1] * len(devices))
-        self._length = length
-        self._rows, self._longest = (batch_size, found) if size > 1 else (1, None)
         log.info(
             "Planned the split %s: predicted peaks %s.", list(plan.split), ", ".join(map(format_bytes, plan.peaks))
         )
-        if plan.accumulate > least.accumulate:
-            log.warning(
-                "The plan runs each batch in %d micro-batches.%s",
-                plan.accumulate,
-                " BatchNorm sees one at a time." if uses_batch_statistics(engine.team.master.layers) else "",
-            )
+        normalises = uses_batch_statistics(engine.team.master.layers)
+        engine.recovery.training = engine.recovery.evaluation = follow(plan, least, self._auto, normalises)
+        engine.place(plan.state if any(plan.state) else [1] * len(devices))
+        self._length = length
+        self._rows, self._longest = (batch_size, found) if size > 1 else (1, None)
+
+
+def follow(plan: Plan, asked: Splitter, auto: bool, normalises: bool, setting: str | None = None) -> Splitter:
+    """The splitter that carries out `plan`, with a warning if it has more micro-batches than `setting` asked for."""
+    if plan.accumulate > asked.accumulate:
+        log.warning(
+            "The plan runs each batch in %d micro-batches%s.%s",
+            plan.accumulate,
+            f", where {setting}={asked.accumulate}" if setting else "",
+            " BatchNorm sees one at a time." if normalises else "",
+        )
+    return plan.splitter if auto else replace(asked, accumulate=plan.accumulate)
 
 
 def _row_length(batch: Any, size: int, dim: int) -> int:

@@ -13,8 +13,10 @@ from balanced.errors import SettingError
 from balanced.recovery import Backup, Recovery
 from balanced.replicas.clone import is_lazy
 from balanced.split import Splitter
+from balanced.step.finale import Finale
 from balanced.step.headroom import check_headroom
 from balanced.step.room import RoomFinder
+from balanced.step.runner import Runner
 from balanced.step.shards import ShardedOptimizer
 from balanced.step.team import Passes, Team
 from balanced.sums import LossFn, Sums
@@ -37,18 +39,24 @@ class Engine:
         recover: bool = True,
         room: Sequence[int] | None = None,
         dim: int = 0,
+        left_alone: bool = False,
     ) -> None:
+        """If nobody changes the module or the optimizer's groups between steps, `left_alone` saves looking."""
         if is_lazy(module):
             raise SettingError("The module has lazy parameters with no shape yet: run one forward pass first.")
         self.lanes = make_lanes(devices, own_streams=True)
-        self.module, self.update = module.to(devices[0]), update
-        self.team = Team(module, loss_fn, self.lanes, update, batchnorm, graphs, dim)
+        self.module, self.update, self._left_alone = module.to(devices[0]), update, left_alone
+        self.team = Team(module, loss_fn, self.lanes, update, batchnorm, graphs)
+        self._runner = Runner(self.team, dim)
         self.recovery = Recovery(splitter, devices, recover, bool(self.team.master.layers))
         template = make_optimizer(list(module.parameters()))
         if not isinstance(template, Optimizer):
             raise SettingError(f"optimizer returned {template!r}: give a function such as partial(AdamW, lr=1e-3).")
         self.optimizer = ShardedOptimizer(template, shard_optimizer)
         self._backup = Backup(self.team.master.modules, recover)
+        one_gpu = len(self.team.graphs) == len(self.lanes) and not any(map(self.lanes[0].apart_from, self.lanes))
+        # fp16 asks on the host whether the gradient overflowed.
+        self._finale = Finale(self.lanes, self.optimizer, update) if one_gpu and update.precision != "fp16" else None
         self.place(room)
 
     def place(self, room: Sequence[int] | None) -> None:
@@ -63,33 +71,44 @@ class Engine:
         if rebuilt or self._groups != [len(group["params"]) for group in self.optimizer.param_groups]:
             self.place(self.room)
 
+    @contextmanager
+    def _stepping(self) -> Iterator[None]:
+        if not self._left_alone:
+            self.catch_up()
+        try:
+            yield
+        finally:
+            join(self.lanes)  # and each lane's next work follows a fork, so what is freed from here is no longer read
+            if not self._left_alone:
+                self.team.note_state()
+
     def train(self, batch: Any, size: int) -> Sums:
         try:
-            self.catch_up()
-            if self.optimizer.closure:  # it runs on device 0's lane, where a fork would not reach the caller's stream
-                fork(self.lanes)
-            return take_step(self.optimizer, lambda: self._gradient(batch, size), self.optimizer.closure)
+            with self._stepping():
+                if self.optimizer.closure:  # it runs on device 0's lane, where a fork would miss the caller's stream
+                    fork(self.lanes)
+                return take_step(self.optimizer, lambda: self._gradient(batch, size), self.optimizer.closure)
         finally:
-            join(self.lanes)  # and each lane's next work follows a fork, so what is freed here is no longer read
             self.optimizer.zero_grad()
             self.team.release_grads()
-            self.team.note_state()
 
     def _gradient(self, batch: Any, size: int) -> tuple[Sums, bool]:
         if self.optimizer.closure:  # the optimizer has moved the weights since the last call
-            self.team.follow_master(force=True)
+            self.team.realign()
         self._backup.save()
         passes = self.recovery.run(lambda s: self._attempt(batch, size, s), self._undo, size, training=True)
         barrier(self.lanes)
         sums = self.team.add_up(passes)
         self.team.share_buffers(passes)
         active = [replica for replica in self.team.replicas if any(replica in micro for micro in passes)]
+        if self._finale and self._finale.replay(active, sums.count):
+            return sums, False
         return sums, self.update.finish(self.optimizer.exchange.collect(active), sums.count)
 
     def _attempt(self, batch: Any, size: int, splitter: Splitter) -> Passes:
         fork(self.lanes)
         with nullcontext() if self.room or self.optimizer.whole else self._finding_room(size):
-            passes = self.team.train(batch, size, splitter)
+            passes = self._runner.train(batch, size, splitter)
         for device in self.team.grown() if self.recovery.enabled else ():
             check_headroom(self.optimizer, device)
         return passes
@@ -110,21 +129,18 @@ class Engine:
         self.team.release_grads()
         if training:
             self._backup.restore()
-            self.team.follow_master(force=True)
+            self.team.realign()
 
     def evaluate(self, batch: Any, size: int) -> Sums:
-        try:
-            self.catch_up()
+        with self._stepping():
             fork(self.lanes)
             passes = self.recovery.run(
-                lambda s: self.team.evaluate(batch, size, s), lambda: self._undo(False), size, training=False
+                lambda s: self._runner.evaluate(batch, size, s), lambda: self._undo(False), size, training=False
             )
             barrier(self.lanes)
             return self.team.add_up(passes)
-        finally:
-            self.team.note_state()
-            join(self.lanes)
 
     def close(self) -> None:
         self.team.drop_graphs(renew=False)
-        self.team.crew.close()
+        self._finale = None
+        self._runner.close()

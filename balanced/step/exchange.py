@@ -1,18 +1,19 @@
 """Gradients go to the device that owns a part of the weights, and the new weights come back from it."""
 
-from collections.abc import Sequence
+from collections.abc import Hashable, Iterator, Sequence
 from dataclasses import dataclass
+from functools import cached_property
+from itertools import compress
 
 import torch
 from torch import Tensor, nn
 
 from balanced import private
-from balanced.devices import Lane, barrier
+from balanced.devices import Lane
 from balanced.step.ownership import Part
-from balanced.step.replica import Replica
-from balanced.transfer import fetch, merge
-
-Grads = list[Tensor | None]
+from balanced.step.post import Parcel, Post
+from balanced.step.replica import Grads, Replica
+from balanced.transfer import fetch
 
 
 @dataclass
@@ -25,15 +26,32 @@ class Piece:
     tensor: Tensor
 
 
+@dataclass(frozen=True)
+class _Sum:
+    """How to sum the gradients of one step."""
+
+    parcels: list[Parcel]
+    totals: list[Grads]  # for each owner, by piece
+    lasting: bool  # it also holds for the next step, if that writes to the same tensors
+
+    @cached_property
+    def addresses(self) -> tuple[int, ...]:
+        lists: list[Sequence[Tensor | None]] = [*self.totals, *(parcel.contents for parcel in self.parcels)]
+        return tuple(0 if grad is None else grad.data_ptr() for grads in lists for grad in grads)
+
+
 def view(tensor: Tensor, span: slice | None) -> Tensor:
     return tensor if span is None else tensor.reshape(-1)[span]
 
 
 class Exchange:
+    """A replayed step leaves its gradients where the last one did, so the lists of what goes where are kept."""
+
     def __init__(self, replicas: Sequence[Replica], params: list[Tensor], parts: list[Part], own: bool) -> None:
         """Without `own` tensors for the pieces, `params` themselves are stepped."""
         self.replicas, self._own = replicas, own
         self.owned: list[list[Piece]] = [[] for _ in replicas]
+        self.post = Post([replica.lane for replica in replicas], sum(param.nbytes for param in params))
         self._addresses = [replica.addresses() for replica in replicas]
         position = {id(weight): i for i, weight in enumerate(replicas[0].weights)}
         for part in parts:
@@ -42,35 +60,62 @@ class Exchange:
             tensor = nn.Parameter(views[part.owner], param.requires_grad) if own else param
             vars(tensor).update(vars(param))
             self.owned[part.owner].append(Piece(part, position[id(param)], views, tensor))
+        self._moves = 0
+        self._sums: dict[tuple[Lane, ...], _Sum] = {}
+        self._broadcast: tuple[list[list[bool]], list[Parcel]] = [], []
+        for replica in replicas:
+            replica.derived = self._sums
 
     @torch.no_grad()
     def collect(self, active: Sequence[Replica]) -> dict[Lane, list[Tensor]]:
         """Sum the gradients of `active` on their owners. Call it between barriers."""
         self._follow_storage()
+        lanes = tuple(replica.lane for replica in active)
+        if (plan := self._sums.get(lanes) or self._plan_sum(active)).lasting:
+            self._sums[lanes] = plan
+        self.post.deliver(private.add_all, plan.parcels, by_source=False)
         summed = {}
-        for owner, pieces in zip(self.replicas, self.owned, strict=True):
-            with owner.lane.scope():
-                totals: Grads = _gradients(owner, pieces) if owner in active else [None] * len(pieces)
-                dense = _all_dense(totals)
-                for other in active:
-                    if other is not owner:
-                        grads = _gradients(other, pieces)
-                        if dense and (sources := _all_dense(grads)):
-                            merge(private.add_all, dense, sources, other.lane, owner.lane)
-                        else:
-                            _add_unlike(totals, grads, pieces, other.lane, owner.lane)
-                            dense = None
-            for piece, grad in zip(pieces, totals, strict=True):
-                piece.tensor.grad = grad
-            summed[owner.lane] = [grad for grad in totals if grad is not None]
+        for owner, pieces, totals in zip(self.replicas, self.owned, plan.totals, strict=True):
+            for piece, total in zip(pieces, totals, strict=True):
+                piece.tensor.grad = total
+            summed[owner.lane] = [total for total in totals if total is not None]
         return summed
+
+    def forget(self) -> None:
+        self._sums.clear()
+
+    def steady(self, active: Sequence[Replica]) -> Hashable:
+        """The memory that this step's sum and broadcast will use. None unless it is that of the last step."""
+        plan = self._sums.get(lanes := tuple(replica.lane for replica in active))
+        return plan and (lanes, plan.addresses, self._moves)
+
+    def _plan_sum(self, active: Sequence[Replica]) -> _Sum:
+        """Sparse gradients are summed at once."""
+        parcels: list[Parcel] = []
+        totals, lasting = [], True
+        for owner, pieces in zip(self.replicas, self.owned, strict=True):
+            found, copied = {}, False
+            for replica in active:
+                with (replica if replica.lane.apart_from(owner.lane) else owner).lane.scope():
+                    found[replica], copies = _gradients(replica, pieces)
+                copied |= copies
+            totals.append(own := found.pop(owner, [None] * len(pieces)))
+            if not all(map(_dense, (own, *found.values()))):
+                with owner.lane.scope():
+                    copied |= _make_alike(own, found, pieces, owner.lane)
+            lasting &= not copied
+            for other, grads in found.items():
+                given = [grad is not None for grad in grads]
+                contents, places = (list(compress(each, given)) for each in (grads, own))
+                parcels += self.post.parcels(other.lane, owner.lane, contents, places)  # type: ignore[arg-type]
+        return _Sum(self.post.in_rounds(parcels), totals, lasting)
 
     def _follow_storage(self) -> None:
         """A forward pass may move weights to new storage, as an RNN's `flatten_parameters()` does on every call."""
         for index, replica in enumerate(self.replicas):
             if (addresses := replica.addresses()) == self._addresses[index]:
                 continue
-            self._addresses[index] = addresses
+            self._addresses[index], self._broadcast, self._moves = addresses, ([], []), self._moves + 1
             for piece in (piece for pieces in self.owned for piece in pieces):
                 piece.views[index] = view(replica.weights[piece.weight].data, piece.part.span)
                 if piece.part.owner == index and self._own:
@@ -78,43 +123,51 @@ class Exchange:
 
     @torch.no_grad()
     def publish(self) -> None:
-        """Every replica fetches the weights that other devices own."""
-        lanes = [replica.lane for replica in self.replicas]
-        changed = [[piece for piece in pieces if piece.tensor.grad is not None] for pieces in self.owned]
-        barrier(lanes)
-        for i, lane in enumerate(lanes):
-            with lane.scope():
-                for owner, pieces in zip(lanes, changed, strict=True):
-                    if owner is lane:  # an optimizer that assigns to `.data` has left the replica behind
-                        pieces = [p for p in pieces if p.tensor.data_ptr() != p.views[i].data_ptr()]
-                    merge(private.copy_all, [p.views[i] for p in pieces], [p.tensor for p in pieces], owner, lane)
+        """Every owner sends its new weights to the other replicas, whose passes must have ended."""
+        changed = [[piece.tensor.grad is not None for piece in pieces] for pieces in self.owned]
+        if changed != self._broadcast[0]:
+            self._broadcast = changed, self.post.in_rounds(self._plan_broadcast(changed))
+        for index, (owner, pieces) in enumerate(zip(self.replicas, self.owned, strict=True)):
+            # An optimizer that assigns to `.data` has left its own replica behind.
+            if moved := [p for p in pieces if p.tensor.data_ptr() != p.views[index].data_ptr()]:
+                with owner.lane.scope():
+                    private.copy_all([p.views[index] for p in moved], [p.tensor for p in moved])
+        self.post.deliver(private.copy_all, self._broadcast[1], by_source=True)
+
+    def _plan_broadcast(self, changed: list[list[bool]]) -> Iterator[Parcel]:
+        for owner, owned, flags in zip(self.replicas, self.owned, changed, strict=True):
+            pieces = list(compress(owned, flags))
+            for i, other in enumerate(self.replicas):
+                if other is not owner:
+                    contents, places = [p.views[owner.lane.index] for p in pieces], [p.views[i] for p in pieces]
+                    yield from self.post.parcels(owner.lane, other.lane, contents, places)
 
 
-def _gradients(replica: Replica, pieces: list[Piece]) -> Grads:
-    grads = [replica.grads[piece.weight] for piece in pieces]
+def _gradients(replica: Replica, pieces: list[Piece]) -> tuple[Grads, bool]:
+    """Its gradient for each piece, and whether any of them had to be copied."""
+    grads, copied = [replica.grads[piece.weight] for piece in pieces], False
     for i, piece in enumerate(pieces):
         if piece.part.span is not None and (grad := grads[i]) is not None:
+            copied |= grad.is_sparse or not grad.is_contiguous()
             grads[i] = view(grad.to_dense() if grad.is_sparse else grad, piece.part.span)
-    return grads
+    return grads, copied
 
 
-def _all_dense(grads: Grads) -> list[Tensor] | None:
-    dense = [grad for grad in grads if grad is not None and not grad.is_sparse]
-    return dense if len(dense) == len(grads) else None
+def _dense(grads: Grads) -> bool:
+    return not any(grad is None or grad.is_sparse for grad in grads)
 
 
-def _add_unlike(totals: Grads, grads: Grads, pieces: list[Piece], source: Lane, target: Lane) -> None:
-    """For gradients of which some are sparse, or missing on either side."""
-    targets, sources = [], []
-    for i, (grad, total) in enumerate(zip(grads, totals, strict=True)):
-        if grad is None:
-            continue
-        if grad.is_sparse or (total is not None and total.is_sparse):
-            grad = fetch(grad, source, target)
-            totals[i] = grad.clone() if total is None else (grad + total if total.is_sparse else total + grad)
-            continue
-        if total is None:
-            total = totals[i] = torch.zeros_like(pieces[i].tensor)
-        targets.append(total)
-        sources.append(grad)
-    merge(private.add_all, targets, sources, source, target)
+def _make_alike(totals: Grads, others: dict[Replica, Grads], pieces: list[Piece], owner: Lane) -> bool:
+    """Give every gradient in `others` a dense total to be added to, or add it now. True if anything was changed."""
+    changed = False
+    for other, grads in others.items():
+        for i, (grad, total) in enumerate(zip(grads, totals, strict=True)):
+            if grad is None:
+                continue
+            if grad.is_sparse or (total is not None and total.is_sparse):
+                grad = fetch(grad, other.lane, owner)
+                totals[i] = grad.clone() if total is None else (grad + total if total.is_sparse else total + grad)
+                grads[i], changed = None, True
+            elif total is None:
+                totals[i], changed = torch.zeros_like(pieces[i].tensor), True
+    return changed

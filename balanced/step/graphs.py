@@ -1,13 +1,16 @@
-"""Replaying one replica's forward and backward pass as a CUDA graph.
+"""Which of a replica's forward and backward passes are replayed as CUDA graphs.
 
 A shape runs eagerly the first time, is captured the second, and is checked against an eager pass the
 third, on data that the capture has not seen.
 """
 
 import gc
-from collections.abc import Callable, Hashable, Iterator, Sequence
-from contextlib import contextmanager
+import operator
+import threading
+from collections.abc import Callable, Hashable, Iterator
+from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass
+from functools import partial
 from typing import Any
 
 import torch
@@ -17,28 +20,33 @@ from balanced import private, tree
 from balanced.errors import GraphError
 from balanced.recovery import Backup
 from balanced.replicas.batchnorm import Noted
-from balanced.replicas.dice import Dice
+from balanced.replicas.crew import Seat
+from balanced.replicas.whole_batch import Exchange, Reduce
+from balanced.step.chain import Chain
 from balanced.step.replica import Outcome, Replica
 from balanced.sums import Sums
 
 _MOST_GRAPHS = 8
 _MOST_SHAPES = 1024
 _WAY_OUT = "Train without graphs (parallel.graphs=false, or graphs=False)"
+alone = threading.Lock()  # while one thread captures, no other may wait for a GPU
+Pass = Callable[[Any, Exchange], Outcome]  # of a shard on its device, and with a way to meet the other replicas
 
 
 @dataclass
-class _Graph:
-    graph: torch.cuda.CUDAGraph
+class Graph:
+    chain: Chain
     inputs: list[Tensor]
-    outcome: Outcome
+    written: Outcome
     writes: bool
     checked: bool = False
 
-    def replay(self, shard: Any) -> Outcome:
+    def load(self, shard: Any) -> None:
         for static, tensor in zip(self.inputs, tree.tensors(shard), strict=True):
             static.copy_(tensor, non_blocking=True)
-        self.graph.replay()
-        return _copied(self.outcome)
+
+    def outcome(self) -> Outcome:
+        return _copied(self.written)
 
 
 def _copied(outcome: Outcome) -> Outcome:
@@ -49,7 +57,7 @@ def _copied(outcome: Outcome) -> Outcome:
 
 
 @contextmanager
-def _no_collection() -> Iterator[None]:
+def no_collection() -> Iterator[None]:
     """torch aborts if a memory pool is freed while another is in use, and the collector could free an old step's."""
     enabled = gc.isenabled()
     gc.disable()
@@ -66,17 +74,22 @@ def _signature(shard: Any) -> Hashable:
 
 
 class Graphs:
-    """Call its methods in the replica's scope, always from the same thread."""
+    """Call `eagerly` and `train` in the replica's scope, under `no_collection`.
+
+    In some passes the replicas `meet`. A step's `first` pass replaces the gradients.
+    """
 
     def __init__(self, replica: Replica, tolerance: float) -> None:
         self._replica, self._tolerance = replica, tolerance
-        self._graphs: dict[Hashable, _Graph] = {}
+        self._graphs: dict[Hashable, Graph] = {}
+        self._anchor: torch.cuda.CUDAGraph | None = None  # a pool that has lost its last graph takes no other
         self._seen: set[Hashable] = set()
         # Eager passes borrow the graphs' memory, or an odd batch or an evaluation would need as much again.
         with replica.lane.scope():
             self._pool = torch.cuda.MemPool()
         self._held: set[int] = set()
         self._borrowed = False
+        self._modes: Hashable = None
         self.may_have_grown = False  # whoever asks resets it
 
     def __len__(self) -> int:
@@ -84,38 +97,79 @@ class Graphs:
 
     def close(self) -> None:
         """Graphs must go before their pool."""
-        torch.cuda.synchronize(self._replica.lane.device)
-        self._graphs.clear()
+        self._clear()
+        self._anchor = None
         self._replica.drop_grads()
 
-    def eagerly(self, run: Callable[[Any], Outcome], shard: Any) -> Outcome:
+    def _clear(self) -> None:
+        torch.cuda.synchronize(self._replica.lane.device)
+        self._graphs.clear()
+
+    def eagerly(self, run: Pass, shard: Any, exchange: Exchange) -> Outcome:
         lane = self._replica.lane
         loaded = tree.map_tensors(lane.load, shard)
         self._borrowed = self.may_have_grown = True
-        with _no_collection(), torch.cuda.use_mem_pool(self._pool, lane.device):
-            outcome = run(loaded)
+
+        def outside_the_pool(key: Hashable, offer: Tensor, reduce: Reduce) -> Tensor:
+            stack.close()  # this thread may make the other replicas' results, which outlive its pass
+            try:
+                return exchange(key, offer, reduce)
+            finally:
+                stack.enter_context(torch.cuda.use_mem_pool(self._pool, lane.device))
+
+        with ExitStack() as stack:
+            stack.enter_context(torch.cuda.use_mem_pool(self._pool, lane.device))
+            outcome = run(loaded, outside_the_pool)
         return _copied(outcome)
 
-    def train(self, shard: Any, shares: Sequence[int], dice: Dice, modes: Hashable, first: bool) -> Outcome:
-        """Add `shard`'s gradient to the replica's or, in a step's `first` pass, put it in their place."""
+    def follow_modes(self, modes: Hashable) -> None:
+        """Other modes may use other weights, and all graphs share one set of gradients."""
+        if modes != self._modes:
+            self._modes = modes
+            self._clear()
+            self._seen.clear()
 
-        def run(loaded: Any) -> Outcome:
-            return self._replica.train(loaded, None, shares, cache_casts=False)
-
+    def ready(self, shard: Any, meet: bool, first: bool) -> Graph | None:
+        """The graph of this pass, if it has passed its check."""
         self._drop_if_overlapped()
-        key = modes, _signature(shard), first
-        graph = self._graphs.get(key)
-        if graph is None and key in self._seen and len(self._graphs) < _MOST_GRAPHS and (first or self._graphs):
-            graph = self._graphs[key] = self._capture(run, shard, writes=not self._graphs)
-        elif graph is not None and not graph.checked:
-            return self._check(graph, run, shard, dice, first)
-        elif len(self._seen) < _MOST_SHAPES:
-            self._seen.add(key)
+        graph = self._graphs.get((meet, _signature(shard), first))
+        return graph if graph and graph.checked else None
+
+    def prepare(self, graph: Graph | None, first: bool) -> None:
+        """Leave the gradients as a replay of `graph`, or else an eager pass, must find them."""
         if first and not self._graphs:
             self._replica.drop_grads()
         elif first and not (graph and graph.writes):
             private.zero_all(self._grads())
-        return graph.replay(shard) if graph else self.eagerly(run, shard)
+
+    def train(self, run: Pass, shard: Any, seat: Seat, meet: bool, first: bool) -> Outcome:
+        self._drop_if_overlapped()
+        run = partial(self._reaching_the_same_weights, run)
+        key = meet, _signature(shard), first
+        sight = key, threading.get_ident()  # a thread cannot make its cuDNN and cuBLAS handles while it captures
+        graph = self._graphs.get(key)
+        if graph is None and sight in self._seen and len(self._graphs) < _MOST_GRAPHS and (first or self._graphs):
+            with alone:
+                graph = self._graphs[key] = self._capture(run, shard, writes=not self._graphs)
+        elif graph is not None and not graph.checked:
+            return self._check(graph, run, shard, seat, first)
+        elif len(self._seen) < _MOST_SHAPES:
+            self._seen.add(sight)
+        self.prepare(graph, first)
+        if graph is None:
+            return self.eagerly(run, shard, seat.exchange)
+        graph.load(shard)
+        graph.chain.replay(seat.exchange)
+        return graph.outcome()
+
+    def _reaching_the_same_weights(self, run: Pass, loaded: Any, exchange: Exchange) -> Outcome:
+        """Or a weight that a step did not use would keep an old gradient, or get zeros where one device has none."""
+        before = private.versions(self._grads())
+        outcome = run(loaded, exchange)
+        after = private.versions(self._grads())
+        if self._graphs and (len(before) != len(after) or any(map(operator.eq, before, after))):
+            raise _differs("they reach other weights")
+        return outcome
 
     def _grads(self) -> list[Tensor]:
         return [grad for grad in self._replica.grads if grad is not None]
@@ -127,21 +181,20 @@ class Graphs:
     def _drop_if_overlapped(self) -> None:
         """A replay would overwrite whatever an eager pass left alive in the pool, such as a new cache."""
         if self._borrowed and self._graphs and not self._live_blocks() <= self._held:
-            torch.cuda.synchronize(self._replica.lane.device)
-            self._graphs.clear()
+            self._clear()
         self._borrowed = False
 
-    def _capture(self, run: Callable[[Any], Outcome], shard: Any, writes: bool) -> _Graph:
+    def _capture(self, run: Pass, shard: Any, writes: bool) -> Graph:
         """The first graph `writes` the gradients, which saves zeroing and adding. All later passes add to those."""
+        lane = self._replica.lane
         if writes:
             self._replica.drop_grads()
-        static = tree.map_tensors(self._replica.lane.load, shard)
-        graph, addresses = torch.cuda.CUDAGraph(), self._replica.addresses()
-        torch.cuda.synchronize(self._replica.lane.device)
+        static = tree.map_tensors(lane.load, shard)
+        chain, addresses = Chain(), self._replica.addresses()
+        torch.cuda.synchronize(lane.device)
         try:
-            with _no_collection(), private.capturing(graph, self._pool, self._replica.lane.device):
-                outcome = run(static)
-        except torch.OutOfMemoryError:
+            outcome = chain.capture(lambda cut: run(static, cut), self._pool, lane.device)
+        except (torch.OutOfMemoryError, GraphError):
             raise
         except RuntimeError as error:
             cause = str(error.__context__ or error).splitlines()[0]
@@ -153,35 +206,46 @@ class Graphs:
             raise GraphError(
                 f"The forward pass moves weights, as flatten_parameters() does: remove that. Or: {_WAY_OUT}."
             )
-        self._held, self.may_have_grown = self._live_blocks(), True
-        return _Graph(graph, tree.tensors(static), outcome, writes)
+        self._held, self._anchor, self.may_have_grown = self._live_blocks(), chain.graphs[0], True
+        return Graph(chain, tree.tensors(static), outcome, writes)
 
-    def _check(self, graph: _Graph, run: Callable[[Any], Outcome], shard: Any, dice: Dice, first: bool) -> Outcome:
-        """Run both ways from the same state, and keep the eager result."""
-        grads = self._grads()
-        earlier = [] if first else [grad.cpu() for grad in grads]
-        buffers, random_state = Backup(self._replica.modules), dice.state()
+    def _check(self, graph: Graph, run: Pass, shard: Any, seat: Seat, first: bool) -> Outcome:
+        """Run both ways from the same state. The replay meets nobody: it gets the eager pass's results."""
+        grads, meetings = self._grads(), iter(graph.chain.meetings)
+        with alone:
+            earlier = [] if first else [grad.to("cpu", copy=True) for grad in grads]
+        buffers, random_state = Backup(self._replica.modules), seat.dice.state()
         buffers.save()
 
-        def fingerprint(attempt: Callable[[], Outcome]) -> tuple[Outcome, Tensor]:
-            buffers.restore()
-            dice.restore(random_state)
-            private.zero_all(grads)
-            outcome = attempt()
-            return outcome, torch.cat([outcome[0].values[:2], torch.stack(private.norms(grads))]).cpu()
+        def noting(key: Hashable, offer: Tensor, reduce: Reduce) -> Tensor:
+            if (meeting := next(meetings, None)) is None or meeting.key != key:
+                raise _differs("they reach other BatchNorm layers")
+            return meeting.result.copy_(seat.exchange(key, offer, reduce)).detach()
 
-        _, replayed = fingerprint(lambda: graph.replay(shard))
-        outcome, eager = fingerprint(lambda: self.eagerly(run, shard))
-        for grad, before in zip(grads, earlier, strict=False):
-            grad.add_(before.to(grad.device))
-        if eager.isfinite().all():  # else fp16 overflowed, and the check waits for the next batch
-            slack = self._tolerance * (eager.abs() + eager[2:].max())
-            same_weights = len(grads) == len(self._grads())
-            if not (same_weights and ((replayed - eager).abs() <= slack).all()):
-                raise GraphError(
-                    f"A CUDA graph's replay differs from the eager step (loss {replayed[0]:.6g} against "
-                    f"{eager[0]:.6g}). A replay skips Python, so the model or the loss probably branches "
-                    f"or counts there. {_WAY_OUT}."
-                )
-            graph.checked = True
+        def fingerprint(outcome: Outcome) -> Tensor:
+            return torch.cat([outcome[0].values[:2], torch.stack(private.norms(grads))]).cpu()
+
+        private.zero_all(grads)
+        outcome = self.eagerly(run, shard, noting)
+        with alone:
+            self._drop_if_overlapped()
+            if self._graphs and (eager := fingerprint(outcome)).isfinite().all():  # else the check must wait
+                buffers.restore()
+                seat.dice.restore(random_state)
+                private.zero_all(grads)
+                graph.load(shard)
+                graph.chain.replay(None)
+                replayed = fingerprint(outcome := graph.outcome())
+                if not ((replayed - eager).abs() <= self._tolerance * (eager.abs() + eager[2:].max())).all():
+                    raise _differs(f"loss {replayed[0]:.6g} against {eager[0]:.6g}")
+                graph.checked = True
+            for grad, before in zip(grads, earlier, strict=False):
+                grad.add_(before.to(grad.device))
         return outcome
+
+
+def _differs(how: str) -> GraphError:
+    return GraphError(
+        f"A CUDA graph's replay differs from the eager step ({how}). A replay skips Python, so the model or the "
+        f"loss probably branches or counts there. {_WAY_OUT}."
+    )

@@ -16,6 +16,7 @@ from balanced.transfer import copies
 from balanced.update import Update
 
 Outcome = tuple[Sums, Noted]
+Grads = list[Tensor | None]
 
 
 class Replica:
@@ -39,7 +40,8 @@ class Replica:
             self._scale = torch.ones((), device=lane.device)
         self._scale_value = 1.0
         # Held here and not in `.grad`, where `zero_grad()` could free what a graph writes to.
-        self.grads: list[Tensor | None] = [None] * len(self.weights)
+        self.grads: Grads = [None] * len(self.weights)
+        self.derived: dict[Any, Any] = {}  # what others keep of `grads`: it must not outlive them
 
     def mirror(self, master: list[nn.Module]) -> None:
         """Take over the master's attributes and buffers, keeping this replica's weights."""
@@ -57,14 +59,17 @@ class Replica:
 
     def drop_grads(self) -> None:
         self.grads = [None] * len(self.weights)
+        self.derived.clear()
 
     def follow_scale(self) -> None:
         if self._scale_value != self._update.scale:
             self._scale_value = self._update.scale
-            self._scale.fill_(self._scale_value)
+            with self.lane.scope():
+                self._scale.fill_(self._scale_value)
 
     def train(self, shard: Any, sync: Normalise | None, shares: Sequence[int], cache_casts: bool = True) -> Outcome:
         """Add the gradient of `shard`'s summed loss to `grads`."""
+        self.derived.clear()
         for weight, grad in zip(self.weights, self.grads, strict=True):
             weight.grad = grad
         norms = Norms(self.layers, sync, shares)

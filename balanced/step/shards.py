@@ -1,16 +1,19 @@
 """One optimizer whose state is spread over the devices."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Hashable, Iterator, Sequence
+from contextlib import contextmanager
+from dataclasses import dataclass
 from typing import Any
 
 import torch
 from torch import Tensor, optim
 from torch.optim import Optimizer
 
-from balanced import tree
-from balanced.devices import CPU, barrier
+from balanced import private, tree
+from balanced.devices import CPU, Lane, barrier
 from balanced.errors import SettingError
 from balanced.memory.state import corner
+from balanced.step.adam import QuickAdam, quick_options
 from balanced.step.exchange import Exchange, Piece, view
 from balanced.step.ownership import assign
 from balanced.step.replica import Replica
@@ -34,6 +37,21 @@ def _join_states(states: list[State], like: Tensor) -> State:
     }
 
 
+@dataclass
+class _Shard:
+    lane: Lane
+    pieces: list[Piece]
+    optimizer: Optimizer
+    quick: QuickAdam | None = None
+    capturable: bool = True  # as far as its last step showed
+
+    def step(self, *closure: Callable[[], Any]) -> None:
+        with self.lane.scope():
+            self.capturable = self.quick is not None and self.quick.step()
+            if not self.capturable:
+                self.optimizer.step(*closure)
+
+
 class ShardedOptimizer(Optimizer):
     """Looks like the user's optimizer over the module's parameters, to schedulers and checkpoints alike.
 
@@ -46,9 +64,8 @@ class ShardedOptimizer(Optimizer):
         self.closure = needs_closure(template)
         nested = any(isinstance(value, Optimizer) for value in vars(template).values())
         self.whole = not shard or self.closure or nested  # these look at all parameters at once
-        self._replicas: Sequence[Replica] = ()
-        self._shards: list[Optimizer] = []
-        self._owned: list[list[Piece]] = []
+        self._shards: list[_Shard] = []
+        self._loads = 0
         self._unplaced = {i: template.state[p] for i, p in enumerate(self._params()) if p in template.state}
         if not self.whole:  # state that its constructor made: only its form is still needed, by `measure_state`
             template.state.update({p: tree.map_tensors(corner, state) for p, state in template.state.items()})
@@ -59,7 +76,7 @@ class ShardedOptimizer(Optimizer):
     def place(self, replicas: Sequence[Replica], room: Sequence[int]) -> None:
         """Divide the parameters among `replicas` in proportion to `room`, keeping any state so far."""
         states = self._unplaced or self._states()
-        self._unplaced, self._replicas = {}, replicas
+        self._unplaced = {}
         params = self._params()
         if not set(map(id, params)) <= set(map(id, replicas[0].weights)):
             raise SettingError("The optimizer has a parameter that is not the module's: register it in the module.")
@@ -71,12 +88,15 @@ class ShardedOptimizer(Optimizer):
             [1] if self.whole else room,
         )
         self.exchange = Exchange(replicas, params, parts, own=not self.whole)
-        self._owned = self.exchange.owned
-        self._shards = [self.template] if self.whole else [self._make_shard(pieces) for pieces in self._owned]
+        self._single_precision = all(p.dtype != torch.float64 for p in params)  # a tensor holds the rate in fp32
+        self._shards = []
+        for replica, pieces in zip(replicas[:1] if self.whole else replicas, self.exchange.owned, strict=False):
+            optimizer = self.template if self.whole else self._optimizer_of(pieces)
+            self._shards.append(_Shard(replica.lane, pieces, optimizer))
         self.template.param_groups = self.param_groups
         self._load_states(states)
 
-    def _make_shard(self, pieces: list[Piece]) -> Optimizer:
+    def _optimizer_of(self, pieces: list[Piece]) -> Optimizer:
         group_of = [g for g, group in enumerate(self.param_groups) for _ in group["params"]]
         groups: list[State] = [
             {k: v for k, v in group.items() if k != "param_names"} | {"params": []} for group in self.param_groups
@@ -89,56 +109,78 @@ class ShardedOptimizer(Optimizer):
 
     def step(self, closure: Callable[[], Any] | None = None) -> Any:
         if self.whole:
-            with self._replicas[0].lane.scope():
-                self.template.step(*([closure] if closure else []))
+            self._shards[0].step(*([closure] if closure else []))
         else:
             self._step_shards()
         self.exchange.publish()
 
     def _step_shards(self) -> None:
         stepped = None
-        for replica, shard, pieces in zip(self._replicas, self._shards, self._owned, strict=False):
-            if any(piece.tensor.grad is not None for piece in pieces):
-                _copy_options(self.param_groups, shard.param_groups)
-                with replica.lane.scope():
-                    shard.step()
-                stepped = shard
+        for shard in self._shards:
+            if any(piece.tensor.grad is not None for piece in shard.pieces):
+                _copy_options(self.param_groups, shard.optimizer.param_groups)
+                shard.step()
+                stepped = shard.optimizer
         if stepped is not None:  # some optimizers keep counters in their groups
             _copy_options(stepped.param_groups, self.param_groups)
 
+    def steady(self) -> Hashable:
+        """What a graph of `step` would hold fixed. None if no graph can stand for it."""
+        if not (self._single_precision and all(shard.capturable for shard in self._shards)):
+            return None
+        if private.has_step_hooks(self) or private.has_step_hooks(self.template):
+            return None
+        options = tuple(map(quick_options, self.param_groups))
+        return None if None in options else (self._loads, options)
+
+    @contextmanager
+    def learning_at(self, rates: Sequence[Tensor]) -> Iterator[None]:
+        """Each group's learning rate is a tensor meanwhile, which a graph reads at every replay."""
+        before = [group["lr"] for group in self.param_groups]
+        for group, rate in zip(self.param_groups, rates, strict=True):
+            group["lr"] = rate
+        try:
+            yield
+        finally:
+            for group, lr in zip(self.param_groups, before, strict=True):
+                group["lr"] = lr
+
     def has_state(self) -> bool:
-        return any(shard.state for shard in self._shards)
+        return any(shard.optimizer.state for shard in self._shards)
 
     def zero_grad(self, set_to_none: bool = True) -> None:
-        for pieces in self._owned:
-            for piece in pieces:
+        for shard in self._shards:
+            for piece in shard.pieces:
                 piece.tensor.grad = None
 
     def _states(self) -> dict[int, State]:
         """The unsharded state, gathered on the CPU so that no GPU has to hold it."""
         found: dict[int, list[State]] = {}
-        for shard, pieces in zip(self._shards, self._owned, strict=False):
-            for piece in pieces:
-                if state := shard.state.get(piece.tensor):
+        for shard in self._shards:
+            for piece in shard.pieces:
+                if state := shard.optimizer.state.get(piece.tensor):
                     on_host = tree.map_tensors(lambda t: t.detach().to(CPU, copy=True), dict(state))
                     found.setdefault(piece.part.tensor, []).append(on_host)
         params = self._params()
         return {i: _join_states(found[i], params[i]) for i in sorted(found)}
 
     def _load_states(self, states: dict[int, State]) -> None:
-        barrier([replica.lane for replica in self._replicas])
-        for replica, shard, pieces in zip(self._replicas, self._shards, self._owned, strict=False):
+        lanes, self._loads = [shard.lane for shard in self._shards], self._loads + 1
+        self.exchange.forget()  # so that the next step is no replay: it may have to make state
+        barrier(lanes)
+        for shard in self._shards:
             own = {
                 i: tree.map_tensors(lambda t, span=piece.part.span: (view(t, span) if t.dim() else t).clone(), state)  # type: ignore[misc]
-                for i, piece in enumerate(sorted(pieces, key=lambda piece: piece.part.tensor))
+                for i, piece in enumerate(sorted(shard.pieces, key=lambda piece: piece.part.tensor))
                 if (state := states.get(piece.part.tensor))
             }
-            shard.state.clear()
-            groups = shard.param_groups
-            with replica.lane.scope():
-                shard.load_state_dict({**shard.state_dict(), "state": own})
-            shard.param_groups = groups
-        barrier([replica.lane for replica in self._replicas])
+            optimizer, groups = shard.optimizer, shard.optimizer.param_groups
+            optimizer.state.clear()
+            shard.quick = None if self.whole else QuickAdam(optimizer)  # the user may change their own one's state
+            with shard.lane.scope():
+                optimizer.load_state_dict({**optimizer.state_dict(), "state": own})
+            optimizer.param_groups = groups
+        barrier(lanes)
 
     def state_dict(self) -> State:
         """What the user's optimizer would give on one device, on the CPU."""

@@ -18,7 +18,7 @@ from balanced.replicas.clone import refuse_nested
 from balanced.split import make_splitter
 from balanced.step.auto import Planning
 from balanced.step.engine import Engine
-from balanced.sums import LossFn, Sums, add_up, means, read_all
+from balanced.sums import LossFn, Reading, Sums, add_up, means
 from balanced.units import parse_limits
 from balanced.update import MakeOptimizer, Update
 
@@ -174,18 +174,16 @@ class BalancedStep:
             most = sum(self._engine.recovery.evaluation.split or [size])  # a split is for batches of its own size
             for start in range(0, size, most):
                 rows = slice(start, min(start + most, size))
-                parts.append(
-                    self._engine.evaluate(
-                        cut(batch, rows, size, self._dim) if most < size else batch, rows.stop - start
-                    )
-                )
+                part = cut(batch, rows, size, self._dim) if most < size else batch
+                parts.append(self._engine.evaluate(part, rows.stop - start))
         if not parts:
             raise ValueError("evaluate() got no batches.")
-        return means(add_up(read_all(parts)))
+        return means(add_up(Reading(parts).result()))
 
     def refresh(self) -> None:
         """Copy the module to the other devices. Needed only after changing weights through `.data`."""
         self._engine.catch_up(force=True)
+        self._engine.team.note_state()
 
     def state_dict(self) -> dict[str, Any]:
         """The weights, the unsharded optimizer and the loss scale, on the CPU. It loads on any devices."""

@@ -1,47 +1,35 @@
-"""The replicas of one module: keeping them like the master, and running a batch on them."""
+"""The replicas of one module: keeping them like the master, and pooling what their passes gave."""
 
-from collections.abc import Iterator, Sequence
-from contextlib import ExitStack, contextmanager
+from collections.abc import Sequence
 from typing import Any
 
 import torch
 from torch import nn
 
-from balanced import private, tree
-from balanced.batch import cut
+from balanced import private
 from balanced.devices import Lane, barrier
-from balanced.errors import SettingError
-from balanced.replicas.batchnorm import Noted, uses_batch_statistics
+from balanced.replicas.batchnorm import Noted
 from balanced.replicas.buffers import copy_buffers, pool_running
-from balanced.replicas.clone import evaluating, saved_buffers
-from balanced.replicas.crew import Crew, Seat
-from balanced.replicas.whole_batch import meeting_both_ways
-from balanced.split import Splitter
+from balanced.replicas.clone import saved_buffers
 from balanced.step.graphs import Graphs
 from balanced.step.replica import Outcome, Replica
 from balanced.step.snapshot import Snapshot
 from balanced.sums import LossFn, Sums, total
-from balanced.transfer import fetch, merge
+from balanced.transfer import copy_into, fetch
 from balanced.update import Update
 
+_CAPTURES_ON = "cuda"
 _GRAPH_TOLERANCE = {"fp64": 1e-8, "fp32": 1e-3, "bf16": 2e-2, "fp16": 1e-2}
 Passes = list[dict[Replica, Outcome]]  # for each micro-batch
 
 
 class Team:
     def __init__(
-        self,
-        module: nn.Module,
-        loss_fn: LossFn,
-        lanes: Sequence[Lane],
-        update: Update,
-        batchnorm: str,
-        graphs: bool,
-        dim: int,
+        self, module: nn.Module, loss_fn: LossFn, lanes: Sequence[Lane], update: Update, batchnorm: str, graphs: bool
     ) -> None:
-        self.lanes, self.crew = lanes, Crew([lane.device for lane in lanes])
+        self.lanes, self.batchnorm = lanes, batchnorm
         self._module, self._loss_fn, self._update = module, loss_fn, update
-        self._batchnorm, self._use_graphs, self._dim = batchnorm, graphs, dim
+        self._use_graphs = graphs
         self.graphs: dict[Lane, Graphs] = {}
         self._build()
 
@@ -51,7 +39,7 @@ class Team:
         barrier(self.lanes)
         for lane in self.lanes:
             self.replicas.append(
-                Replica(lane, self.lanes[0], self._module, self._loss_fn, self._update, self._batchnorm)
+                Replica(lane, self.lanes[0], self._module, self._loss_fn, self._update, self.batchnorm)
             )
         barrier(self.lanes)
         self.master = self.replicas[0]
@@ -63,7 +51,7 @@ class Team:
             self.graphs.popitem()[1].close()
         if renew and self._use_graphs:
             tolerance = _GRAPH_TOLERANCE[self._update.precision]
-            self.graphs = {r.lane: Graphs(r, tolerance) for r in self.replicas if r.lane.device.type == "cuda"}
+            self.graphs = {r.lane: Graphs(r, tolerance) for r in self.replicas if r.lane.device.type == _CAPTURES_ON}
 
     def grown(self) -> set[torch.device]:
         """The GPUs whose graphs may have taken more memory since the last call."""
@@ -83,10 +71,7 @@ class Team:
             self._build()
             return True
         if not now.same_attributes(self._noted):
-            self.drop_graphs()
-            barrier(self.lanes)
-            for replica in self.replicas[1:]:
-                replica.mirror(self.master.modules)
+            self._mirror()
             force = True
         if force or not now.same_values(self._noted):
             self._copy_master()
@@ -97,6 +82,20 @@ class Team:
                     module.training = mode
         return False
 
+    def realign(self) -> None:
+        """Within a step: make the replicas like the master, whose pass may have given it new buffers or attributes."""
+        noted = self._noted
+        self.note_state()
+        if not self._noted.same_attributes(noted):
+            self._mirror()
+        self._copy_master()
+
+    def _mirror(self) -> None:
+        self.drop_graphs()
+        barrier(self.lanes)
+        for replica in self.replicas[1:]:
+            replica.mirror(self.master.modules)
+
     @torch.no_grad()
     def _copy_master(self) -> None:
         master = self.master
@@ -104,60 +103,9 @@ class Team:
         barrier(self.lanes)
         for replica in self.replicas[1:]:
             with replica.lane.scope():
-                merge(private.copy_all, replica.weights, master.weights, master.lane, replica.lane)
+                copy_into(replica.weights, master.weights, master.lane, replica.lane)
             copy_buffers(places, master.modules, replica.modules, master.lane, replica.lane)
         barrier(self.lanes)
-
-    def _run(self, batch: Any, size: int, splitter: Splitter, training: bool) -> Passes:
-        passes: Passes = []
-        started: set[Lane] = set()
-        modes = self.master.modes()
-        whole_batch = self._batchnorm == "sync" and uses_batch_statistics(self.master.layers)
-        if self.graphs and whole_batch and len(self.lanes) > 1:
-            raise SettingError(
-                "graphs=true cannot be combined with batchnorm=sync, under which the replicas meet in every "
-                "BatchNorm layer: use batchnorm=local, or graphs=false."
-            )
-        for rows in splitter.rows(size):
-            shares = [span.stop - span.start for span in rows]
-            active = {lane: share for lane, share in zip(self.lanes, shares, strict=True) if share}
-            meet = whole_batch and len(active) > 1
-
-            def job(seat: Seat, rows: list[slice] = rows, shares: list[int] = shares, meet: bool = meet) -> Outcome:
-                lane = seat.lane
-                replica, graphs = self.replicas[lane.index], self.graphs.get(lane)
-                shard = cut(batch, rows[lane.index], size, self._dim)
-                if first := training and lane not in started:
-                    started.add(lane)
-                    replica.follow_scale()
-                    if graphs is None:
-                        replica.drop_grads()
-                if graphs is not None:
-                    if training:
-                        return graphs.train(shard, shares, seat.dice, modes, first)
-                    return graphs.eagerly(lambda loaded: replica.evaluate(loaded, None, shares), shard)
-                run = replica.train if training else replica.evaluate
-                return run(
-                    tree.map_tensors(lane.load, shard), meeting_both_ways(seat.exchange) if meet else None, shares
-                )
-
-            outcomes = self.crew.run(job, active, meet=meet, inline=bool(self.graphs))
-            passes.append({self.replicas[lane.index]: outcome for lane, outcome in zip(active, outcomes, strict=True)})
-        return passes
-
-    def train(self, batch: Any, size: int, splitter: Splitter) -> Passes:
-        return self._run(batch, size, splitter, training=True)
-
-    def evaluate(self, batch: Any, size: int, splitter: Splitter) -> Passes:
-        with self._evaluating():
-            return self._run(batch, size, splitter, training=False)
-
-    @contextmanager
-    def _evaluating(self) -> Iterator[None]:
-        with ExitStack() as stack:
-            for replica in self.replicas:
-                stack.enter_context(evaluating(replica.modules))
-            yield
 
     def release_grads(self) -> None:
         for replica in self.replicas:
@@ -181,7 +129,8 @@ class Team:
         master, lead = self.master, max(self.replicas, key=lambda replica: sum(replica in micro for micro in passes))
         if not (places := saved_buffers(lead.modules)):
             return
-        copy_buffers(places, lead.modules, master.modules, lead.lane, master.lane)
+        if lead is not master:
+            copy_buffers(places, lead.modules, master.modules, lead.lane, master.lane)
         for micro in passes:
             seen: list[tuple[Lane, Any, Noted]] = [(r.lane, r.layers, noted) for r, (_, noted) in micro.items()]
             pool_running(master.layers, master.lane, seen)

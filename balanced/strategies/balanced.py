@@ -17,4 +17,5 @@ def build(setup: Setup) -> Strategy:
         shard_optimizer=setup.shard_optimizer is not False,
         recover=setup.recover,
         room=setup.room,
+        left_alone=setup.left_alone,
     )

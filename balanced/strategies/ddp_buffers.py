@@ -1,6 +1,6 @@
 """BatchNorm and other buffers across ranks. torch's SyncBatchNorm takes neither the CPU nor an idle rank."""
 
-from collections.abc import Callable, Hashable, Sequence
+from collections.abc import Hashable, Sequence
 
 import torch
 import torch.distributed as dist
@@ -13,6 +13,7 @@ from balanced.pulse import pulse
 from balanced.replicas.batchnorm import Call, Noted, aligned, update_running
 from balanced.replicas.clone import saved_buffers
 from balanced.replicas.crew import DIFFERENT_PATHS
+from balanced.replicas.whole_batch import Reduce
 from balanced.transfer import by_dtype
 
 
@@ -31,7 +32,7 @@ class RankMeeting:
         self._silence = torch.zeros(width, dtype=torch.float64, device=device)
         self._keys: list[Tensor] = []
 
-    def exchange(self, key: Hashable, tensor: Tensor, reduce: Callable[[Tensor], Tensor]) -> Tensor:
+    def exchange(self, key: Hashable, tensor: Tensor, reduce: Reduce) -> Tensor:
         assert isinstance(key, int)
         message = self._silence.clone()
         message[:1].fill_(key + 0.5)  # never zero, which is silence

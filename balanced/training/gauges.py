@@ -1,9 +1,9 @@
 """Speed and memory of a run, measured so that neither disturbs the other."""
 
 import time
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from contextlib import contextmanager
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 
@@ -16,6 +16,11 @@ _WARM_UP_STEPS = 3  # allocations, graph capture and the graph's check
 MIB = 2**20
 
 
+class Mark(NamedTuple):
+    time: float
+    samples: int  # queued by then, and in no account yet
+
+
 class Gauges:
     def __init__(self, meter: Meter, devices: Sequence[torch.device], world: World, separate: bool) -> None:
         """`devices` are this process's. With `separate` GPUs the cards' own figures mean something too."""
@@ -23,16 +28,27 @@ class Gauges:
         self.peaks: list[int] = []
         self._largest = {True: -1, False: -1}
         self._steps = self._samples = 0
-        self._since = time.perf_counter()
+        self._since, self._behind = time.perf_counter(), False
         self._steady, self._slow, self._recent = [0.0, 0.0], [0.0, 0.0], [0.0, 0.0]  # samples and seconds
 
     def _lap(self, *accounts: list[float]) -> None:
         synchronize(self._devices)
-        now = time.perf_counter()
+        self._book(self.mark(), accounts)
+
+    def _book(self, mark: Mark, accounts: Iterable[list[float]]) -> None:
         for account in accounts:
-            account[0] += self._samples
-            account[1] += now - self._since
-        self._since, self._samples = now, 0
+            account[0] += mark.samples
+            account[1] += mark.time - self._since
+        self._since, self._samples = mark.time, self._samples - mark.samples
+
+    def mark(self) -> Mark:
+        return Mark(time.perf_counter(), self._samples)
+
+    def reached(self, mark: Mark, just_now: bool) -> None:
+        """The devices have done what was queued at `mark`. Unless they did so `just_now`, they had kept up."""
+        caught_up, self._behind = self._behind and not just_now, just_now  # at some time between the mark and now
+        if mark.samples and mark.time > self._since and not caught_up:
+            self._book(mark._replace(time=time.perf_counter()) if just_now else mark, [self._steady, self._recent])
 
     def _is_largest(self, batch: Any, training: bool) -> bool:
         size = sum(tensor.numel() for tensor in tree.tensors(batch))
@@ -78,7 +94,7 @@ class Gauges:
         return samples / seconds if samples else None
 
     def scalars(self) -> dict[str, float]:
-        """Every rank must call it, off the clock."""
+        """Every rank must call it."""
         cards = [card_figures(device) for device in self._devices] if self._separate else []
         ranks = self._world.gather((self.meter.peaks(), cards))
         measured = [peak for peaks, _ in ranks for peak in peaks]

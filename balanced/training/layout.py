@@ -1,6 +1,6 @@
 """From the `parallel` settings to devices and shares, with a warning for each setting that cannot hold."""
 
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 
 import torch
 
@@ -31,6 +31,10 @@ class Layout:
     def split(self) -> list[int]:
         return self.splitter.shares(self.batch_size)
 
+    @property
+    def on_gpus(self) -> bool:
+        return all(device.type == "cuda" for device in self.devices)
+
     def own_devices(self, world: World) -> list[torch.device]:
         return self.devices if world.size == 1 else [self.devices[world.rank]]
 
@@ -56,13 +60,14 @@ def make_layout(config: Config, devices: list[torch.device] | None = None) -> tu
             f"change the shares, or set trainer.batch_size={sum(splitter.split)}."
         )
     limits = parse_limits("parallel.memory_limit", parallel.memory_limit, len(devices))
-    layout = Layout(strategy, devices, splitter, size, auto, limits)
+    listed = len(devices)
     if strategy == "single":
-        layout = replace(layout, devices=devices[:1], splitter=Splitter(1, accumulate=splitter.accumulate), auto=False)
-        layout = replace(layout, limits=limits and limits[:1])
+        devices, limits = devices[:1], limits and limits[:1]
+        splitter, auto = Splitter(1, accumulate=splitter.accumulate), False
     elif strategy == "dp":
-        layout = replace(layout, splitter=Chunker(len(devices), accumulate=splitter.accumulate), auto=False)
-    return replace(layout, virtual=is_virtual(layout.devices)), _warnings(config, layout, len(devices))
+        splitter, auto = Chunker(listed, accumulate=splitter.accumulate), False
+    layout = Layout(strategy, devices, splitter, size, auto, limits, virtual=is_virtual(devices))
+    return layout, _warnings(config, layout, listed)
 
 
 def _warnings(config: Config, layout: Layout, listed: int) -> list[str]:

@@ -14,11 +14,12 @@ from balanced.errors import RunError
 from balanced.memory.meters import imbalance
 from balanced.pulse import pulse
 from balanced.strategies.base import Strategy
-from balanced.sums import Sums, add_up, means, read_all
+from balanced.sums import Reading, add_up, means
 from balanced.training import checkpoints
 from balanced.training.folder import MODEL, write_summary
-from balanced.training.gauges import Gauges
+from balanced.training.gauges import Gauges, Mark
 from balanced.training.layout import Layout
+from balanced.training.ledger import NOT_FINITE, Ledger, Page
 from balanced.training.observers import Observer, tell
 from balanced.training.order import Order, Source, make_loader, seed_step
 from balanced.training.parts import Parts
@@ -27,7 +28,6 @@ from balanced.update import Update
 from balanced.world import World
 
 log = logging.getLogger("balanced")
-_NOT_FINITE = "Lower optimizer.lr, set trainer.clip_norm or check the data. No such weights were saved."
 
 
 @dataclass
@@ -45,9 +45,11 @@ class Run:
     progress: Progress
     facts: dict[str, Any] = field(default_factory=dict)  # for the summary
     observers: Sequence[Observer] = ()
-    _unread: list[Sums | None] = field(default_factory=list)
-    _lr: Any = None  # of the last step
     _has_saved: bool = False
+    _owed: tuple[Page, Mark] | None = None  # a log entry
+
+    def __post_init__(self) -> None:
+        self._ledger = Ledger(self.progress, self.world, self.parts.order.steps_per_epoch)
 
     def fit(self) -> dict[str, Any]:
         """Train until the end or a signal. Returns the summary."""
@@ -56,6 +58,9 @@ class Run:
             self._tell(lambda observer: observer.started(self))
             status = self._train()
         except BaseException as error:
+            if self.world.size == 1 and isinstance(error, Exception):  # other ranks would not take part
+                with suppress(Exception):
+                    self._log_owed()
             with suppress(RunError):  # a full disk must not hide the first error
                 self._end("interrupted" if isinstance(error, KeyboardInterrupt) else "failed")
             raise
@@ -79,8 +84,9 @@ class Run:
             self._report()
             pulse.beat(f"loading the batch of step {progress.step + 1}")
         if progress.evaluated_at < total:
+            self._log_owed()
             with self.gauges.off_the_clock():
-                self._read_sums()
+                self._ledger.add(self._ledger.close_page())
                 self.gauges.scalars()
                 self._save(numbered=True)
             return "interrupted"
@@ -94,9 +100,9 @@ class Run:
         pulse.beat(f"step {progress.step + 1}")
         gpus = {lane.device for lane in self.strategy.lanes if lane.stream is not None}
         seed_step(self.parts.config.seed, progress.step, self.world.rank, gpus)
-        self._lr = optimizer.param_groups[0].get("lr")
+        lr = optimizer.param_groups[0].get("lr")
         with self.gauges.training(batch, size):
-            self._unread.append(self.strategy.train(batch, size))
+            self._ledger.note(self.strategy.train(batch, size), lr)
         if self.scheduler is not None and not isinstance(self.scheduler, ReduceLROnPlateau):
             self.scheduler.step()
         progress.step += 1
@@ -108,23 +114,33 @@ class Run:
     def _at_epoch_end(self) -> bool:
         return self.progress.step % self.parts.order.steps_per_epoch == 0
 
+    def _log_owed(self) -> None:
+        """It comes a step late, so that the devices have work while the host waits for it."""
+        if self._owed is not None:
+            (page, mark), self._owed = self._owed, None
+            awaited = not page.reading.arrived()
+            self._ledger.add(page)
+            self.gauges.reached(mark, just_now=awaited)
+            scalars = self._ledger.scalars(page) | self.gauges.scalars()
+            self._tell(lambda observer: observer.logged(page.step, scalars))
+
     def _report(self) -> None:
-        """Log, evaluate and save, as far as each is due. Only here does the host wait for the devices."""
+        """Log, evaluate and save, as far as each is due. Only the last two leave the devices without work."""
+        self._log_owed()
         progress, trainer = self.progress, self.parts.config.trainer
         last = progress.step >= self.parts.total_steps
         evaluate = last or self._at_epoch_end()
         show = evaluate or progress.step % trainer.log_every == 0
         save = last or (trainer.checkpoint_every is not None and progress.step % trainer.checkpoint_every == 0)
-        if not (show or save):
+        if not (evaluate or save):
+            if show:
+                self._owed = self._ledger.close_page(), self.gauges.mark()
             return
         with self.gauges.off_the_clock():
-            self._read_sums()
+            self._ledger.add(page := self._ledger.close_page())
             best = False
             if show:
-                scalars = {f"train/{name}": mean for name, mean in means(progress.window).items()}
-                if progress.window and self._lr is not None:
-                    scalars["train/lr"] = float(self._lr)
-                progress.window = {}
+                scalars = self._ledger.scalars(page)
                 if evaluate and self._evaluate():
                     scalars |= {f"val/{name}": mean for name, mean in progress.val.items()}
                     best = progress.best_loss is None or progress.val["loss"] < progress.best_loss
@@ -133,20 +149,7 @@ class Run:
                 self._tell(lambda observer: observer.logged(progress.step, scalars))
             if save or best:
                 self._save(numbered=save, best=best)
-            if save or evaluate:
-                self._write_summary("interrupted")
-
-    def _read_sums(self) -> None:
-        progress, first = self.progress, self.progress.step - len(self._unread)
-        ranks = self.world.gather(read_all(self._unread))
-        self._unread.clear()
-        for step, parts in enumerate(zip(*ranks, strict=True), first):
-            sums = add_up(parts)
-            if not math.isfinite(sums["loss"]):
-                raise RunError(f"The loss is not finite ({sums['loss']}) at step {step + 1}. {_NOT_FINITE}")
-            new_epoch = step % self.parts.order.steps_per_epoch == 0
-            progress.window = add_up([progress.window, sums])
-            progress.epoch = sums if new_epoch else add_up([progress.epoch, sums])
+            self._write_summary("interrupted")
 
     def _evaluate(self) -> bool:
         """False if a signal cut it short."""
@@ -160,14 +163,14 @@ class Run:
                 parts.append(self.strategy.evaluate(batch, size))
             samples += size
             pulse.beat(task)
-        ranks = self.world.gather(add_up(read_all(parts)))
+        ranks = self.world.gather(add_up(Reading(parts).result()))
         if samples < len(self.parts.val):
             return False
         val = means(add_up(ranks))
         if "loss" not in val:
             raise RunError("data.val has no target that counts, so there is no validation loss: check its targets.")
         if not math.isfinite(val["loss"]):
-            raise RunError(f"The validation loss is not finite ({val['loss']}) at step {progress.step}. {_NOT_FINITE}")
+            raise RunError(f"The validation loss is not finite ({val['loss']}) at step {progress.step}. {NOT_FINITE}")
         if isinstance(self.scheduler, ReduceLROnPlateau) and progress.evaluated_at < progress.step:
             self.scheduler.step(val["loss"])
         progress.val, progress.val_samples, progress.evaluated_at = val, samples, progress.step
@@ -182,7 +185,7 @@ class Run:
         state = capture(self.parts, self.strategy.optimizer, self.scheduler, self.update, progress)
         for name, _ in self.parts.model.named_parameters():
             if name in state["model"] and not state["model"][name].isfinite().all():
-                raise RunError(f"The weights of {name} are not finite after step {progress.step}. {_NOT_FINITE}")
+                raise RunError(f"The weights of {name} are not finite after step {progress.step}. {NOT_FINITE}")
         if self.world.rank == 0:
             keep = self.parts.config.trainer.keep_checkpoints
             path = checkpoints.write(self.folder, state, numbered=numbered, best=best, keep=keep)

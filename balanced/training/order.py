@@ -155,18 +155,38 @@ class _Requests:
             yield mix(self.order.seed, "data", step, self.rank), len(indices), own
 
 
+@dataclass(frozen=True)
+class _InProcess:
+    """A DataLoader with no workers, less its own cost: a tenth of the host's time in a replayed step."""
+
+    batches: _Batches
+    requests: _Requests
+    pin: bool
+
+    def __iter__(self) -> Iterator[tuple[Any, int]]:
+        for batch, size in map(self.batches.__getitem__, self.requests):
+            yield tree.map_tensors(_pinned, batch) if self.pin else batch, size
+
+
+def _pinned(tensor: Tensor) -> Tensor:
+    return tensor.pin_memory() if tensor.is_cpu else tensor
+
+
 def make_loader(
     source: Source, order: Order, steps: range, rank: int, own_rows: OwnRows, workers: int, pin: bool
 ) -> Iterable[tuple[Any, int]]:
     """This process's rows of each step's batch (None if it has none), with the size of the whole batch."""
+    batches, requests = _Batches(source), _Requests(order, steps, rank, own_rows)
+    if not workers:
+        return _Checked(_InProcess(batches, requests, pin))
     loader = DataLoader(
-        _Batches(source),
+        batches,
         batch_size=None,
-        sampler=_Requests(order, steps, rank, own_rows),
+        sampler=requests,
         collate_fn=_as_is,
         num_workers=workers,
         pin_memory=pin,
-        persistent_workers=workers > 0,
+        persistent_workers=True,
         worker_init_fn=_leave_signals_to_the_run,
         generator=torch.Generator(),  # or it would draw from the global one
     )

@@ -12,12 +12,13 @@ import torch
 from torch import Tensor
 
 from balanced import private, tree
-from balanced.memory.budget import budgets
+from balanced.memory.budget import FROM_FREE_MEMORY, budgets
 from balanced.memory.forecast import Forecast
 from balanced.memory.probe import Probe, Workload, untouched_randomness
 from balanced.memory.survey import Survey, survey
 from balanced.pulse import pulse
-from balanced.replicas.batchnorm import DEVICE0, norm_layers, uses_batch_statistics
+from balanced.replicas.batchnorm import DEVICE0, normalises
+from balanced.step.auto import follow
 from balanced.strategies.base import Setup
 from balanced.training.layout import Layout
 from balanced.training.order import Source
@@ -84,8 +85,7 @@ def take_survey(parts: Parts, layout: Layout, world: World, gathered: bool) -> S
     workload = workload_of(parts)
     if len(layout.devices) == 1 or layout.strategy == "dp":
         workload = replace(workload, batchnorm=DEVICE0)
-    on_gpus = all(device.type == "cuda" for device in layout.devices)
-    found = survey(workload, layout.own_devices(world), world, on_gpus, gathered)
+    found = survey(workload, layout.own_devices(world), world, layout.on_gpus, gathered)
     private.clear_blas_workspaces()  # the probe's would otherwise count as device 0's
     return found
 
@@ -106,7 +106,7 @@ def forecast_of(layout: Layout, setup: Setup, found: Survey) -> Forecast:
 def limit_setting(parts: Parts) -> str:
     limit = parts.config.parallel.memory_limit
     text = f"[{','.join(map(str, limit))}]" if isinstance(limit, list) else limit
-    return "The budget from free memory" if limit is None else f"parallel.memory_limit={text}"
+    return FROM_FREE_MEMORY if limit is None else f"parallel.memory_limit={text}"
 
 
 def planned(parts: Parts, layout: Layout, setup: Setup) -> Layout:
@@ -121,15 +121,7 @@ def planned(parts: Parts, layout: Layout, setup: Setup) -> Layout:
         ", ".join(map(format_bytes, plan.peaks)),
         ", ".join(map(format_bytes, forecast.budgets)),
     )
-    if plan.accumulate > layout.splitter.accumulate:
-        normalises = uses_batch_statistics(norm_layers(list(parts.model.modules())))
-        log.warning(
-            "The plan runs each batch in %d micro-batches, where trainer.accumulate=%d.%s",
-            plan.accumulate,
-            layout.splitter.accumulate,
-            " BatchNorm sees one at a time." if normalises else "",
-        )
-    splitter = plan.splitter if layout.auto else replace(layout.splitter, accumulate=plan.accumulate)
+    splitter = follow(plan, layout.splitter, layout.auto, normalises(parts.model), "trainer.accumulate")
     room = list(plan.state) if any(plan.state) else None
     return replace(layout, splitter=splitter, auto=False, room=room, predicted=list(plan.peaks))
 

@@ -10,11 +10,11 @@ from typing import Any
 
 import torch
 
-from balanced import private
+from balanced import private, tree
 from balanced.devices import hardware_name
 from balanced.errors import SettingError
 from balanced.memory.meters import make_meter
-from balanced.replicas.batchnorm import DEVICE0, meets, norm_layers, scripted_norm, uses_batch_statistics
+from balanced.replicas.batchnorm import DEVICE0, normalises, scripted_norm
 from balanced.strategies import BUILDERS
 from balanced.strategies.base import Setup, Strategy
 from balanced.training import checkpoints
@@ -31,13 +31,19 @@ from balanced.update import Update
 from balanced.world import World
 
 log = logging.getLogger("balanced")
+_TORCHS = "torch.optim.lr_scheduler."
+
+
+def _only_torchs(node: Any) -> bool:
+    """Whether a scheduler is made of torch's classes alone. A user's own may freeze or edit weights."""
+    parts = tree.children(node)
+    return str(parts.get("_target_", _TORCHS)).startswith(_TORCHS) and all(map(_only_torchs, parts.values()))
 
 
 def make_setup(parts: Parts, layout: Layout, world: World) -> Setup:
     parallel, trainer = parts.config.parallel, parts.config.trainer
     split = sum(share > 0 for share in layout.split) > 1
-    batch_statistics = uses_batch_statistics(norm_layers(list(parts.model.modules())))
-    if batch_statistics and split and layout.strategy == "dp" and parallel.batchnorm != DEVICE0:
+    if normalises(parts.model) and split and layout.strategy == "dp" and parallel.batchnorm != DEVICE0:
         log.warning(
             "parallel=dp cannot honour parallel.batchnorm=%s: as in torch, each share is normalised alone "
             "and only device 0's running statistics are kept.",
@@ -45,11 +51,7 @@ def make_setup(parts: Parts, layout: Layout, world: World) -> Setup:
         )
     if split and (limit := scripted_norm(parts.model)):
         log.warning("%s", limit)
-    graphs = (
-        parts.graph_safe and not meets(parts.model, parallel.batchnorm, len(layout.devices))
-        if parallel.graphs == "auto"
-        else bool(parallel.graphs)
-    )
+    graphs = parts.graph_safe if parallel.graphs == "auto" else bool(parallel.graphs)
     task = parts.task
     if parallel.reduction == "mean_of_means" and layout.strategy in LOSS_IN_REPLICAS:
         task = mean_of_means(task)
@@ -67,6 +69,7 @@ def make_setup(parts: Parts, layout: Layout, world: World) -> Setup:
         graphs and any(device.type == "cuda" for device in layout.devices),
         None if parallel.shard_optimizer == "auto" else bool(parallel.shard_optimizer),
         parallel.recover,
+        left_alone=_only_torchs(parts.config.scheduler),
     )
 
 
@@ -125,9 +128,8 @@ def prepared(config: Config, layout: Layout, world: World, folder: Path) -> Iter
         gc.collect()
     private.clear_blas_workspaces()  # those of an earlier run in this process would count as this one's
     devices, built = layout.own_devices(world), list[Strategy]()
-    on_gpus = all(device.type == "cuda" for device in layout.devices)
     resident = [*parts.model.parameters(), *parts.model.buffers()]
-    meter = make_meter(devices, lambda: built[0].lanes, resident, allocator=on_gpus)
+    meter = make_meter(devices, lambda: built[0].lanes, resident, allocator=layout.on_gpus)
     del resident
     with meter.watch():
         built.append(strategy := BUILDERS[layout.strategy](setup))
@@ -135,7 +137,7 @@ def prepared(config: Config, layout: Layout, world: World, folder: Path) -> Iter
         if state:
             restore(state, parts, strategy.optimizer, scheduler, setup.update)
     del state
-    gauges = Gauges(meter, devices, world, separate=on_gpus and not layout.virtual)
+    gauges = Gauges(meter, devices, world, separate=layout.on_gpus and not layout.virtual)
     gauges.peaks = progress.peaks
     facts = {
         "hardware": [name for names in world.gather([hardware_name(d) for d in devices]) for name in names],

@@ -6,6 +6,7 @@ from typing import Any
 
 import torch
 
+from balanced import private
 from balanced.devices import synchronize
 from balanced.training.loop import Run
 
@@ -26,7 +27,7 @@ class Profiler:
     def stepped(self, step: int) -> None:
         if step == self._first:
             synchronize(self._devices)
-            self._profile = torch.profiler.profile(acc_events=True)
+            self._profile = torch.profiler.profile(acc_events=True, experimental_config=private.all_threads())
             self._profile.start()
         elif step == self._first + _TRACED:
             self.ended({})

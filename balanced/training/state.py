@@ -13,7 +13,7 @@ from torch.optim.lr_scheduler import ReduceLROnPlateau
 
 from balanced.errors import SettingError
 from balanced.training.checkpoints import on_host, plain
-from balanced.training.parts import Parts
+from balanced.training.parts import TOTAL_STEPS, Parts
 from balanced.update import Update, keep_kernel_choice
 
 log = logging.getLogger("balanced")
@@ -47,7 +47,7 @@ class Progress:
 def _schedule(parts: Parts) -> dict[str, Any]:
     config = parts.config
     return {"optimizer": config.optimizer, "scheduler": config.scheduler, "groups": config.trainer.param_groups} | (
-        {"total_steps": parts.total_steps} if "total_steps" in config.scheduler.values() else {}
+        {"total_steps": parts.total_steps} if TOTAL_STEPS in config.scheduler.values() else {}
     )
 
 

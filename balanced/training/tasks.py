@@ -1,9 +1,11 @@
 """The default task. A task is any callable that `BalancedStep` would take as its loss function."""
 
 from collections.abc import Mapping
+from contextlib import nullcontext
 from dataclasses import dataclass
 from typing import Any, ClassVar
 
+import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
@@ -39,9 +41,13 @@ class Classification:
                 "Change the model or the data, or give a task of your own."
             )
         logits, targets = logits.reshape(-1, logits.size(-1)), targets.reshape(-1).long()
-        loss = F.cross_entropy(
-            logits, targets, ignore_index=IGNORED, reduction="sum", label_smoothing=self.label_smoothing
-        )
+        # CUDA's autocast takes this softmax in half precision too, but then copies all of it to fp32 to pick from it.
+        # Only smoothing needs that, for its sum over the classes.
+        with torch.autocast("cuda", enabled=False) if logits.is_cuda and not self.label_smoothing else nullcontext():
+            losses = F.cross_entropy(
+                logits, targets, ignore_index=IGNORED, reduction="none", label_smoothing=self.label_smoothing
+            )
+        loss = losses.sum(dtype=torch.promote_types(losses.dtype, torch.float32))
         return loss, (targets != IGNORED).sum(), {"accuracy": (logits.argmax(1) == targets).sum()}
 
     def _unpack(self, batch: Any) -> tuple[Any, Tensor]:

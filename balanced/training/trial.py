@@ -12,7 +12,7 @@ from balanced import tree
 from balanced.batch import cut
 from balanced.devices import CPU
 from balanced.errors import GraphError
-from balanced.replicas.batchnorm import norm_layers, scripted_norm, uses_batch_statistics
+from balanced.replicas.batchnorm import norm_layers, normalises, scripted_norm
 from balanced.split import spans
 from balanced.strategies import BUILDERS
 from balanced.sums import add_up, score
@@ -209,7 +209,7 @@ def likely_causes(trial: Trial, expected: Record, found: list[Difference]) -> li
     if limit := scripted_norm(trial.setup.module):
         return [limit]
     causes, layout, setup = [], trial.layout, trial.setup
-    if uses_batch_statistics(norm_layers(list(setup.module.modules()))):
+    if normalises(setup.module):
         if layout.strategy == "dp":
             causes.append("BatchNorm, which dp runs on each share alone. Use parallel=balanced or parallel=ddp.")
         elif setup.batchnorm != "sync":

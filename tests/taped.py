@@ -1,0 +1,103 @@
+"""CUDA graphs on the CPU. A capture records its ops and leaves no trace; a replay repeats them on the same tensors."""
+
+import threading
+import weakref
+from contextlib import ExitStack, contextmanager
+from unittest import mock
+
+import torch
+from torch.utils._pytree import tree_leaves, tree_map_only
+
+from balanced import private
+from balanced.step import team
+
+_thread = threading.local()
+
+
+def _raw(value):
+    """The same memory, unknown to autograd."""
+    return tree_map_only(torch.Tensor, lambda tensor: tensor.data, value)
+
+
+class Tape:
+    replays = 0
+
+    def __init__(self):
+        self.ops, self.overwritten = [], []
+
+    def replay(self):
+        Tape.replays += 1
+        with torch.autocast("cpu", enabled=False):
+            for func, args, kwargs, result in self.ops:
+                for old, new in zip(tree_leaves(result), tree_leaves(func(*args, **kwargs)), strict=True):
+                    if torch.is_tensor(old) and old.data_ptr() != new.data_ptr():
+                        old.copy_(new)
+
+
+class Pool:
+    def __init__(self):
+        self.live, self.tapes, self.used = weakref.WeakValueDictionary(), weakref.WeakSet(), False
+
+    def snapshot(self):
+        return [{"blocks": [{"address": address, "state": "active_allocated"} for address in self.live]}]
+
+
+@contextmanager
+def _using(pool, device):
+    _thread.pool = pool
+    try:
+        yield
+    finally:
+        _thread.pool = None
+
+
+def _call(func, args, kwargs):
+    result = func(*args, **kwargs)
+    if (pool := getattr(_thread, "pool", None)) and not any(each.alias_info for each in func._schema.returns):
+        storages = [tensor.untyped_storage() for tensor in tree_leaves(result) if torch.is_tensor(tensor)]
+        pool.live.update({storage.data_ptr(): storage for storage in storages})
+    return result
+
+
+class _Recorder(private.TorchDispatchMode):
+    def __torch_dispatch__(self, func, types, args=(), kwargs=None):
+        kwargs, tape = kwargs or {}, getattr(_thread, "tape", None)
+        if tape is None or func.is_view:
+            return _call(func, args, kwargs)
+        if func is torch.ops.aten._local_scalar_dense.default:
+            raise RuntimeError("called a synchronizing operation")
+        changed = [arg for arg, form in zip(args, func._schema.arguments, strict=False) if form.is_write]
+        tape.overwritten += [(tensor.data, tensor.detach().clone()) for tensor in tree_leaves(changed)]
+        result = _call(func, args, kwargs)
+        tape.ops.append(_raw((func, args, kwargs, result)))
+        return result
+
+
+@contextmanager
+def _capturing(tape, pool, device):
+    assert pool.tapes or not pool.used, "torch refuses a pool that has lost its last graph"
+    pool.tapes.add(tape)
+    pool.used, _thread.tape = True, tape
+    try:
+        with _using(pool, device):
+            yield
+    finally:
+        _thread.tape = None
+        for tensor, before in reversed(tape.overwritten):
+            tensor.copy_(before)
+
+
+@contextmanager
+def graphs_on_the_cpu():
+    cuda = {
+        "CUDAGraph": Tape,
+        "MemPool": Pool,
+        "use_mem_pool": _using,
+        "synchronize": lambda _: None,
+    }
+    with ExitStack() as stack:
+        stack.enter_context(mock.patch.multiple(torch.cuda, **cuda))
+        stack.enter_context(mock.patch.object(private, "capturing", _capturing))
+        stack.enter_context(mock.patch.object(team, "_CAPTURES_ON", "cpu"))
+        stack.enter_context(private.dispatching([_Recorder()]))
+        yield
