@@ -1,6 +1,7 @@
 """A run's log, as TensorBoard's own reader sees it."""
 
 import html
+import logging
 import re
 
 import pytest
@@ -11,6 +12,7 @@ from tensorboard.plugins.custom_scalar.layout_pb2 import Layout
 from tensorboard.plugins.hparams import api_pb2, metadata
 from torch.utils.tensorboard import SummaryWriter
 
+from balanced.report.console import logging_to
 from balanced.training.loop import Run
 
 SHORT = "model=mlp", "trainer.log_every=2", "parallel.gpu0_bsz=2"
@@ -100,3 +102,11 @@ def test_a_run_stopped_in_its_evaluation_logs_that_step_once(train, monkeypatch)
     log = read(folder)
     assert session(log)[1] == api_pb2.STATUS_SUCCESS
     assert all(steps(log, tag) == [2] for tag in TAGS)
+
+
+def test_the_logger_is_as_quiet_after_a_run_as_before(caplog):
+    log = logging.getLogger("balanced")
+    with logging_to(logging.NullHandler()):
+        log.debug("during")
+    log.debug("after")
+    assert not caplog.records

@@ -101,8 +101,7 @@ class Board:
             setattr(start.hparams[key], "string_value" if isinstance(value, str) else "number_value", value)
         self._add_hparams(metadata.EXPERIMENT_TAG, experiment=_experiment(hparams))
         self._add_hparams(metadata.SESSION_START_INFO_TAG, session_start_info=start)
-        on_gpus = all(device.type == "cuda" for device in run.layout.devices)
-        self._writer.add_custom_scalars(_charts(on_gpus and not run.layout.virtual))
+        self._writer.add_custom_scalars(_charts(run.layout.on_gpus and not run.layout.virtual))
         texts = {"split": _split_text(run), "config": yaml.safe_dump(config, sort_keys=False, allow_unicode=True)}
         for tag, text in texts.items():
             # Indented, it is a Markdown code block that nothing inside can close.

@@ -117,12 +117,12 @@ def _quality(axes: Any, rows: Sequence[Row], middles: Sequence[float]) -> None:
 def _speed(axes: Any, rows: Sequence[Row], middles: Sequence[float]) -> None:
     speeds = [(speed.mean, y) for row, y in zip(rows, middles, strict=True) if (speed := row.speed)]
     _bars(axes, [(y, 0.15, x, _OTHERS, amount(x) if len(rows) <= _FEW else "") for x, y in speeds], empty=0.3)
-    axes.set_title("Samples/s" + (" (virtual)" if any(row.first.summary["virtual"] for row in rows) else ""))
+    axes.set_title("Samples/s" + (" (virtual)" if any(row.virtual for row in rows) else ""))
 
 
 def _name(row: Row, few: bool) -> list[str]:
     lines = textwrap.wrap(printable(row.label), 32, max_lines=10 if few else 3, placeholder=" …")
-    return lines + ["virtual devices"] * bool(row.first.summary["virtual"])
+    return lines + ["virtual devices"] * row.virtual
 
 
 def overview(rows: Sequence[Row]) -> str:
@@ -150,7 +150,7 @@ def overview(rows: Sequence[Row]) -> str:
         for row, name, middle in zip(rows, names, middles, strict=True):
             for i, line in enumerate(name):
                 y = middle + (i - (len(name) - 1) / 2) * 0.16
-                faint = row.first.summary["virtual"] and i == len(name) - 1
+                faint = row.virtual and i == len(name) - 1
                 look: Any = {"color": _FAINT, "size": 8} if faint else {}
                 figure.text(margin - 0.008, 1 - (0.35 + y) / height, line, ha="right", va="center", **look)
         return _svg(figure)

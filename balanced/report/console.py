@@ -34,7 +34,7 @@ class _ToConsole(logging.Handler):
 
 @contextmanager
 def logging_to(handler: logging.Handler) -> Iterator[None]:
-    before = log.level, log.propagate
+    level, propagate = log.level, log.propagate
     log.setLevel(logging.DEBUG)
     log.propagate = False
     log.addHandler(handler)
@@ -43,7 +43,8 @@ def logging_to(handler: logging.Handler) -> Iterator[None]:
     finally:
         log.removeHandler(handler)
         handler.close()
-        log.level, log.propagate = before
+        log.setLevel(level)  # assigning it would leave the logger's cache of enabled levels
+        log.propagate = propagate
 
 
 def console_handler() -> logging.Handler:
@@ -90,7 +91,7 @@ class Console:
         if layout.virtual:
             lines.append(
                 "These devices are virtual: they share hardware. Results and memory are as on separate devices, "
-                "but speed is not, and one device (parallel=single) would be faster."
+                "but speed is not: more of them are no faster than one."
             )
         lines.append(f"Folder: {run.folder}")
         if run.progress.step:
@@ -114,7 +115,7 @@ class Console:
             if self._alone > _CLEARLY * speed:
                 log.warning(
                     "One device would probably be faster: device 0 alone ran forward and backward at %.0f samples/s, "
-                    "and this run trains at %.0f. Try parallel=single, or a larger trainer.batch_size.",
+                    "and this run trains at %.0f. Try parallel.devices=1, or a larger trainer.batch_size.",
                     self._alone,
                     speed,
                 )

@@ -61,10 +61,7 @@ def _mismatches(rows: Sequence[Row]) -> dict[str, str]:
         "data": ("results, memory and speed", _mixed(known, _data)),
         "task": ("losses", _mixed(known, lambda row: _part(row, "task"))),
         "hardware": ("speeds", _mixed(apart, hardware)),
-        "kind of device": (
-            "speeds",
-            _mixed(several, lambda r: "virtual" if r.first.summary["virtual"] else "separate"),
-        ),
+        "kind of device": ("speeds", _mixed(several, lambda row: "virtual" if row.virtual else "separate")),
         "memory source": ("peaks", _mixed(rows, memory_source)),
     }
     return {
@@ -99,7 +96,7 @@ def _memory(rows: Sequence[Row]) -> Finding:
         rivals = [row for row in others if len(row.peaks) > 1]  # beating one device says little
         worst = max(rivals or others, key=lambda row: max(row.peaks))
         detail += f", {1 - low / max(worst.peaks):.0%} below {worst.label}"
-    virtual = " (virtual devices)" if any(row.first.summary["virtual"] for row in best) else ""
+    virtual = " (virtual devices)" if any(row.virtual for row in best) else ""
     return Finding("Lowest peak memory", format_bytes(low), detail + virtual)
 
 
@@ -135,7 +132,7 @@ def findings(rows: Sequence[Row]) -> list[Finding]:
     if "memory source" not in mixed and (measured := [row for row in rows if row.peaks]):
         found.append(_memory(measured))
     speeds = [(speed.mean, row.label) for row in rows if (speed := row.speed)]
-    if speeds and "hardware" not in mixed and not any(row.first.summary["virtual"] for row in rows):
+    if speeds and "hardware" not in mixed and not any(row.virtual for row in rows):
         found.append(Finding("Fastest", f"{max(speeds)[0]:,.0f} samples/s", max(speeds)[1]))
     if scores := [(score, row.label) for row in rows if (score := row.metric("accuracy"))]:
         found.append(_accuracy(scores))

@@ -5,13 +5,8 @@ from collections.abc import Mapping, Sequence
 from balanced.report.runs import PARTS, Record
 
 # A sweep crosses these with every strategy, but they change nothing in these two.
-_UNUSED = {
-    "single": {
-        f"parallel.{key}"
-        for key in ("devices", "gpu0_bsz", "split", "batchnorm", "reduction", "graphs", "shard_optimizer")
-    },
-    "dp": {f"parallel.{key}" for key in ("gpu0_bsz", "split", "batchnorm", "reduction", "graphs", "shard_optimizer")},
-}
+_NOT_IN_DP = {f"parallel.{key}" for key in ("gpu0_bsz", "split", "batchnorm", "reduction", "graphs", "shard_optimizer")}
+_UNUSED = {"dp": _NOT_IN_DP, "single": _NOT_IN_DP | {"parallel.devices"}}
 
 
 def _counts(run: Record, key: str) -> bool:

@@ -43,6 +43,10 @@ class Row:
         return self.first.status == "finished"
 
     @property
+    def virtual(self) -> bool:
+        return bool(self.first.summary["virtual"])
+
+    @property
     def seeds(self) -> list[int]:
         return sorted({run.seed for run in self.runs if run.seed is not None})
 

@@ -42,8 +42,7 @@ def amount(value: float) -> str:
 
 
 def _split(row: Row) -> str:
-    summary = row.first.summary
-    return ",".join(map(str, summary["split"] or [NOTHING])) + (" virtual" if summary["virtual"] else "")
+    return ",".join(map(str, row.first.summary["split"] or [NOTHING])) + (" virtual" if row.virtual else "")
 
 
 def _status(row: Row) -> str:
@@ -112,7 +111,7 @@ def _wrapped(found: Sequence[Column]) -> list[Column]:
 def console_text(rows: Sequence[Row]) -> str:
     table = ["  ".join(cells).rstrip() for cells in zip(*map(_padded, _wrapped(columns(rows))), strict=True)]
     notes = [f"{finding.title}: {finding.figure}, {finding.detail}." for finding in findings(rows)]
-    notes += [VIRTUAL] * any(row.first.summary["virtual"] for row in rows)
+    notes += [VIRTUAL] * any(row.virtual for row in rows)
     notes += [
         f"{row.first.name} ({row.first.status}): {reason(row.first.problem)}" for row in rows if row.first.problem
     ]
