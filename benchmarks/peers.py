@@ -128,6 +128,7 @@ def graphed(parts: Parts, watch: Stopwatch, world: World) -> Result:
 
 def lightning(parts: Parts, watch: Stopwatch, world: World) -> Result:
     import lightning as L
+    from lightning.fabric.plugins.environments import LightningEnvironment
 
     device, losses = watch.devices[0], []
 
@@ -152,7 +153,7 @@ def lightning(parts: Parts, watch: Stopwatch, world: World) -> Result:
     logging.getLogger("lightning.pytorch").setLevel(logging.ERROR)
     quiet = dict.fromkeys(("logger", "enable_checkpointing", "enable_progress_bar", "enable_model_summary"), False)
     precision = "bf16-mixed" if device.type == "cuda" else "32-true"
-    plugins = [L.pytorch.plugins.environments.LightningEnvironment()]  # or it would look for a cluster
+    plugins = [LightningEnvironment()]  # or it would look for a cluster
     with suppress(Finished), warnings.catch_warnings():
         warnings.simplefilter("ignore")
         trainer = L.Trainer(

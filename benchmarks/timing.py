@@ -28,12 +28,13 @@ class Finished(Exception):
 
 @dataclass
 class Stopwatch:
-    """Checks the mean loss of the first steps, then times three windows and keeps the median."""
+    """Checks the mean loss of the first steps, then keeps the median of 3 to 15 windows, enough for `seconds`."""
 
     devices: Sequence[torch.device]
     expected_loss: float | None
     start: int = 33  # after the last early step that a memory meter watches
     window: int = 10
+    seconds: float = 1.5
     loss: float = float("nan")
     _windows: list[float] = field(default_factory=list)
     _host: list[float] = field(default_factory=list)
@@ -42,7 +43,7 @@ class Stopwatch:
     def check(self, loss: float) -> None:
         self.loss = loss
         if self.expected_loss is not None and not abs(loss / self.expected_loss - 1) < _TOLERANCE:
-            raise SystemExit(f"The losses disagree: {loss:.5f} against one device's {self.expected_loss:.5f}.")
+            raise RuntimeError(f"The losses disagree: {loss:.5f} against one device's {self.expected_loss:.5f}.")
 
     def stepped(self, step: int) -> None:
         if step < self.start:
@@ -58,7 +59,7 @@ class Stopwatch:
                 self._windows.append((time.perf_counter() - began) / self.window)
             began = time.perf_counter()
         self._marks = began, time.perf_counter()
-        if len(self._windows) == 3:
+        if len(self._windows) >= (3 if sum(self._windows) * self.window >= self.seconds else 15):
             raise Finished
 
     def result(self, allocated: Sequence[int] = ()) -> Result:

@@ -9,7 +9,7 @@ from torch.utils.data import Dataset
 import balanced.app.compose  # noqa: F401  (its resolvers)
 from balanced.training.config import Config, parse
 
-STEPS = 100
+STEPS = 200
 
 
 class Sequences(Dataset[tuple[torch.Tensor, torch.Tensor]]):

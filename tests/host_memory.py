@@ -62,18 +62,21 @@ def main(root, gpu, steps, jobs, overrides):
         print(f"Before: GPU 0 {card(gpu)['GPU 0']:.1f} MiB, with this script's own context", flush=True)
     common = f"parallel.devices={'[0,0]' if gpu else '[cpu,cpu]'}", *overrides
     length = "trainer.epochs=null", f"trainer.max_steps={steps + WARM_STEPS}", f"trainer.checkpoint_every={WARM_STEPS}"
-    long = Apart(root / "long", *job(*common, *length, "data.train.count=4000", dropout=0.5, norm=True))
-    over_steps = growth("Steps", long, step, WARM_STEPS, steps, lambda: resident(long.members()) | card(gpu))
-    sweep = Apart(root / "sweep", "-m", *job(*common, f"seed=range({jobs})", f"hydra.sweep.dir={root}/sweep"))
-    over_jobs = growth("Jobs", sweep, begun, WARM_JOBS, jobs, lambda: resident([sweep.process.pid]) | card(gpu))
+    over_steps = over_jobs = 0
+    if steps:
+        long = Apart(root / "long", *job(*common, *length, "data.train.count=4000", dropout=0.5, norm=True))
+        over_steps = growth("Steps", long, step, WARM_STEPS, steps, lambda: resident(long.members()) | card(gpu))
+    if jobs:
+        sweep = Apart(root / "sweep", "-m", *job(*common, f"seed=range({jobs})", f"hydra.sweep.dir={root}/sweep"))
+        over_jobs = growth("Jobs", sweep, begun, WARM_JOBS, jobs, lambda: resident([sweep.process.pid]) | card(gpu))
     return max(over_steps, over_jobs) > ALLOWED_MIB
 
 
 if __name__ == "__main__":
     parser = argparse.ArgumentParser(description=__doc__.splitlines()[0])
     parser.add_argument("--gpu", action="store_true", help="train on GPU 0, and watch its memory too")
-    parser.add_argument("--steps", type=int, default=5000)
-    parser.add_argument("--jobs", type=int, default=20)
+    parser.add_argument("--steps", type=int, default=5000, help="0 leaves that part out")
+    parser.add_argument("--jobs", type=int, default=20, help="0 leaves that part out")
     parser.add_argument("overrides", nargs="*")
     with tempfile.TemporaryDirectory() as scratch:
         sys.exit(main(Path(scratch), **vars(parser.parse_args())))

@@ -14,5 +14,5 @@ def test_the_quick_mode_runs():
 
 
 def test_a_loss_that_disagrees_stops_the_benchmark():
-    with pytest.raises(SystemExit, match="disagree"):
+    with pytest.raises(RuntimeError, match="disagree"):
         Stopwatch([], expected_loss=2.0).check(2.1)

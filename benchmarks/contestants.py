@@ -1,0 +1,81 @@
+"""Who takes part, and how one of them is run."""
+
+import gc
+from collections.abc import Callable
+from contextlib import nullcontext
+from dataclasses import dataclass, replace
+from functools import partial
+from unittest import mock
+
+import torch
+
+from balanced import private
+from balanced.devices import CPU, Lane
+from balanced.training.group import run_in_ranks
+from balanced.training.launch import Fail
+from balanced.training.parts import Parts, build_parts
+from balanced.world import World
+from benchmarks import peers, product
+from benchmarks.timing import Result, Stopwatch
+from benchmarks.workloads import Workload
+
+
+@dataclass(frozen=True)
+class Contestant:
+    devices: str  # one, all, or ranks: one process for each physical device
+    peer: Callable[[Parts, Stopwatch, World], Result] | None = None
+    overrides: tuple[str, ...] = ()
+    needs_gpu: bool = False
+    whole_batch: bool = True  # False where BatchNorm sees shares, so that its loss is not one device's
+    apart: bool = False  # virtual devices send packed copies, as separate GPUs must
+    slow: bool = False  # a few steps must do
+
+
+CONTESTANTS = {
+    "eager": Contestant("one", peers.eager),
+    "single": Contestant("one", overrides=("parallel=single",)),
+    "lightning": Contestant("one", peers.lightning),
+    "hand_ddp": Contestant("ranks", peers.distributed, whole_batch=False),
+    "ddp": Contestant("ranks", overrides=("parallel=ddp",)),
+    "graph": Contestant("one", peers.graphed, needs_gpu=True),
+    "compile": Contestant("one", peers.compiled, needs_gpu=True),
+    "DataParallel": Contestant("all", peers.data_parallel, needs_gpu=True, whole_batch=False, slow=True),
+    "wrapper": Contestant("all", peers.wrapper, slow=True),
+    "wrapper_local": Contestant("all", partial(peers.wrapper, batchnorm="local"), whole_batch=False, slow=True),
+    "balanced_no_graphs": Contestant("all", overrides=("parallel.graphs=false",), needs_gpu=True, slow=True),
+    "balanced": Contestant("all"),
+    "balanced_local": Contestant("all", overrides=("parallel.batchnorm=local",), whole_batch=False),
+    "balanced_apart": Contestant("all", apart=True),
+    "balanced_alone": Contestant("one"),
+    "balanced_compiled": Contestant("all", overrides=("trainer.compile=true",), needs_gpu=True),
+}
+
+
+def fresh(devices: list[torch.device]) -> None:
+    if private.compiler_loaded():
+        torch.compiler.reset()  # its cache keeps a compiled model's weights, which would count as the next one's
+    gc.collect()
+    private.clear_blas_workspaces()
+    torch.cuda.empty_cache()
+    for device in set(devices) - {CPU}:
+        torch.cuda.reset_peak_memory_stats(device)
+
+
+def _heat(
+    contestant: Contestant, workload: Workload, devices: list[torch.device], watch: Stopwatch, world: World, _: Fail
+) -> Result:
+    precision = "bf16" if devices[0].type == "cuda" else "fp32"
+    config = workload.config(f"trainer.precision={precision}", *contestant.overrides)
+    watch = replace(watch, devices=devices if world.size == 1 else [devices[world.rank]])
+    if contestant.peer is not None:
+        return contestant.peer(build_parts(config), watch, world)
+    with mock.patch.object(Lane, "apart_from", lambda a, b: a is not b) if contestant.apart else nullcontext():
+        return product.timed(config, devices, watch, world)
+
+
+def measure(contestant: Contestant, workload: Workload, devices: list[torch.device], watch: Stopwatch) -> Result:
+    devices = {"one": devices[:1], "all": devices, "ranks": list(dict.fromkeys(devices))}[contestant.devices]
+    fresh(devices)
+    heat = partial(_heat, contestant, workload, devices, watch)
+    result: Result = run_in_ranks(heat, devices) if contestant.devices == "ranks" else heat(World(), print)
+    return result
