@@ -1,5 +1,6 @@
 """Users' parts for the harness's tests, some with faults."""
 
+import ctypes
 import os
 import signal
 import time
@@ -87,6 +88,7 @@ FAULTS = {
     "raise": _raise,
     "sleep": lambda y: time.sleep(1000),
     "sleep in backward": _in_backward(lambda grad: time.sleep(1000)),
+    "hold": lambda y: ctypes.PyDLL(None).sleep(1000),  # without releasing the interpreter
     "kill": _signal(signal.SIGKILL),
     "freeze": _signal(signal.SIGSTOP),
     "term": _signal(signal.SIGTERM),

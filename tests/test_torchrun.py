@@ -52,11 +52,12 @@ def test_two_nodes_reach_the_one_device_weights_though_a_worker_is_killed(train,
     assert (folder / "checkpoints/step_00000009.pt").stat().st_mtime <= (tmp_path / "once").stat().st_mtime
 
 
-def test_torchrun_is_not_left_waiting_for_a_frozen_worker(tmp_path):
-    settings = job("parallel=ddp", "parallel.devices=[cpu,cpu]", "parallel.timeout_s=3")
-    settings += ["+model.fault=freeze", "+model.at=3", "+model.rank=1"]
-    statuses, output = run_all([[*torchrun("--nproc-per-node=2"), *settings]], tmp_path)
-    assert statuses == [1] and "Rank 1 is frozen" in output, output
+@pytest.mark.parametrize("nodes", [1, 2])
+def test_torchrun_is_not_left_waiting_for_a_frozen_worker(tmp_path, nodes):
+    settings = job("parallel=ddp", "parallel.devices=[cpu,cpu]", "parallel.timeout_s=3", fault="freeze", at=3, rank=1)
+    agent = torchrun(f"--nnodes={nodes}", f"--nproc-per-node={2 // nodes}")
+    statuses, output = run_all([[*agent, *settings]] * nodes, tmp_path)
+    assert statuses == [1] * nodes and "Rank 1 is frozen" in output, output
     assert "forcefully exiting" not in output
     [summary] = tmp_path.glob("outputs/*/*/summary.json")
     assert json.loads(summary.read_text())["status"] == "failed"

@@ -39,6 +39,15 @@ def test_a_frozen_rank_is_named_and_not_the_one_that_waits(train):
     assert "Rank 0" not in run.err and "ddp" in (run.folder / "stacks_rank0.txt").read_text()
 
 
+def test_ranks_that_all_freeze_are_ended(tmp_path):
+    with Apart(tmp_path / "run", *job(*DDP, TIMEOUT, fault="hold", at=3)) as run:
+        assert run.wait() == 1
+        until(lambda: not run.members(), 30)
+    summary = json.loads((run.folder / "summary.json").read_text())
+    assert summary["status"] == "failed" and "is frozen" in summary["error"]
+    assert run.output.count("Error: ") == 1 and "planted.py" in run.output
+
+
 @pytest.mark.parametrize(("fault", "rank", "norm"), [("sleep", 1, True), ("sleep in backward", 0, False)])
 def test_a_stalled_rank_is_named_and_not_the_one_that_waits(train, fault, rank, norm):
     run = train(*job(*DDP, TIMEOUT, fault=fault, at=3, rank=rank, norm=norm), ok=False)

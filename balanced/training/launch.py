@@ -18,6 +18,7 @@ import torch
 
 from balanced import private
 from balanced.errors import RunError, explain
+from balanced.training import minder
 from balanced.training.watchdog import handling
 
 Fail = Callable[[str], None]
@@ -115,8 +116,13 @@ def _death(child: _Child, alone: bool) -> str:
     code, who = child.process.exitcode or 0, "The job's process" if alone else f"Rank {child.rank}"
     if code >= 0:
         return f"{who} exited with status {code} before the run was over."
-    hint = " The system does that when the host runs out of memory." if -code == getattr(signal, "SIGKILL", 0) else ""
-    return f"{who} was killed by {signal.Signals(-code).name}.{hint}"
+    if (name := signal.Signals(-code).name) == minder.SIGNAL_NAME:
+        return (
+            f"{who} is frozen: its process does not answer. Its stacks are on standard error. "
+            "If steps are that slow, raise parallel.timeout_s."
+        )
+    hint = " The system does that when the host runs out of memory." if name == "SIGKILL" else ""
+    return f"{who} was killed by {name}.{hint}"
 
 
 def _await_results(children: Sequence[_Child]) -> dict[int, Any]:

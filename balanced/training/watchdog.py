@@ -14,11 +14,12 @@ from pathlib import Path
 from typing import Any, NamedTuple
 
 from balanced.pulse import pulse
-from balanced.training import torchrun
+from balanced.training import minder, torchrun
 from balanced.world import World
 
 _TICK_S = 0.25
 _SILENT_S = 5.0  # a rank whose watchdog has said nothing for this long is frozen
+_GRACE_S = 10.0  # past the timeout, so that a verdict comes before the backstop
 _VERDICT, _FROZEN = "watchdog/verdict", "watchdog/frozen"
 
 
@@ -56,7 +57,7 @@ class _Watchdog(threading.Thread):
     def __init__(self, timeout: float, world: World, where: str, stacks: Path, report: Callable[[str], None]) -> None:
         super().__init__(name="balanced-watchdog", daemon=True)
         self._limit, self._world, self._where, self._stacks, self._report = timeout, world, where, stacks, report
-        self._store = world.store.clone() if world.size > 1 else None  # its own connection, which never blocks
+        self._store = world.store.clone() if world.size > 1 else None  # a connection that no collective holds up
         self._heard: dict[int, tuple[int | None, int]] = {}  # a rank's last tick, and ours when we first saw it
         self.done = threading.Event()
 
@@ -75,21 +76,12 @@ class _Watchdog(threading.Thread):
             resting = (pulse.task is None and not pulse.waiting) or (stalled > 0 and _compiling())
             stalled = 0.0 if resting or pulse.beats != beats else stalled + _TICK_S
             beats = pulse.beats
-            self._arm_backstop()
             status = Status(
                 tick, stalled, pulse.task, pulse.waiting, ", ".join(pulse.working.copy().values()) or self._where
             )
             with suppress(RuntimeError):  # the store is gone, and so is whoever would listen
                 if verdict := self._judge(status):
                     self._end(verdict)
-
-    def _arm_backstop(self) -> None:
-        """For a stall that holds the interpreter, and so stops this thread too. Other ranks would notice it."""
-        if self._store is None:
-            if pulse.task is None:
-                faulthandler.cancel_dump_traceback_later()
-            else:
-                faulthandler.dump_traceback_later(self._timeout + 10, exit=True, file=2)
 
     def _judge(self, own: Status) -> str | None:
         store = self._store
@@ -140,6 +132,23 @@ class _Watchdog(threading.Thread):
         return []
 
 
+def _keep_backstop(timeout: float, world: World, done: threading.Event) -> None:
+    """For a stall that holds the interpreter. It has its own thread, as the watchdog's may be waiting for the store."""
+    outside = minder.Minder(world.rank) if world.size > 1 and minder.AVAILABLE else None
+    while not done.is_set():
+        seconds = min(timeout, pulse.patience) + _GRACE_S
+        if outside is not None:
+            outside.expect(seconds, unless_busy=pulse.task is None)
+        elif pulse.task is None:
+            faulthandler.cancel_dump_traceback_later()
+        else:
+            faulthandler.dump_traceback_later(seconds, exit=True, file=2)
+        done.wait(_TICK_S)
+    if outside is not None:
+        outside.close()
+    faulthandler.cancel_dump_traceback_later()
+
+
 def _suspend(number: int, frame: Any) -> None:
     faulthandler.cancel_dump_traceback_later()  # it goes by the clock
     os.kill(os.getpid(), signal.SIGSTOP)
@@ -169,11 +178,13 @@ def watched(
     pulse.beat(None)
     stacks = folder / ("stacks.txt" if world.size == 1 else f"stacks_rank{world.rank}.txt")
     dog = _Watchdog(timeout, world, where, stacks, report)
+    backstop = threading.Thread(target=_keep_backstop, args=(timeout, world, dog.done), daemon=True)
     dog.start()
+    backstop.start()
     try:
         with handling({"SIGTSTP": _suspend}):
             yield
     finally:
         dog.done.set()
+        backstop.join()
         dog.join()
-        faulthandler.cancel_dump_traceback_later()

@@ -1,0 +1,90 @@
+"""A process beside each rank, which ends it if it freezes. No other rank may be able to: all can freeze at once, and
+torchrun cannot see that a worker is frozen.
+
+This file is also that process's script, so it imports the standard library alone.
+"""
+
+import faulthandler
+import math
+import os
+import select
+import signal
+import subprocess
+import sys
+import time
+from contextlib import suppress
+
+AVAILABLE = os.name == "posix"
+SIGNAL_NAME = "SIGVTALRM"  # no launcher uses it, and it leaves no core file
+_TICK_S = 0.25
+_LAST_WORDS_S = 2.0
+
+
+class Minder:
+    def __init__(self, rank: int) -> None:
+        faulthandler.register(signal.Signals[SIGNAL_NAME], file=2, chain=True)
+        command = [sys.executable, "-I", "-S", __file__, str(os.getpid()), str(rank)]
+        # It inherits the mask, so that a signal to the whole process group spares it.
+        before = signal.pthread_sigmask(signal.SIG_BLOCK, signal.valid_signals())
+        try:
+            self._process = subprocess.Popen(command, stdin=subprocess.PIPE, stdout=subprocess.DEVNULL, bufsize=0)
+        finally:
+            signal.pthread_sigmask(signal.SIG_SETMASK, before)
+        assert self._process.stdin is not None
+        self._pipe = self._process.stdin
+        os.set_blocking(self._pipe.fileno(), False)
+
+    def expect(self, seconds: float, *, unless_busy: bool = False) -> None:
+        """End this process unless the next call comes within `seconds`."""
+        with suppress(OSError):
+            self._pipe.write(f"{seconds},{unless_busy:d}\n".encode())
+
+    def close(self) -> None:
+        self._process.kill()
+        self._process.wait()
+        self._pipe.close()
+        faulthandler.unregister(signal.Signals[SIGNAL_NAME])
+
+
+def _work_done(pid: int) -> object:
+    """The main thread's processor time. Where that cannot be read, a value that never repeats."""
+    with suppress(OSError), open(f"/proc/{pid}/task/{pid}/stat", "rb") as file:
+        return file.read().rpartition(b")")[2].split()[11:13]
+    return object()
+
+
+def _falls_silent(pid: int) -> bool:
+    """False if the rank has ended. Its loader workers may still hold the pipe open then."""
+    limit, unless_busy, silent, work = math.inf, 0.0, 0.0, object()
+    while os.getppid() == pid:
+        if select.select([0], [], [], _TICK_S)[0]:
+            if not (lines := os.read(0, 2**20).split()):
+                break
+            (limit, unless_busy), silent = map(float, lines[-1].split(b",")), 0.0
+        elif unless_busy and work != (work := _work_done(pid)):
+            silent = 0.0
+        elif (silent := silent + _TICK_S) > limit:  # ticks, not the clock: the whole run may have been suspended
+            return True
+    return False
+
+
+def _mind(pid: int, rank: int) -> None:
+    signal.signal(signal.SIGTSTP, lambda *_: os.kill(os.getpid(), signal.SIGSTOP))  # as the rank does
+    signal.pthread_sigmask(signal.SIG_UNBLOCK, [signal.SIGTSTP])
+    if not _falls_silent(pid):
+        return
+    with suppress(OSError):
+        os.write(2, f"The stacks of rank {rank}, which is frozen and is being ended:\n".encode())
+    with suppress(ProcessLookupError):
+        os.kill(pid, signal.Signals[SIGNAL_NAME])
+        os.kill(pid, signal.SIGCONT)  # a stopped process would not get it
+        end = time.monotonic() + _LAST_WORDS_S
+        while os.getppid() == pid:
+            if time.monotonic() > end:
+                os.kill(pid, signal.SIGKILL)
+                break
+            time.sleep(0.02)
+
+
+if __name__ == "__main__":
+    _mind(*map(int, sys.argv[1:]))
