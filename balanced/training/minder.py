@@ -13,6 +13,7 @@ import subprocess
 import sys
 import time
 from contextlib import suppress
+from pathlib import Path
 
 AVAILABLE = os.name == "posix"
 SIGNAL_NAME = "SIGVTALRM"  # no launcher uses it, and it leaves no core file
@@ -48,8 +49,8 @@ class Minder:
 
 def _work_done(pid: int) -> object:
     """The main thread's processor time. Where that cannot be read, a value that never repeats."""
-    with suppress(OSError), open(f"/proc/{pid}/task/{pid}/stat", "rb") as file:
-        return file.read().rpartition(b")")[2].split()[11:13]
+    with suppress(OSError):
+        return Path(f"/proc/{pid}/task/{pid}/stat").read_bytes().rpartition(b")")[2].split()[11:13]
     return object()
 
 
