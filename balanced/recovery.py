@@ -78,7 +78,7 @@ class Recovery:
 
     def run(self, attempt: Callable[[Splitter], T], undo: Callable[[], None], size: int, *, training: bool) -> T:
         """`attempt` a batch of `size` until it fits. `undo` drops what a failed attempt left behind."""
-        first = splitter = self.training if training else self.evaluation
+        first = splitter = self.training.for_batch(size) if training else self.evaluation
         while True:
             try:
                 result = attempt(splitter)
@@ -95,17 +95,20 @@ class Recovery:
                 raise RunError(cannot_fit(self._devices))
             splitter = replace(splitter, accumulate=min(2 * splitter.accumulate, largest))
         if splitter is not first:
-            self._keep(splitter, training)
+            self.keep(splitter.accumulate, size, training=training)
         return result
 
-    def _keep(self, splitter: Splitter, training: bool) -> None:
+    def keep(self, count: int, size: int = 0, *, training: bool) -> None:
+        """Use at least `count` micro-batches from now on. A batch of `size` needed them."""
+        if count <= (self.training if training else self.evaluation).accumulate:
+            return
         if training:
-            self.training = splitter
+            self.training = replace(self.training, accumulate=count, fitted=size)
         else:
-            self.evaluation = splitter
+            self.evaluation = replace(self.evaluation, accumulate=count)
         log.warning(
             "Out of memory in %s: redid the batch in %d micro-batches, and will keep to that.%s",
             "training" if training else "evaluation",
-            splitter.accumulate,
+            count,
             " BatchNorm now sees one micro-batch at a time." if training and self._batchnorm else "",
         )

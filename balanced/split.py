@@ -1,7 +1,7 @@
 """Share arithmetic: how many rows of a batch each device takes, and in which micro-batch."""
 
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field, replace
 from itertools import accumulate as running_total
 
 from balanced.errors import SettingError, whole_number
@@ -51,6 +51,18 @@ class Splitter:
     gpu0_bsz: int | None = None
     split: tuple[int, ...] | None = None
     accumulate: int = 1
+    # The batch size for which `accumulate` was raised to fit memory. Checkpoints hold the repr.
+    fitted: int = field(default=0, repr=False, compare=False)
+
+    def for_batch(self, size: int) -> "Splitter":
+        """A short batch gets fewer micro-batches if they fit, rather than one of a single row for BatchNorm."""
+        if size >= min(self.fitted, 2 * self.accumulate):
+            return self
+        fewer = replace(self, accumulate=max(size // 2, 1), fitted=0)
+        return fewer if all(map(int.__le__, fewer._most_rows(size), self._most_rows(self.fitted))) else self
+
+    def _most_rows(self, size: int) -> list[int]:
+        return [max(column) for column in zip(*self.micro_batches(size), strict=True)]
 
     def shares(self, size: int) -> list[int]:
         if self.split is None:

@@ -61,6 +61,20 @@ class Net(nn.Module):
         return self.layers(x)
 
 
+class Cramped(Net):
+    """Runs out of memory on more than `most` rows, in training and in evaluation, on the last rank."""
+
+    def __init__(self, most=(99, 99), **options):
+        super().__init__(**options)
+        self.most = most
+
+    def forward(self, x):
+        last = not dist.is_initialized() or dist.get_rank() == dist.get_world_size() - 1
+        if last and len(x) > self.most[not self.training]:
+            raise torch.OutOfMemoryError("planted")
+        return super().forward(x)
+
+
 def _raise(y):
     raise ZeroDivisionError("planted")
 

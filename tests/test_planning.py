@@ -1,23 +1,28 @@
 """Planned runs, `balanced plan`, and recovery from running out of memory."""
 
 import copy
+import itertools
 import logging
+import random
 import re
+from contextlib import suppress
 from dataclasses import replace
 from functools import partial
 
 import pytest
 import torch
+from planted import job as planted_job
 from ranks import in_ranks
 from scenarios import SCENARIOS, assert_matches, assert_same_state, run
 from torch import nn
 
-from balanced import BalancedStep
-from balanced.errors import RunError
+from balanced import BalancedStep, tree
+from balanced.errors import RunError, SettingError
 from balanced.memory.forecast import Forecast
+from balanced.memory.meters import make_meter
 from balanced.memory.planner import Curve
 from balanced.memory.probe import Costs
-from balanced.memory.state import StateCost
+from balanced.memory.state import StateCost, measure_state
 from balanced.memory.tensors import TensorCount
 from balanced.split import Splitter
 from balanced.training.order import Source
@@ -270,3 +275,144 @@ def test_the_step_is_planned_from_two_rows_without_touching_weights_or_evaluatin
     expected = model.bias.detach() + 1
     BalancedStep(model, loss_fn, partial(torch.optim.SGD, lr=0), CPUS[:2], "auto")(torch.ones(4, 2))
     assert torch.equal(model.bias, expected)
+
+
+class OwnAdam(torch.optim.AdamW):
+    """Its tensors stay whole, as nothing is known of a subclass."""
+
+
+def perceptron(*widths):
+    return nn.Sequential(*(nn.Linear(a, b) for a, b in itertools.pairwise((64, *widths, 10))))
+
+
+def points(rows):
+    return torch.randn(rows, 64), torch.randint(10, (rows,))
+
+
+def metered(model, optimizer, gpu0_bsz, limits):
+    resident, made = list(model.parameters()), []
+    meter = make_meter(CPUS, lambda: made[0]._engine.lanes, resident, allocator=False)
+    with meter.watch():
+        made.append(BalancedStep(model, Classification(), optimizer, CPUS, gpu0_bsz, memory_limit=limits))
+    return made[0], meter
+
+
+def assert_within(limits, step, meter, batch):
+    step(batch)  # the probes are not held to a limit
+    with meter.watch():
+        step(batch)
+        step(batch)
+    assert all(peak <= 1.01 * limit for peak, limit in zip(meter.peaks(), limits, strict=True)), meter.peaks()
+
+
+@pytest.mark.parametrize("optimizer", [torch.optim.AdamW, OwnAdam])
+def test_a_limit_is_kept_or_refused(optimizer):
+    draw, kept = random.Random(0), 0
+    for _ in range(12):
+        model = perceptron(*(draw.choice([32, 128, 512]) for _ in range(draw.randint(1, 3))))
+        weights = sum(weight.nbytes for weight in model.parameters())
+        limits = [int(weights * draw.uniform(1.1, 7)) for _ in CPUS]
+        with suppress(SettingError):
+            assert_within(limits, *metered(model, optimizer, draw.choice([0, 4, "auto"]), limits), points(48))
+            kept += 1
+    assert 4 <= kept < 12
+
+
+def test_a_tensor_that_stays_whole_goes_to_the_device_that_can_hold_it():
+    model = perceptron(512, 512)
+    limits = [int(size * 2**20) for size in (3, 3, 8)]
+    assert_within(limits, *metered(model, OwnAdam, "auto", limits), points(48))
+
+
+def test_the_scratch_of_two_tensors_in_a_row_is_planned_for():
+    optimizer = OwnAdam(weights := [nn.Parameter(torch.ones(64, 64)) for _ in range(2)], foreach=False)
+    for weight in weights:
+        weight.grad = torch.ones_like(weight)
+    optimizer.step()
+    count = TensorCount(CPUS[:1])
+    for tensor in [*weights, *(w.grad for w in weights), *tree.tensors(list(optimizer.state.values()))]:
+        count.adopt(tensor, 0)
+    with count.counting():
+        optimizer.step()
+    assert measure_state(optimizer).spike == pytest.approx(count.peak[0] - count.live[0], rel=0.02)
+
+
+ROOM_FOR_WEIGHTS = [int(size * 2**20) for size in (1.25, 7, 7)]  # of perceptron(512, 512), on device 0
+
+
+@pytest.mark.parametrize("gpu0_bsz", [0, "auto"])
+def test_an_idle_device_needs_room_for_the_weights_alone(gpu0_bsz):
+    assert_within(ROOM_FOR_WEIGHTS, *metered(perceptron(512, 512), OwnAdam, gpu0_bsz, ROOM_FOR_WEIGHTS), points(48))
+
+
+def test_the_step_is_planned_with_the_users_own_groups():
+    model = perceptron(512, 512)
+    rates = {weight: 1e-3 / weight.dim() for weight in model.parameters()}
+
+    def optimizer(weights):
+        return torch.optim.AdamW([{"params": [weight], "lr": rates[weight]} for weight in weights])
+
+    assert_within(ROOM_FOR_WEIGHTS, *metered(model, optimizer, "auto", ROOM_FOR_WEIGHTS), points(48))
+
+
+@pytest.mark.parametrize("change", ["thaw", "add"])
+def test_the_step_plans_again_for_more_trained_weights(change):
+    model, limits = perceptron(512, 512).requires_grad_(False), [int(size * 2**20) for size in (2.6, 7, 7)]
+    model[-1].requires_grad_(True)
+    step, meter = metered(model, torch.optim.AdamW, "auto", limits)
+    step(points(4096))
+    if change == "add":
+        step.optimizer.add_param_group({"params": model.append(nn.Linear(10, 10))[-1].parameters()})
+    model.requires_grad_(True)
+    assert_within(limits, step, meter, points(4096 + (change == "add")))
+
+
+def test_loaded_state_waits_on_the_host_for_the_plan():
+    batch, first = points(48), BalancedStep(perceptron(512, 512).double(), Classification(), torch.optim.AdamW, CPUS)
+    batch = batch[0].double(), batch[1]
+    first(batch)
+    step, _ = metered(perceptron(512, 512).double(), torch.optim.AdamW, "auto", None)
+    step.load_state_dict(first.state_dict())
+    assert not step.optimizer.has_state()
+    torch.testing.assert_close(step.optimizer.state_dict()["state"], first.optimizer.state_dict()["state"])
+    first(batch), step(batch)
+    assert_same_state(step.module.state_dict(), first.module.state_dict())
+
+
+def test_a_new_plan_keeps_evaluations_micro_batches(caplog):
+    def loss_fn(model, shard):
+        return Classification()(model, shard) if model.training or len(shard[0]) <= 4 else out_of_memory()
+
+    step = BalancedStep(perceptron(8), loss_fn, OwnAdam, CPUS, "auto")
+    for rows in 24, 27:
+        step(points(rows))
+        step.evaluate([points(24)])
+    assert caplog.text.count("Out of memory in evaluation") == 1
+
+
+CRAMPED = "model._target_=planted.Cramped", "+model.norm=true", "trainer.precision=fp64", "parallel.devices=[cpu,cpu]"
+
+
+@pytest.mark.parametrize("strategy", ["balanced", "balanced_gather", "ddp"])
+def test_added_micro_batches_leave_batchnorm_no_single_row(train, strategy):
+    """The epoch's last batch has two rows."""
+    summary = train(*planted_job(*CRAMPED, f"parallel={strategy}", most=[4, 99])).summary
+    assert (summary["status"], summary["accumulate"]) == ("finished", 2)
+
+
+def test_micro_batches_that_were_asked_for_are_kept_and_the_single_row_is_explained(train):
+    train(*planted_job(*CRAMPED, "trainer.accumulate=2"), ok=False).refused("micro-batch of one row", "batch size")
+
+
+def test_ddp_resumes_exactly_after_a_recovery(train):
+    settings = planted_job(*CRAMPED, "parallel=ddp", most=[4, 99])
+    stopped = train(*settings, "+model.fault=term", "+model.at=5", ok=False)
+    assert 1 < stopped.summary["steps"] < 8
+    resumed = train(f"resume={stopped.folder}", "+model.fault=null", folder=stopped.folder)
+    torch.testing.assert_close(resumed.weights, train(*settings).weights, rtol=0, atol=0)
+    assert (stopped.folder / "train.log").read_text().count("Out of memory") == 1
+
+
+def test_ddp_shows_that_a_later_rank_recovered_in_evaluation(train):
+    folder = train(*planted_job(*CRAMPED, "parallel=ddp", most=[99, 4])).folder
+    assert (folder / "train.log").read_text().count("Out of memory in evaluation") == 1

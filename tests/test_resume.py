@@ -200,6 +200,14 @@ def test_a_best_checkpoint_that_is_later_than_the_last_is_not_replaced_by_a_wors
     assert best.read_bytes() == before
 
 
+@pytest.mark.parametrize("spoil", [Path.unlink, lambda path: path.write_bytes(b"PK")])
+def test_a_lost_best_checkpoint_is_written_anew(train, spoil):
+    run = train(*job(*SINGLE, "+optimizer.maximize=true"))  # so no later evaluation is better
+    spoil(run.folder / "checkpoints/best.pt")
+    assert "best.pt is missing or damaged" in resume(train, run, "trainer.epochs=4").err
+    assert torch.load(run.folder / "checkpoints/best.pt")["step"] == 16
+
+
 def test_a_sweep_over_folders_resumes_each_with_its_own_settings(cli, train, tmp_path):
     rates, runs = ("optimizer.lr=0.1", "optimizer.lr=0.01"), []
     for rate in rates:

@@ -1,8 +1,9 @@
 """From measured costs to each strategy's devices, as the planner sees them."""
 
 import heapq
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
+from functools import partial
 from typing import Any
 
 from balanced.errors import SettingError
@@ -10,11 +11,11 @@ from balanced.memory import planner
 from balanced.memory.planner import Curve, Device, Plan
 from balanced.memory.probe import Costs
 from balanced.split import Splitter
-from balanced.step.ownership import assign
 from balanced.step.post import parcel_bytes
 from balanced.units import format_bytes
 
 _SLOW = 3.0  # times the quickest device's time per row
+Search = Callable[[Sequence[Device], float], Plan | None]  # (devices, bytes of state to place)
 
 
 @dataclass(frozen=True)
@@ -89,12 +90,14 @@ class Forecast:
             once, repeated = (once + costs.grads if waits else repeated), repeated + costs.grads
             evaluation += costs.grads
         stepped = state.sizes if self._spread and not state.total else owned  # with no state, every device steps some
-        updating = base + costs.grads + state.spike_factor * max(stepped, default=0) + held * state.scratch
-        if self.strategy == "balanced" and count > 1 and not self.virtual:
-            updating += 2 * parcel_bytes(costs.weights, count)
+        updating = base + costs.grads + state.spike_of(stepped) + held * state.scratch
+        apart = self.strategy == "balanced" and count > 1 and not self.virtual
+        staging, summing = 2 * parcel_bytes(costs.weights, count) if apart else 0, None
+        if self._spread and state.total:
+            idle, summing = staging, costs.grads / state.total
         once, repeated = (once | evaluation) + base, (repeated | evaluation) + base
         # Any device that is given state may own the largest tensor.
-        return Device(0, base + idle, once, repeated, updating, state.scratch, state.spike)
+        return Device(0, base + idle, once, repeated, updating + staging, state.scratch, state.spike, summing=summing)
 
     def _gathering(self, costs: Costs, first: bool, micro_batch: int) -> Device:
         workspaces = 2 * costs.workspace  # backward has a thread of its own
@@ -117,37 +120,51 @@ class Forecast:
 
     def assess(self, splitter: Splitter, batch: int) -> Plan:
         """What a given split would take."""
-        devices = self.devices(-(-batch // splitter.accumulate))
-        return self._exact(planner.assess(devices, splitter.shares(batch), splitter.accumulate, self.movable_state))
+        devices, shares = self.devices(-(-batch // splitter.accumulate)), splitter.shares(batch)
+
+        def fitting(devices: Sequence[Device], state: float) -> Plan | None:
+            found = planner.assess(devices, shares, splitter.accumulate, state)
+            return found if found.fits(devices) else None
+
+        found = self._search(devices, fitting)
+        return found or self._exact(planner.assess(devices, shares, splitter.accumulate, self.movable_state))
+
+    def _holding(self, room: Sequence[int]) -> list[Device]:
+        """Once the state has its place, each device's largest tensor is known, and with it the step's spike."""
+        state, devices = self.costs[0].state, []
+        for device, costs, held, parts in zip(self.devices(0), self.costs, room, state.owned(room), strict=True):
+            device = replace(device, spike=costs.state.spike_of(parts))
+            devices.append(device.holding(state.total * sum(parts) / sum(state.sizes) if state.forms else held))
+        return devices
 
     def _exact(self, plan: Plan) -> Plan:
-        """Once the state has its place, each device's largest tensor is known, and with it the step's spike."""
         if not any(plan.state):
             return plan
-        state, largest, peaks = self.costs[0].state, [0] * len(self.costs), []
-        for part in assign(state.sizes, [True] * len(state.sizes), plan.state):
-            size = state.sizes[part.tensor] if part.span is None else part.span.stop - part.span.start
-            largest[part.owner] = max(largest[part.owner], size)
-        for device, costs, share, held, size in zip(
-            self.devices(0), self.costs, plan.split, plan.state, largest, strict=True
-        ):
-            spike = costs.state.spike_factor * size
-            peaks.append(round(replace(device, spike=spike).peak(share, plan.accumulate, held)))
-        return replace(plan, peaks=tuple(peaks))
+        return replace(plan, peaks=planner.assess(self._holding(plan.state), plan.split, plan.accumulate, 0).peaks)
+
+    def _search(self, devices: list[Device], search: Search) -> Plan | None:
+        """The planner pours state like water. Tensors that cannot be cut are placed first, and the rows after them."""
+        found = search(devices, self.movable_state)
+        if not (found and any(found.state) and self.costs[0].state.forms):
+            return found and self._exact(found)
+        around = search(self._holding(found.state), 0)
+        return around and replace(around, state=found.state)
 
     def fits(self, plan: Plan) -> bool:
         return all(peak <= budget for peak, budget in zip(plan.peaks, self.budgets, strict=True))
 
     def best(self, batch: int, accumulate: int = 1, more: bool = True) -> Plan | None:
         """The best plan that fits. Without `more` it has exactly `accumulate` micro-batches."""
+
+        def search(count: int, trade: bool, devices: Sequence[Device], state: float) -> Plan | None:
+            return planner.plan(devices, batch, state, count, trade)
+
         if more and self.strategy != "balanced_gather":
-            trade = not (self.virtual or self.batchnorm)
-            found = planner.plan(self.devices(batch), batch, self.movable_state, accumulate, trade)
-            return found and self._exact(found)
+            return self._search(self.devices(batch), partial(search, accumulate, not (self.virtual or self.batchnorm)))
         for count in _counts(accumulate, batch if more else accumulate):  # device 0's costs depend on the count
-            found = planner.plan(self.devices(-(-batch // count)), batch, self.movable_state, count, trade=False)
+            found = self._search(self.devices(-(-batch // count)), partial(search, count, False))
             if found and found.accumulate == count:
-                return self._exact(found)
+                return found
         return None
 
     def find(self, splitter: Splitter, batch: int, auto: bool) -> Plan | None:

@@ -3,7 +3,7 @@
 import math
 from bisect import bisect_left
 from collections.abc import Callable, Iterable, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 from balanced.split import Splitter
 
@@ -61,11 +61,25 @@ class Device:
     pass_s: float = 0.0
     join_s: float = 0.0  # once per step, for taking part at all
     slow: bool = False  # holds optimizer state only if the others have no room
+    # Given if, with no share, it holds only the gradients that it steps: their bytes per byte of state.
+    summing: float | None = None
 
     def peak(self, share: int, accumulate: int, state: float = 0.0) -> float:
         curve = self.once if accumulate == 1 else self.repeated
         working = curve(-(-share // accumulate)) if share else self.idle + self.carried * (accumulate > 1)
-        return max(working + state, self.updating + (state and self.spike + state * (1 + self.scratch)))
+        updating, per_byte = self._stepping(share)
+        return max(working + state, updating + (state and self.spike + state * per_byte))
+
+    def _stepping(self, share: int) -> tuple[float, float]:
+        """Bytes in the optimizer's step, and more for each byte of state."""
+        if share or self.summing is None:
+            return self.updating, 1 + self.scratch
+        return self.idle, 1 + self.scratch + self.summing
+
+    def holding(self, state: float) -> "Device":
+        """With that state as part of its fixed costs."""
+        idle, updating = self.peak(0, 1, state), self.updating + (state and self.spike + state * (1 + self.scratch))
+        return replace(self, idle=idle, once=self.once + state, repeated=self.repeated + state, updating=updating)
 
     def seconds(self, share: int, accumulate: int) -> float:
         return self.join_s + min(share, accumulate) * self.pass_s + share * self.row_s if share else 0.0
@@ -83,8 +97,8 @@ class Device:
         return int((left - accumulate * self.pass_s) // self.row_s)
 
     def state_within(self, size: float, share: int, accumulate: int) -> float:
-        updating = (size - self.updating - self.spike) / (1 + self.scratch)
-        return max(0.0, min(size - self.peak(share, accumulate), updating))
+        updating, per_byte = self._stepping(share)
+        return max(0.0, min(size - self.peak(share, accumulate), (size - updating - self.spike) / per_byte))
 
 
 @dataclass(frozen=True)
@@ -138,7 +152,7 @@ def assess(devices: Sequence[Device], split: Sequence[int], accumulate: int, sta
 
 
 def _caps(devices: Sequence[Device], accumulate: int, batch: int) -> list[int]:
-    return [device.share_within(device.budget, accumulate, batch) for device in devices]
+    return [d.share_within(d.budget, accumulate, batch) if d.updating <= d.budget else 0 for d in devices]
 
 
 def _in_least_time(devices: Sequence[Device], caps: list[int], accumulate: int, batch: int) -> tuple[float, list[int]]:

@@ -1,6 +1,8 @@
 """What an optimizer's state and its step cost, measured on small stand-ins for the weights."""
 
+from collections.abc import Sequence
 from dataclasses import dataclass
+from itertools import pairwise
 
 import torch
 from torch import Tensor, nn
@@ -8,6 +10,7 @@ from torch.optim import Optimizer
 
 from balanced import tree
 from balanced.memory.tensors import TensorCount
+from balanced.step.ownership import assign, can_cut
 from balanced.update import fuse, needs_closure, optimizer_like
 
 _SIDE = 16  # small enough not to show in the peak of a tiny model
@@ -17,13 +20,28 @@ _SIDE = 16  # small enough not to show in the peak of a tiny model
 class StateCost:
     total: float  # bytes of state
     scratch: float  # extra bytes in a step, per byte of state
-    spike_factor: float = 0.0  # extra bytes in a step, per byte of the largest tensor
+    spike_factor: float = 0.0  # extra bytes in a step, per byte of the tensor being stepped
     sizes: tuple[int, ...] = ()  # bytes of the trained tensors
     divisible: bool = True
+    overlap: float = 0.0  # more, per byte of the tensor before, whose scratch a loop may still hold
+    # For each trained tensor, its elements and whether it can be cut. Empty if all can.
+    forms: tuple[tuple[int, bool], ...] = ()
 
     @property
     def spike(self) -> float:
-        return self.spike_factor * max(self.sizes, default=0)
+        return self.spike_of(self.sizes)
+
+    def spike_of(self, sizes: Sequence[float]) -> float:
+        return max((self.spike_factor * size + self.overlap * last for last, size in pairwise([0, *sizes])), default=0)
+
+    def owned(self, room: Sequence[int]) -> list[list[float]]:
+        """For each device, the bytes of every part of the weights that the sharded optimizer gives it."""
+        counts, cut = zip(*self.forms or ((size, True) for size in self.sizes), strict=True)
+        parts: list[list[float]] = [[] for _ in room]
+        for part in assign(counts, cut, room):
+            fraction = 1 if part.span is None else (part.span.stop - part.span.start) / counts[part.tensor]
+            parts[part.owner].append(fraction * self.sizes[part.tensor])
+        return parts
 
 
 def corner(tensor: Tensor) -> Tensor:
@@ -31,8 +49,8 @@ def corner(tensor: Tensor) -> Tensor:
 
 
 @torch.no_grad()
-def measure_state(template: Optimizer) -> StateCost:
-    """`template` is not stepped."""
+def measure_state(template: Optimizer, modules: Sequence[nn.Module] = ()) -> StateCost:
+    """`template` is not stepped. `modules` are those of its weights."""
     pairs = [(weight, group) for group in template.param_groups for weight in group["params"] if weight.requires_grad]
     total = sum(weight.nbytes for weight, _ in pairs)
     if not total:
@@ -60,5 +78,8 @@ def measure_state(template: Optimizer) -> StateCost:
         return sum(tensor.nbytes for tensor in state) / unit / count, (counter.peak[0] - counter.live[0]) / unit
 
     (ratio, one), (_, two), (_, four) = step(1), step(2), step(4)
-    per_tensor, sizes = max(four - two, 0) / 2, tuple(weight.nbytes for weight, _ in pairs)
-    return StateCost(ratio * total, per_tensor / ratio if ratio else 0, max(one - per_tensor, 0), sizes)
+    per_tensor, trained = max(four - two, 0) / 2, [weight for weight, _ in pairs]
+    sizes, cut = tuple(weight.nbytes for weight in trained), can_cut(template, trained, modules)
+    forms = () if all(cut) else tuple(zip(map(Tensor.numel, trained), cut, strict=True))
+    spike, overlap = max(one - per_tensor, 0), max(two - one - per_tensor, 0)
+    return StateCost(ratio * total, per_tensor / ratio if ratio else 0, spike, sizes, overlap=overlap, forms=forms)

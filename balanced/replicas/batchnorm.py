@@ -154,6 +154,11 @@ class Norms:
         return y
 
     def _by_share(self, x: Tensor, weight: Tensor | None, bias: Tensor | None, eps: float) -> tuple[Tensor, Moments]:
+        if size_of(x) == 1 == sum(self._shares):
+            raise SettingError(
+                "BatchNorm cannot normalise a batch or micro-batch of one row, on any devices: change the batch size "
+                "so that none is left over, or use fewer micro-batches. If they were added to fit memory, make room."
+            )
         if size_of(x) == 1:
             raise SettingError(
                 f"BatchNorm cannot normalise a share of one row, and the split is {list(self._shares)}: "

@@ -23,24 +23,32 @@ log = logging.getLogger("balanced")
 
 
 class Planning:
-    """Plans on the first batch, and again on any with more rows or longer ones: for the most and the longest so far."""
+    """Plans on the first batch, and again for more rows, longer ones or more trained weights: for the most so far."""
 
-    def __init__(
-        self, workload: Workload, splitter: Splitter, limits: Sequence[int] | None, auto: bool, dim: int
-    ) -> None:
-        self._workload, self._splitter, self._limits, self._auto, self._dim = workload, splitter, limits, auto, dim
-        self._rows, self._length = 0, 0
+    def __init__(self, engine: Engine, workload: Workload, limits: Sequence[int] | None, auto: bool, dim: int) -> None:
+        self._engine, self._splitter, self._limits, self._auto = engine, engine.recovery.training, limits, auto
+        self._workload, self._dim = replace(workload, optimizer=engine.optimizer.template), dim
+        self._rows, self._length, self._trained = 0, 0, set[int]()
         self._longest: Survey | None = None
+        engine.optimizer.awaits_plan = True
+
+    def _trained_now(self) -> set[int]:
+        return {id(p) for group in self._engine.optimizer.param_groups for p in group["params"] if p.requires_grad}
 
     def covers(self, batch: Any, size: int) -> bool:
+        if not self._trained_now() <= self._trained:
+            return False
         if size == 1 < self._rows:  # it cannot be cut further, and would not show what a row costs
             return True
         return size <= self._rows and _row_length(batch, size, self._dim) <= self._length
 
-    def plan(self, engine: Engine, batch: Any, size: int) -> None:
+    def plan(self, batch: Any, size: int) -> None:
+        engine, trained = self._engine, self._trained_now()
+        engine.catch_up()
+        engine.team.note_state()
         devices, length = [lane.device for lane in engine.lanes], _row_length(batch, size, self._dim)
         batch_size = max(size, self._rows, sum(self._splitter.split or ()))
-        if (found := self._longest) is None or length >= self._length:
+        if (found := self._longest) is None or length >= self._length or not trained <= self._trained:
             workload = replace(
                 self._workload,
                 training=lambda rows: cut(batch, slice(0, rows), size, self._dim),
@@ -62,15 +70,20 @@ class Planning:
         )
         limits = ", ".join(map(format_bytes, self._limits or ()))
         setting = f"memory_limit=[{limits}]" if limits else FROM_FREE_MEMORY
-        least = replace(self._splitter, accumulate=engine.recovery.training.accumulate)
+        recovery = engine.recovery
+        least = replace(self._splitter, accumulate=recovery.training.accumulate, fitted=recovery.training.fitted)
         plan = forecast.choose(least, batch_size, self._auto, setting)
         log.info(
             "Planned the split %s: predicted peaks %s.", list(plan.split), ", ".join(map(format_bytes, plan.peaks))
         )
         normalises = uses_batch_statistics(engine.team.master.layers)
-        engine.recovery.training = engine.recovery.evaluation = follow(plan, least, self._auto, normalises)
+        recovery.training = follow(plan, least, self._auto, normalises)
+        recovery.evaluation = replace(
+            recovery.training, accumulate=max(plan.accumulate, recovery.evaluation.accumulate)
+        )
+        engine.optimizer.awaits_plan = False
         engine.place(plan.state if any(plan.state) else [1] * len(devices))
-        self._length = length
+        self._length, self._trained = length, self._trained | trained
         self._rows, self._longest = (batch_size, found) if size > 1 else (1, None)
 
 
@@ -83,7 +96,8 @@ def follow(plan: Plan, asked: Splitter, auto: bool, normalises: bool, setting: s
             f", where {setting}={asked.accumulate}" if setting else "",
             " BatchNorm sees one at a time." if normalises else "",
         )
-    return plan.splitter if auto else replace(asked, accumulate=plan.accumulate)
+    fitted = sum(plan.split) if plan.accumulate > asked.accumulate or asked.fitted else 0
+    return replace(plan.splitter if auto else asked, accumulate=plan.accumulate, fitted=fitted)
 
 
 def _row_length(batch: Any, size: int, dim: int) -> int:

@@ -3,8 +3,14 @@
 from collections.abc import Sequence
 from dataclasses import dataclass
 
-from balanced.split import proportional
+from torch import Tensor, nn, optim
 
+from balanced.split import proportional
+from balanced.update import sparse_weights
+
+# These treat each element alone, so a tensor can be cut between two devices. Subclasses may not.
+_ELEMENTWISE = {optim.Adadelta, optim.Adagrad, optim.Adam, optim.Adamax, optim.AdamW, optim.ASGD}
+_ELEMENTWISE |= {optim.NAdam, optim.RAdam, optim.RMSprop, optim.Rprop, optim.SGD}
 _ALIGN = 8  # elements; vectorised kernels want aligned slices
 
 
@@ -13,6 +19,11 @@ class Part:
     tensor: int
     owner: int
     span: slice | None  # of the flattened tensor; None for all of it
+
+
+def can_cut(optimizer: optim.Optimizer, params: Sequence[Tensor], modules: Sequence[nn.Module]) -> list[bool]:
+    sparse, elementwise = sparse_weights(modules), type(optimizer) in _ELEMENTWISE
+    return [elementwise and p.requires_grad and p.is_contiguous() and id(p) not in sparse for p in params]
 
 
 def assign(sizes: Sequence[int], divisible: Sequence[bool], room: Sequence[int]) -> list[Part]:

@@ -6,7 +6,7 @@ from dataclasses import dataclass
 from typing import Any
 
 import torch
-from torch import Tensor, optim
+from torch import Tensor
 from torch.optim import Optimizer
 
 from balanced import private, tree
@@ -15,13 +15,10 @@ from balanced.errors import SettingError
 from balanced.memory.state import corner
 from balanced.step.adam import QuickAdam, quick_options
 from balanced.step.exchange import Exchange, Piece, view
-from balanced.step.ownership import assign
+from balanced.step.ownership import assign, can_cut
 from balanced.step.replica import Replica
-from balanced.update import fuse, keep_kernel_choice, needs_closure, optimizer_like, sparse_weights
+from balanced.update import fuse, keep_kernel_choice, needs_closure, optimizer_like
 
-# These treat each element alone, so a tensor can be cut between two devices. Subclasses may not.
-_ELEMENTWISE = {optim.Adadelta, optim.Adagrad, optim.Adam, optim.Adamax, optim.AdamW, optim.ASGD}
-_ELEMENTWISE |= {optim.NAdam, optim.RAdam, optim.RMSprop, optim.Rprop, optim.SGD}
 _PER_SHARD = ("params", "param_names", "fused")
 State = dict[str, Any]
 
@@ -66,6 +63,7 @@ class ShardedOptimizer(Optimizer):
         self.whole = not shard or self.closure or nested  # these look at all parameters at once
         self._shards: list[_Shard] = []
         self._loads = 0
+        self.awaits_plan = False  # meanwhile loaded state stays on the host, as a device may have no room for it
         self._unplaced = {i: template.state[p] for i, p in enumerate(self._params()) if p in template.state}
         if not self.whole:  # state that its constructor made: only its form is still needed, by `measure_state`
             template.state.update({p: tree.map_tensors(corner, state) for p, state in template.state.items()})
@@ -75,16 +73,13 @@ class ShardedOptimizer(Optimizer):
 
     def place(self, replicas: Sequence[Replica], room: Sequence[int]) -> None:
         """Divide the parameters among `replicas` in proportion to `room`, keeping any state so far."""
-        states = self._unplaced or self._states()
-        self._unplaced = {}
+        states = self._states()
         params = self._params()
         if not set(map(id, params)) <= set(map(id, replicas[0].weights)):
             raise SettingError("The optimizer has a parameter that is not the module's: register it in the module.")
-        sparse = sparse_weights(replicas[0].modules)
-        sliceable = type(self.template) in _ELEMENTWISE
         parts = assign(
             [p.numel() if p.requires_grad else 0 for p in params],
-            [sliceable and p.requires_grad and p.is_contiguous() and id(p) not in sparse for p in params],
+            can_cut(self.template, params, replicas[0].modules),
             [1] if self.whole else room,
         )
         self.exchange = Exchange(replicas, params, parts, own=not self.whole)
@@ -155,17 +150,21 @@ class ShardedOptimizer(Optimizer):
 
     def _states(self) -> dict[int, State]:
         """The unsharded state, gathered on the CPU so that no GPU has to hold it."""
+        if self._unplaced:
+            return self._unplaced
         found: dict[int, list[State]] = {}
         for shard in self._shards:
             for piece in shard.pieces:
                 if state := shard.optimizer.state.get(piece.tensor):
-                    on_host = tree.map_tensors(lambda t: t.detach().to(CPU, copy=True), dict(state))
-                    found.setdefault(piece.part.tensor, []).append(on_host)
+                    found.setdefault(piece.part.tensor, []).append(_on_host(state))
         params = self._params()
         return {i: _join_states(found[i], params[i]) for i in sorted(found)}
 
     def _load_states(self, states: dict[int, State]) -> None:
         lanes, self._loads = [shard.lane for shard in self._shards], self._loads + 1
+        self._unplaced = {}
+        if self.awaits_plan and not self.whole:
+            self._unplaced, states = {i: _on_host(state) for i, state in states.items()}, {}
         self.exchange.forget()  # so that the next step is no replay: it may have to make state
         barrier(lanes)
         for shard in self._shards:
@@ -192,6 +191,11 @@ class ShardedOptimizer(Optimizer):
         super().load_state_dict({"param_groups": groups, "state": {}})
         self.template.param_groups = self.param_groups
         self._load_states({i: state_dict["state"][key] for i, key in enumerate(order) if key in state_dict["state"]})
+
+
+def _on_host(state: State) -> State:
+    copied: State = tree.map_tensors(lambda t: t.detach().to(CPU, copy=True), dict(state))
+    return copied
 
 
 def _copy_options(sources: list[State], targets: list[State]) -> None:

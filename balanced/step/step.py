@@ -134,7 +134,7 @@ class BalancedStep:
         self._planning = None
         if auto or limits:
             workload = Workload(module, loss_fn, optimizer, precision=precision, batchnorm=batchnorm)
-            self._planning = Planning(workload, splitter, limits, auto, dim)
+            self._planning = Planning(self._engine, workload, limits, auto, dim)
         self._last: Sums | None = None
         self._nested_batches = False
 
@@ -158,7 +158,7 @@ class BalancedStep:
         self._refuse_gradient_hooks()
         self._nested_batches = not isinstance(batch, Tensor)
         if self._planning and not self._planning.covers(batch, size):
-            self._planning.plan(self._engine, batch, size)
+            self._planning.plan(batch, size)
         self._last = self._engine.train(batch, size)
         return self._last.mean_loss()
 

@@ -2,7 +2,7 @@
 
 import logging
 import math
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import suppress
 from dataclasses import dataclass, field
 from pathlib import Path
@@ -13,6 +13,7 @@ from torch.optim.lr_scheduler import ReduceLROnPlateau
 from balanced.errors import RunError
 from balanced.memory.meters import imbalance
 from balanced.pulse import pulse
+from balanced.split import Splitter
 from balanced.strategies.base import Strategy
 from balanced.sums import Reading, add_up, means
 from balanced.training import checkpoints
@@ -69,15 +70,12 @@ class Run:
 
     def _train(self) -> str:
         progress, total = self.progress, self.parts.total_steps
-        order, val_order = (
-            self.parts.order,
-            Order(len(self.parts.val), self.layout.batch_size, self.parts.config.seed, False),
-        )
-        self._val_loader = self._loader(self.parts.val, val_order, range(val_order.steps_per_epoch))
+        order = Order(len(self.parts.val), self.layout.batch_size, self.parts.config.seed, False)
+        self._val_loader = self._loader(self.parts.val, order, range(order.steps_per_epoch), self.layout.splitter)
         if progress.step >= total or (self._at_epoch_end() and progress.evaluated_at < progress.step):
             self._report()  # the run was stopped in, or just after, an evaluation
         pulse.beat(f"loading the batch of step {progress.step + 1}")
-        for batch, size in self._loader(self.parts.train, order, range(progress.step, total)):
+        for batch, size in self._batches():
             if self.world.stopping:
                 break
             self._step(batch, size)
@@ -94,6 +92,16 @@ class Run:
         if self.world.rank == 0:
             checkpoints.save(self.folder / MODEL, checkpoints.on_host(self.parts.model.state_dict()))
         return "finished"
+
+    def _batches(self) -> Iterator[tuple[Any, int]]:
+        """Which rows a rank loads depends on the micro-batches, so the loader starts anew after a recovery."""
+        parts, recovery = self.parts, self.strategy.recovery
+        while steps := range(self.progress.step, parts.total_steps):
+            splitter = recovery.training
+            for batch in self._loader(parts.train, parts.order, steps, splitter):
+                yield batch
+                if self.world.size > 1 and recovery.training is not splitter:
+                    break
 
     def _step(self, batch: Any, size: int) -> None:
         progress, optimizer = self.progress, self.strategy.optimizer
@@ -164,6 +172,8 @@ class Run:
             samples += size
             pulse.beat(task)
         ranks = self.world.gather(add_up(Reading(parts).result()))
+        recovery = self.strategy.recovery  # a rank may have recovered alone, and only rank 0 has the console
+        recovery.keep(max(self.world.gather(recovery.evaluation.accumulate)), training=False)
         if samples < len(self.parts.val):
             return False
         val = means(add_up(ranks))
@@ -193,11 +203,13 @@ class Run:
                 log.warning("%s", why)  # now, and not on the day that it is needed
             self._has_saved = True
 
-    def _loader(self, source: Source, order: Order, steps: range) -> Iterable[tuple[Any, int]]:
-        splitter, world = self.layout.splitter, self.world
+    def _loader(self, source: Source, order: Order, steps: range, splitter: Splitter) -> Iterable[tuple[Any, int]]:
+        world = self.world
 
         def own_rows(size: int) -> list[slice]:
-            return [slice(size)] if world.size == 1 else [micro[world.rank] for micro in splitter.rows(size)]
+            if world.size == 1:
+                return [slice(size)]
+            return [micro[world.rank] for micro in splitter.for_batch(size).rows(size)]
 
         pin = self.strategy.lanes[0].device.type == "cuda"
         return make_loader(source, order, steps, world.rank, own_rows, self.parts.config.trainer.workers, pin)

@@ -89,7 +89,8 @@ def _settled(parts: Parts, layout: Layout, setup: Setup, progress: Progress) -> 
     asked = f"{layout.strategy} {list(map(str, layout.devices))} {layout.splitter} {layout.auto} {layout.limits}"
     if progress.layout == asked:
         splitter = replace(layout.splitter, split=tuple(progress.split)) if layout.auto else layout.splitter
-        splitter = replace(splitter, accumulate=progress.accumulate)
+        if progress.accumulate > splitter.accumulate:
+            splitter = replace(splitter, accumulate=progress.accumulate, fitted=layout.batch_size)
         return replace(layout, splitter=splitter, auto=False, predicted=progress.predicted), progress
     if layout.auto or layout.limits:
         layout = planned(parts, layout, setup)
@@ -113,7 +114,10 @@ def prepared(config: Config, layout: Layout, world: World, folder: Path) -> Iter
     progress = Progress(**state["progress"]) if state else Progress()
     if len(set(world.gather(progress.step))) > 1:
         raise SettingError(f"resume={folder} is not the same on every machine: put it on a shared file system.")
-    if state and (best := world.gather(checkpoints.best_loss(folder) if world.rank == 0 else None)[0]) is not None:
+    if state:
+        best = world.gather(checkpoints.best_loss(folder) if world.rank == 0 else None)[0]
+        if best is None and progress.best_loss is not None:
+            log.warning("%s is missing or damaged: the next evaluation will write a new one.", checkpoints.BEST)
         progress.best_loss = best
 
     setup = make_setup(parts, layout, world)
