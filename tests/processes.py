@@ -33,6 +33,16 @@ def until(condition, seconds=120):
     return value
 
 
+def members(leader):
+    """The live processes of a process group."""
+    found = []
+    for path in Path("/proc").glob("[0-9]*"):
+        with suppress(OSError):
+            state, _, group = (path / "stat").read_text().rpartition(")")[2].split()[:3]
+            found += [int(path.name)] * (int(group) == leader and state != "Z")
+    return found
+
+
 class Apart:
     """`balanced train` in a process group of its own. Leaving the block kills what is left of it."""
 
@@ -68,10 +78,4 @@ class Apart:
         return self._output.read_text()
 
     def members(self):
-        """The live processes of the run."""
-        found = []
-        for path in Path("/proc").glob("[0-9]*"):
-            with suppress(OSError):
-                state, _, group = (path / "stat").read_text().rpartition(")")[2].split()[:3]
-                found += [int(path.name)] * (int(group) == self.process.pid and state != "Z")
-        return found
+        return members(self.process.pid)

@@ -2,14 +2,18 @@
 
 import json
 import os
+import re
+import signal
 import socket
 import subprocess
 import sys
+from contextlib import contextmanager, suppress
 
 import pytest
 import torch
 from conftest import ROOT
 from planted import job
+from processes import members, until
 from scenarios import assert_same_state
 
 pytestmark = pytest.mark.skipif(sys.platform != "linux", reason="names Linux's loopback interface")
@@ -17,16 +21,24 @@ EXACT = "trainer.precision=fp64", "+model.norm=true"
 ENVIRONMENT = {"PYTHONPATH": os.pathsep.join([str(ROOT), str(ROOT / "tests")]), "GLOO_SOCKET_IFNAME": "lo"}
 
 
-def run_all(commands, folder):
-    """The exit statuses, and all output."""
+@contextmanager
+def started(commands, folder):
+    """Each in a process group of its own, with all output in one file."""
     with (folder / "output").open("w") as output:
         options = {"cwd": folder, "env": os.environ | ENVIRONMENT, "stdout": output, "stderr": output}
-        processes = [subprocess.Popen(command, **options) for command in commands]
+        processes = [subprocess.Popen(command, start_new_session=True, **options) for command in commands]
     try:
-        return [process.wait(240) for process in processes], (folder / "output").read_text()
+        yield processes
     finally:
         for process in processes:
-            process.terminate()
+            with suppress(ProcessLookupError):
+                os.killpg(process.pid, signal.SIGTERM)
+
+
+def run_all(commands, folder):
+    """The exit statuses, and all output."""
+    with started(commands, folder) as processes:
+        return [process.wait(240) for process in processes], (folder / "output").read_text()
 
 
 def torchrun(*options):
@@ -67,6 +79,35 @@ def test_a_sweep_under_torchrun_is_refused(cli, monkeypatch):
     monkeypatch.setenv("TORCHELASTIC_RUN_ID", "none")
     monkeypatch.setenv("RANK", "0")
     cli("train", "-m", *job("parallel=ddp", "seed=0,1")).refused("cannot run under torchrun")
+
+
+@pytest.mark.parametrize(
+    ("launcher", "jobs", "whole_group", "number"),
+    [
+        ("joblib hydra.launcher.n_jobs=2", 3, False, signal.SIGTERM),  # one job is queued
+        ("joblib hydra.launcher.n_jobs=3", 2, True, signal.SIGINT),  # one worker is idle
+        ("submitit_local", 2, True, signal.SIGINT),
+        ("submitit_local", 2, False, signal.SIGKILL),
+    ],
+)
+def test_a_signal_to_a_launchers_sweep_saves_its_jobs_and_leaves_no_process(
+    tmp_path, launcher, jobs, whole_group, number
+):
+    pytest.importorskip(f"hydra_plugins.hydra_{re.match('[a-z]+', launcher)[0]}_launcher")
+    settings = job("parallel=single", "parallel.devices=[cpu]", f"seed=range({jobs})", "trainer.epochs=9999", pause=1.5)
+    settings += [*f"hydra/launcher={launcher}".split(), "hydra.sweep.dir=sweep"]
+    with started([[sys.executable, ROOT / "train.py", "-m", *settings]], tmp_path) as [sweep]:
+        until(lambda: len(list(tmp_path.glob("sweep/*/events.*"))) == 2)
+        (os.killpg if whole_group else os.kill)(sweep.pid, number)
+        assert sweep.wait(60) == (-number if number == signal.SIGKILL else 130)
+        until(lambda: not members(sweep.pid), 60)
+    assert "Traceback" not in (tmp_path / "output").read_text()
+    summaries = list(tmp_path.glob("sweep/*/summary.json"))
+    assert len(summaries) == 2
+    for path in summaries:
+        summary = json.loads(path.read_text())
+        assert summary["status"] == "interrupted" and not summary.get("error")
+        assert (path.parent / f"checkpoints/step_{summary['steps']:08d}.pt").exists()
 
 
 @pytest.mark.parametrize(("launcher", "options"), [("submitit_local", []), ("joblib", ["hydra.launcher.n_jobs=2"])])

@@ -36,6 +36,7 @@ class Request:
     folder: Path
     records: dict[str, str]
     in_sweep: bool
+    stop: Callable[[], bool]  # true once the sweep wants its jobs to save and stop
 
     @property
     def resuming(self) -> bool:
@@ -99,9 +100,9 @@ def run_job(request: Request) -> dict[str, Any]:
         job = _announced(request, parse(request.composed))
         summary: dict[str, Any]
         if job.layout.strategy == "ddp":
-            summary = run_in_ranks(partial(run_child, job), job.layout.devices)
+            summary = run_in_ranks(partial(run_child, job), job.layout.devices, stop=request.stop)
         elif request.in_sweep:  # so that it inherits nothing, and its crash costs no other job
-            summary = run_in_children(partial(run_lone_child, job), 1)
+            summary = run_in_children(partial(run_lone_child, job), 1, request.stop)
         else:
             summary = run_rank(job, World(), fail)
         return summary

@@ -4,7 +4,7 @@ import gc
 import logging
 import os
 from collections.abc import Sequence
-from contextlib import nullcontext
+from contextlib import ExitStack, nullcontext
 from pathlib import Path
 
 from hydra.core.hydra_config import HydraConfig
@@ -14,6 +14,7 @@ from omegaconf import DictConfig, OmegaConf
 from balanced.app.compose import compose_again, drop_if_empty, run_hydra, user_config_dirs, users_parts
 from balanced.app.job import JobFailedError, Request, run_job, run_worker
 from balanced.app.resume import HYDRA_CONFIG, OVERRIDES, stored_settings, with_stored_overrides
+from balanced.app.tether import Tether
 from balanced.errors import RunError, SettingError
 from balanced.report.console import console_handler, logging_to
 from balanced.report.sweep import reporting_sweeps
@@ -28,7 +29,7 @@ def _is_later_rank() -> bool:
     return torchrun.is_worker() and os.environ["RANK"] != "0"
 
 
-def _request(composed: DictConfig) -> Request:
+def _request(composed: DictConfig, tether: Tether) -> Request:
     hydra = HydraConfig.get()
     resume = composed.get("resume")
     folder = (
@@ -43,10 +44,10 @@ def _request(composed: DictConfig) -> Request:
     else:
         records[HYDRA_CONFIG] = OmegaConf.to_yaml({"hydra": OmegaConf.to_container(hydra)})
     records |= {f"{HYDRA}/config.yaml": OmegaConf.to_yaml(composed), OVERRIDES: OmegaConf.to_yaml(overrides)}
-    return Request(composed, folder, records, hydra.mode == RunMode.MULTIRUN)
+    return Request(composed, folder, records, hydra.mode == RunMode.MULTIRUN, tether.is_cut)
 
 
-def job(composed: DictConfig) -> float | None:
+def job(composed: DictConfig, tether: Tether) -> float | None:
     """Hydra calls this once per job, perhaps in another process. The validation loss is for its sweepers."""
     in_sweep = HydraConfig.get().mode == RunMode.MULTIRUN
     console = console_handler()
@@ -57,7 +58,9 @@ def job(composed: DictConfig) -> float | None:
             if in_sweep and torchrun.is_worker():  # a restarted worker could not tell which job it was in
                 log.error("A sweep (-m) cannot run under torchrun: start torchrun once for each job.")
                 raise SystemExit(1)
-            request = _request(composed)
+            if tether.is_cut():
+                raise JobFailedError
+            request = _request(composed, tether)
             summary = run_worker(request) if torchrun.is_worker() else run_job(request)
         except (JobFailedError, SettingError, RunError) as error:
             if not isinstance(error, JobFailedError):
@@ -76,9 +79,23 @@ def job(composed: DictConfig) -> float | None:
 
 
 def main(arguments: Sequence[str]) -> int:
+    tether, tied, stopped = Tether(), ExitStack(), False
+
+    def task(composed: DictConfig) -> float | None:
+        try:
+            return job(composed, tether)
+        except (KeyboardInterrupt, SystemExit) as error:
+            if tether.path is None or getattr(error, "code", 130) != 130:
+                raise
+            tether.cut()
+            raise JobFailedError from None  # or the launcher would kill the jobs that are still saving
+
     try:
-        with nullcontext() if _is_later_rank() else reporting_sweeps():
-            run_hydra(job, with_stored_overrides(arguments))
+        with nullcontext() if _is_later_rank() else reporting_sweeps(lambda config: tether.tie(config, tied)), tied:
+            try:
+                run_hydra(task, with_stored_overrides(arguments))
+            finally:
+                stopped = tether.is_cut()
     except JobFailedError:
-        return 1
-    return 0
+        return 130 if stopped else 1
+    return 130 if stopped else 0

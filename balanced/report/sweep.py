@@ -5,7 +5,7 @@ So a callback only notes the folders as the sweep starts, and the report is made
 """
 
 import sys
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
@@ -20,6 +20,7 @@ from balanced.errors import SettingError
 from balanced.report.runs import find_runs, read_runs
 
 _folders: list[Path] = []  # the sweep's, then those of the runs that it resumes
+_on_start: list[Callable[[DictConfig], None]] = []
 
 
 class NoteFolders(Callback):
@@ -29,6 +30,8 @@ class NoteFolders(Callback):
             if override.key_or_group == "resume":
                 values = override.sweep_iterator() if override.is_sweep_override() else [override.value()]
                 _folders.extend(Path(str(getattr(v, "text", v))).expanduser() for v in values if v is not None)
+        for call in _on_start:
+            call(config)
 
 
 def _set_callbacks(**callbacks: Any) -> None:
@@ -56,8 +59,9 @@ def _report(folders: list[Path], failed: bool) -> None:
 
 
 @contextmanager
-def reporting_sweeps() -> Iterator[None]:
-    """If Hydra runs a sweep inside this block, report on it, however it ends."""
+def reporting_sweeps(on_start: Callable[[DictConfig], None]) -> Iterator[None]:
+    """If Hydra runs a sweep inside this block, tell `on_start`, and report on the sweep however it ends."""
+    _on_start[:] = [on_start]
     _set_callbacks(balanced_report={"_target_": f"{__name__}.{NoteFolders.__name__}"})
     failed = True
     try:
@@ -65,5 +69,6 @@ def reporting_sweeps() -> Iterator[None]:
         failed = False
     finally:
         _set_callbacks()
+        _on_start.clear()
         folders, _folders[:] = list(_folders), []
         _report(folders, failed)

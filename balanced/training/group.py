@@ -74,7 +74,12 @@ class _LocalRank:
             return self.target(world, fail)
 
 
-def run_in_ranks(target: Callable[[World, Fail], Any], devices: list[torch.device], nccl: bool | None = None) -> Any:
+def run_in_ranks(
+    target: Callable[[World, Fail], Any],
+    devices: list[torch.device],
+    nccl: bool | None = None,
+    stop: Callable[[], bool] = lambda: False,
+) -> Any:
     """Rank 0's result of `target`, run in a process for each of `devices`. By default separate GPUs use NCCL."""
     store, nccl = host_store(), separate_gpus(devices) if nccl is None else nccl
-    return run_in_children(_LocalRank(target, devices, nccl, store.port), len(devices))
+    return run_in_children(_LocalRank(target, devices, nccl, store.port), len(devices), stop)

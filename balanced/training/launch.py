@@ -125,11 +125,12 @@ def _death(child: _Child, alone: bool) -> str:
     return f"{who} was killed by {name}.{hint}"
 
 
-def _await_results(children: Sequence[_Child]) -> dict[int, Any]:
+def _await_results(children: Sequence[_Child], tick: Callable[[], None]) -> dict[int, Any]:
     results: dict[int, Any] = {}
     while running := [child for child in children if child.rank not in results]:
         # Not for ever: a dead rank's loader workers keep its pipes open.
         wait([handle for child in running for handle in (child.pipe, child.process.sentinel)], timeout=0.5)
+        tick()
         failures = []
         for child in running:
             if child.pipe.poll():
@@ -151,8 +152,8 @@ def _await_results(children: Sequence[_Child]) -> dict[int, Any]:
     return results
 
 
-def run_in_children(target: Target, count: int) -> Any:
-    """Rank 0's result. The first failure ends all ranks and is raised once, as a RunError."""
+def run_in_children(target: Target, count: int, stop: Callable[[], bool] = lambda: False) -> Any:
+    """Rank 0's result. The first failure ends all ranks and is raised once, as a RunError. `stop` acts as SIGTERM."""
     context, children, signals = process_context(), list[_Child](), list[int]()
 
     def pass_on(number: int, frame: Any) -> None:
@@ -161,6 +162,10 @@ def run_in_children(target: Target, count: int) -> Any:
         signals.append(number)
         for child in children:
             child.process.terminate()  # asks for a checkpoint and a stop
+
+    def tick() -> None:
+        if not signals and stop():
+            pass_on(signal.SIGTERM, None)
 
     threads = max(1, torch.get_num_threads() // count)
     try:
@@ -171,12 +176,12 @@ def run_in_children(target: Target, count: int) -> Any:
             theirs.close()
             children.append(_Child(rank, process, ours))
         with handling({"SIGINT": pass_on, "SIGTERM": pass_on}):
-            results = _await_results(children)
+            results = _await_results(children, tick)
         for child in children:
             child.process.join(10)
         return results[0]
     except RunError:
-        if signals:  # they were stopped before they could handle it
+        if signals or stop():  # they were stopped before they could handle it
             raise KeyboardInterrupt from None
         raise
     finally:
