@@ -27,7 +27,7 @@ RATIOS = [
     ("single", "eager"),
     ("ddp", "hand_ddp"),
     ("single", "lightning"),
-    ("ddp", "lightning"),
+    ("ddp", "lightning_ddp"),
 ]
 
 
@@ -44,7 +44,7 @@ def speed(name: str, workload: Workload, devices: list[torch.device], chosen: li
         contestant, batchnorm = CONTESTANTS[label], name == "resnet"
         if (contestant.needs_gpu and devices[0] == CPU) or (label.endswith("_local") and not batchnorm):
             continue
-        if label == "lightning" and not importlib.util.find_spec("lightning"):
+        if label.startswith("lightning") and not importlib.util.find_spec("lightning"):
             print(f"{label:20}not installed")
             continue
         if batchnorm and "compile" in label:

@@ -36,6 +36,7 @@ CONTESTANTS = {
     "single": Contestant("one", overrides=("parallel=single",)),
     "lightning": Contestant("one", peers.lightning),
     "hand_ddp": Contestant("ranks", peers.distributed, whole_batch=False),
+    "lightning_ddp": Contestant("ranks", partial(peers.lightning, strategy="ddp"), whole_batch=False),
     "ddp": Contestant("ranks", overrides=("parallel=ddp",)),
     "graph": Contestant("one", peers.graphed, needs_gpu=True),
     "compile": Contestant("one", peers.compiled, needs_gpu=True),

@@ -1,6 +1,7 @@
 """What people would write without this project. None of it computes a metric or writes a log."""
 
 import logging
+import os
 import warnings
 from collections.abc import Callable
 from contextlib import AbstractContextManager, suppress
@@ -37,6 +38,10 @@ def _loader(parts: Parts, device: torch.device, world: World) -> DataLoader[Any]
     return DataLoader(rows, parts.config.trainer.batch_size // world.size, pin_memory=device.type == "cuda")
 
 
+def _mean(losses: list[float], world: World) -> float:
+    return float(sum(world.gather(sum(losses)))) / len(losses) / world.size
+
+
 def _drive(step: Step, parts: Parts, watch: Stopwatch, world: World) -> Result:
     device, losses = watch.devices[0], []
     with suppress(Finished):
@@ -45,7 +50,7 @@ def _drive(step: Step, parts: Parts, watch: Stopwatch, world: World) -> Result:
             if number <= CHECKED_STEPS:
                 losses.append(loss.item())
             if number == CHECKED_STEPS:
-                watch.check(sum(world.gather(sum(losses))) / CHECKED_STEPS / world.size)
+                watch.check(_mean(losses, world))
             watch.stepped(number)
     return watch.result()
 
@@ -126,7 +131,7 @@ def graphed(parts: Parts, watch: Stopwatch, world: World) -> Result:
     return _drive(step, parts, watch, world)
 
 
-def lightning(parts: Parts, watch: Stopwatch, world: World) -> Result:
+def lightning(parts: Parts, watch: Stopwatch, world: World, strategy: str = "auto") -> Result:
     import lightning as L
     from lightning.fabric.plugins.environments import LightningEnvironment
 
@@ -144,7 +149,7 @@ def lightning(parts: Parts, watch: Stopwatch, world: World) -> Result:
             if index < CHECKED_STEPS:
                 losses.append(outputs["loss"].item())
             if index + 1 == CHECKED_STEPS:
-                watch.check(sum(losses) / CHECKED_STEPS)
+                watch.check(_mean(losses, world))
             watch.stepped(index + 1)
 
         def configure_optimizers(self) -> torch.optim.Optimizer:
@@ -154,10 +159,11 @@ def lightning(parts: Parts, watch: Stopwatch, world: World) -> Result:
     quiet = dict.fromkeys(("logger", "enable_checkpointing", "enable_progress_bar", "enable_model_summary"), False)
     precision = "bf16-mixed" if device.type == "cuda" else "32-true"
     plugins = [LightningEnvironment()]  # or it would look for a cluster
+    if strategy == "ddp":
+        os.environ["LOCAL_RANK"] = str(world.rank)  # it then joins these processes and starts none
+    layout = {"accelerator": device.type, "strategy": strategy, "devices": world.size, "use_distributed_sampler": False}
     with suppress(Finished), warnings.catch_warnings():
         warnings.simplefilter("ignore")
-        trainer = L.Trainer(
-            accelerator=device.type, devices=1, precision=precision, max_epochs=1, plugins=plugins, **quiet
-        )
+        trainer = L.Trainer(precision=precision, max_epochs=1, plugins=plugins, **layout, **quiet)
         trainer.fit(Module(), _loader(parts, device, world))
     return watch.result()
