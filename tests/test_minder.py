@@ -18,8 +18,8 @@ minder = runpy.run_path({minder.__file__!r})["Minder"](7)
 
 
 def start(script):
-    options = {"stdout": subprocess.PIPE, "stderr": subprocess.STDOUT, "text": True, "start_new_session": True}
-    return subprocess.Popen([sys.executable, "-c", RANK + script], **options)
+    options = {"stdout": subprocess.PIPE, "stderr": subprocess.STDOUT, "text": True}
+    return subprocess.Popen([sys.executable, "-c", "import os; os.setpgrp()" + RANK + script], **options)
 
 
 def ending(rank):

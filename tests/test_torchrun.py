@@ -1,4 +1,4 @@
-"""torchrun with two nodes on loopback, and Hydra's launchers."""
+"""Runs started as commands: torchrun with two nodes on loopback, Hydra's launchers, and a shell's job control."""
 
 import json
 import os
@@ -7,6 +7,7 @@ import signal
 import socket
 import subprocess
 import sys
+import time
 from contextlib import contextmanager, suppress
 
 import pytest
@@ -26,7 +27,7 @@ def started(commands, folder):
     """Each in a process group of its own, with all output in one file."""
     with (folder / "output").open("w") as output:
         options = {"cwd": folder, "env": os.environ | ENVIRONMENT, "stdout": output, "stderr": output}
-        processes = [subprocess.Popen(command, start_new_session=True, **options) for command in commands]
+        processes = [subprocess.Popen(command, preexec_fn=os.setpgrp, **options) for command in commands]
     try:
         yield processes
     finally:
@@ -75,6 +76,19 @@ def test_torchrun_is_not_left_waiting_for_a_frozen_worker(tmp_path, nodes):
     assert json.loads(summary.read_text())["status"] == "failed"
 
 
+def test_ranks_go_on_after_ctrl_z(tmp_path):
+    settings = job(
+        "parallel=ddp", "parallel.devices=[cpu,cpu]", "parallel.split=[0,16]", "parallel.timeout_s=4", pause=0.2
+    )
+    with started([[sys.executable, ROOT / "train.py", *settings]], tmp_path) as [run]:
+        until(lambda: any(tmp_path.glob("outputs/*/*/checkpoints/best.pt")))
+        time.sleep(0.3)  # rank 0 has no share, so by now it waits in a collective
+        os.killpg(run.pid, signal.SIGTSTP)
+        time.sleep(1)
+        os.killpg(run.pid, signal.SIGCONT)
+        assert run.wait(60) == 0, (tmp_path / "output").read_text()
+
+
 def test_a_sweep_under_torchrun_is_refused(cli, monkeypatch):
     monkeypatch.setenv("TORCHELASTIC_RUN_ID", "none")
     monkeypatch.setenv("RANK", "0")
@@ -85,6 +99,7 @@ def test_a_sweep_under_torchrun_is_refused(cli, monkeypatch):
     ("launcher", "jobs", "whole_group", "number"),
     [
         ("joblib hydra.launcher.n_jobs=2", 3, False, signal.SIGTERM),  # one job is queued
+        ("joblib hydra.launcher.n_jobs=2 parallel=ddp model.pause=0", 2, True, signal.SIGTERM),
         ("joblib hydra.launcher.n_jobs=3", 2, True, signal.SIGINT),  # one worker is idle
         ("submitit_local", 2, True, signal.SIGINT),
         ("submitit_local", 2, False, signal.SIGKILL),
@@ -94,7 +109,7 @@ def test_a_signal_to_a_launchers_sweep_saves_its_jobs_and_leaves_no_process(
     tmp_path, launcher, jobs, whole_group, number
 ):
     pytest.importorskip(f"hydra_plugins.hydra_{re.match('[a-z]+', launcher)[0]}_launcher")
-    settings = job("parallel=single", "parallel.devices=[cpu]", f"seed=range({jobs})", "trainer.epochs=9999", pause=1.5)
+    settings = job("parallel.devices=[cpu,cpu]", f"seed=range({jobs})", "trainer.epochs=9999", pause=0.8)
     settings += [*f"hydra/launcher={launcher}".split(), "hydra.sweep.dir=sweep"]
     with started([[sys.executable, ROOT / "train.py", "-m", *settings]], tmp_path) as [sweep]:
         until(lambda: len(list(tmp_path.glob("sweep/*/events.*"))) == 2)

@@ -78,7 +78,9 @@ def _stopping_on_signals(world: World) -> Iterator[None]:
         world.stop_signal = number
 
     ignored = signal.getsignal(signal.SIGINT) == signal.SIG_IGN and multiprocessing.parent_process() is not None
-    with handling({"SIGTERM": request} if ignored else {"SIGTERM": request, "SIGINT": request}):
+    if ignored:  # a child keeps the handler: its parent may pass on a signal that it has already obeyed
+        signal.signal(signal.SIGTERM, request)
+    with handling({} if ignored else {"SIGTERM": request, "SIGINT": request}):
         yield
 
 

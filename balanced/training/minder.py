@@ -25,8 +25,8 @@ class Minder:
     def __init__(self, rank: int) -> None:
         faulthandler.register(signal.Signals[SIGNAL_NAME], file=2, chain=True)
         command = [sys.executable, "-I", "-S", __file__, str(os.getpid()), str(rank)]
-        # It inherits the mask, so that a signal to the whole process group spares it.
-        before = signal.pthread_sigmask(signal.SIG_BLOCK, signal.valid_signals())
+        # It inherits the mask, so that a signal to the whole process group spares it, but for Ctrl-Z.
+        before = signal.pthread_sigmask(signal.SIG_BLOCK, signal.valid_signals() - {signal.SIGTSTP})
         try:
             self._process = subprocess.Popen(command, stdin=subprocess.PIPE, stdout=subprocess.DEVNULL, bufsize=0)
         finally:
@@ -70,8 +70,6 @@ def _falls_silent(pid: int) -> bool:
 
 
 def _mind(pid: int, rank: int) -> None:
-    signal.signal(signal.SIGTSTP, lambda *_: os.kill(os.getpid(), signal.SIGSTOP))  # as the rank does
-    signal.pthread_sigmask(signal.SIG_UNBLOCK, [signal.SIGTSTP])
     if not _falls_silent(pid):
         return
     with suppress(OSError):

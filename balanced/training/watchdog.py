@@ -132,9 +132,8 @@ class _Watchdog(threading.Thread):
         return []
 
 
-def _keep_backstop(timeout: float, world: World, done: threading.Event) -> None:
+def _keep_backstop(timeout: float, outside: minder.Minder | None, done: threading.Event) -> None:
     """For a stall that holds the interpreter. It has its own thread, as the watchdog's may be waiting for the store."""
-    outside = minder.Minder(world.rank) if world.size > 1 and minder.AVAILABLE else None
     while not done.is_set():
         seconds = min(timeout, pulse.patience) + _GRACE_S
         if outside is not None:
@@ -178,11 +177,13 @@ def watched(
     pulse.beat(None)
     stacks = folder / ("stacks.txt" if world.size == 1 else f"stacks_rank{world.rank}.txt")
     dog = _Watchdog(timeout, world, where, stacks, report)
-    backstop = threading.Thread(target=_keep_backstop, args=(timeout, world, dog.done), daemon=True)
+    outside = minder.Minder(world.rank) if world.size > 1 and minder.AVAILABLE else None
+    backstop = threading.Thread(target=_keep_backstop, args=(timeout, outside, dog.done), daemon=True)
     dog.start()
     backstop.start()
     try:
-        with handling({"SIGTSTP": _suspend}):
+        # A rank inside a collective would run the handler only after the run is continued, and stop then.
+        with handling({} if outside else {"SIGTSTP": _suspend}):
             yield
     finally:
         dog.done.set()
