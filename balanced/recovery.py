@@ -74,7 +74,7 @@ class Recovery:
     def __init__(self, splitter: Splitter, devices: Sequence[torch.device], enabled: bool, batchnorm: bool) -> None:
         self.training = self.evaluation = splitter
         self.enabled = enabled
-        self._devices, self._batchnorm = devices, batchnorm
+        self._devices, self._batchnorm, self._told = devices, batchnorm, False
 
     def run(self, attempt: Callable[[Splitter], T], undo: Callable[[], None], size: int, *, training: bool) -> T:
         """`attempt` a batch of `size` until it fits. `undo` drops what a failed attempt left behind."""
@@ -94,14 +94,15 @@ class Recovery:
             if splitter.accumulate >= largest:
                 raise RunError(cannot_fit(self._devices))
             splitter = replace(splitter, accumulate=min(2 * splitter.accumulate, largest))
-        if splitter is not first:
-            self.keep(splitter.accumulate, size, training=training)
+        if splitter is not first and not self.keep(splitter.accumulate, size, training=training) and not self._told:
+            self._told = True
+            log.warning("Out of memory in training: redid a short batch in %d micro-batches.", splitter.accumulate)
         return result
 
-    def keep(self, count: int, size: int = 0, *, training: bool) -> None:
-        """Use at least `count` micro-batches from now on. A batch of `size` needed them."""
+    def keep(self, count: int, size: int = 0, *, training: bool) -> bool:
+        """Use `count` micro-batches from now on, as a batch of `size` needed. False if that is no more than before."""
         if count <= (self.training if training else self.evaluation).accumulate:
-            return
+            return False
         if training:
             self.training = replace(self.training, accumulate=count, fitted=size)
         else:
@@ -112,3 +113,4 @@ class Recovery:
             count,
             " BatchNorm now sees one micro-batch at a time." if training and self._batchnorm else "",
         )
+        return True

@@ -324,6 +324,38 @@ def test_a_tensor_that_stays_whole_goes_to_the_device_that_can_hold_it():
     assert_within(limits, *metered(model, OwnAdam, "auto", limits), points(48))
 
 
+def test_a_device_whose_room_is_too_small_for_a_whole_tensor_gets_no_state():
+    limits, model = [1095130, 2419134], perceptron(256, 256, 128)
+    step = BalancedStep(model, Classification(), OwnAdam, CPUS[:2], "auto", memory_limit=limits)
+    step(points(256))
+    assert step._engine.room[0] == 0
+
+
+def test_planning_does_not_step_an_optimizer_inside_another():
+    class Outer(torch.optim.SGD):
+        def __init__(self, weights):
+            self.inner = torch.optim.SGD(weights, lr=0.1)
+            super().__init__(self.inner.param_groups)
+
+        def step(self):
+            self.inner.steps = getattr(self.inner, "steps", 0) + 1
+            self.inner.step()
+
+    step = BalancedStep(perceptron(8), Classification(), Outer, CPUS, "auto")
+    step(points(12))
+    assert step.optimizer.template.inner.steps == 1
+
+
+def test_a_short_batch_that_is_redone_is_reported_once(caplog):
+    def loss_fn(model, shard):
+        return out_of_memory() if len(shard[0]) not in (1, 2, 4) else Classification()(model, shard)
+
+    step = BalancedStep(perceptron(8), loss_fn, OwnAdam, CPUS[:1])
+    for rows in 16, 3, 3:
+        step(points(rows))
+    assert caplog.text.count("Out of memory") == 2 and "short batch in 2" in caplog.text
+
+
 def test_the_scratch_of_two_tensors_in_a_row_is_planned_for():
     optimizer = OwnAdam(weights := [nn.Parameter(torch.ones(64, 64)) for _ in range(2)], foreach=False)
     for weight in weights:
@@ -374,6 +406,7 @@ def test_loaded_state_waits_on_the_host_for_the_plan():
     step, _ = metered(perceptron(512, 512).double(), torch.optim.AdamW, "auto", None)
     step.load_state_dict(first.state_dict())
     assert not step.optimizer.has_state()
+    step.optimizer.state_dict()["state"].clear()
     torch.testing.assert_close(step.optimizer.state_dict()["state"], first.optimizer.state_dict()["state"])
     first(batch), step(batch)
     assert_same_state(step.module.state_dict(), first.module.state_dict())

@@ -1,6 +1,7 @@
 """From measured costs to each strategy's devices, as the planner sees them."""
 
 import heapq
+import math
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
 from functools import partial
@@ -15,6 +16,7 @@ from balanced.step.post import parcel_bytes
 from balanced.units import format_bytes
 
 _SLOW = 3.0  # times the quickest device's time per row
+_PLACINGS = 8  # tries at placing tensors that cannot be cut
 Search = Callable[[Sequence[Device], float], Plan | None]  # (devices, bytes of state to place)
 
 
@@ -144,11 +146,19 @@ class Forecast:
 
     def _search(self, devices: list[Device], search: Search) -> Plan | None:
         """The planner pours state like water. Tensors that cannot be cut are placed first, and the rows after them."""
-        found = search(devices, self.movable_state)
-        if not (found and any(found.state) and self.costs[0].state.forms):
-            return found and self._exact(found)
-        around = search(self._holding(found.state), 0)
-        return around and replace(around, state=found.state)
+        devices = list(devices)
+        for _ in range(_PLACINGS):
+            found = search(devices, self.movable_state)
+            if not (found and any(found.state) and self.costs[0].state.forms):
+                return found and self._exact(found)
+            if around := search(self._holding(found.state), 0):
+                return replace(around, state=found.state)
+            owners = [i for i, held in enumerate(found.state) if held]
+            if len(owners) == 1:
+                break
+            least = min(owners, key=found.state.__getitem__)
+            devices[least] = replace(devices[least], spike=math.inf)  # it gets no state
+        return None
 
     def fits(self, plan: Plan) -> bool:
         return all(peak <= budget for peak, budget in zip(plan.peaks, self.budgets, strict=True))

@@ -12,7 +12,6 @@ from typing import Any
 import numpy as np
 import torch
 from torch import Tensor, nn
-from torch.optim import Optimizer
 
 from balanced import tree
 from balanced.batch import count_rows
@@ -47,7 +46,6 @@ class Workload:
     precision: str = "fp32"
     batchnorm: str = "sync"
     most_rows: int | None = None  # that those two can give
-    optimizer: Optimizer | None = None  # the module's own: a user's function may not know the copy's weights
 
 
 @dataclass(frozen=True)
@@ -237,10 +235,8 @@ class Probe:
         pass_rows = len(large.points) * _BYTES_PER_LAUNCH.get(self._device.type, 1) / per_row
         repeated = self._curve(self._train, work.training, fresh=False)
         evaluation = self._curve(self._evaluate, work.evaluation, fresh=True) if work.evaluation else Curve(((0, 0),))
-        if work.optimizer is None:
-            state = measure_state(work.make_optimizer(list(replica.modules[0].parameters())), replica.modules)
-        else:
-            state = measure_state(work.optimizer, list(work.module.modules()))
+        optimizer = work.make_optimizer(list(replica.modules[0].parameters()))
+        state = measure_state(optimizer, [*replica.modules, *work.module.modules()], self._device)
         lines = self._gathered(gathered_share) if gathered_share else ()
         return Costs(self._weights, grads, max(workspace, 0), state, once, repeated, evaluation, lines, pass_rows)
 

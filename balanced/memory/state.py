@@ -49,8 +49,10 @@ def corner(tensor: Tensor) -> Tensor:
 
 
 @torch.no_grad()
-def measure_state(template: Optimizer, modules: Sequence[nn.Module] = ()) -> StateCost:
-    """`template` is not stepped. `modules` are those of its weights."""
+def measure_state(
+    template: Optimizer, modules: Sequence[nn.Module] = (), device: torch.device | None = None
+) -> StateCost:
+    """`template` is not stepped. `modules` are those of its weights, and `device` is theirs by default."""
     pairs = [(weight, group) for group in template.param_groups for weight in group["params"] if weight.requires_grad]
     total = sum(weight.nbytes for weight, _ in pairs)
     if not total:
@@ -59,16 +61,21 @@ def measure_state(template: Optimizer, modules: Sequence[nn.Module] = ()) -> Sta
     if needs_closure(template):  # L-BFGS: two vectors for each step of history
         return StateCost(total * (2 * group.get("history_size", 0) + 2), 0, 4, (total,), divisible=False)
 
+    device = device or largest.device
+
+    def small(tensor: Tensor) -> Tensor:
+        return corner(tensor).to(device if tensor.dim() else tensor.device)
+
     def step(count: int) -> tuple[float, float]:
-        weights = [nn.Parameter(corner(largest)) for _ in range(count)]
+        weights = [nn.Parameter(corner(largest).to(device)) for _ in range(count)]
         optimizer = optimizer_like(template, [{**group, "params": weights}])
         fuse(optimizer)
         for weight in weights:
             ones = torch.ones_like(weight)
             weight.grad = ones.to_sparse(1) if isinstance(template, torch.optim.SparseAdam) else ones
-            optimizer.state[weight] = tree.map_tensors(corner, dict(template.state.get(largest, {})))
+            optimizer.state[weight] = tree.map_tensors(small, dict(template.state.get(largest, {})))
         optimizer.step()
-        counter = TensorCount([largest.device])
+        counter = TensorCount([device])
         state = [tensor for tensor in tree.tensors(list(optimizer.state.values())) if tensor.dim()]
         for tensor in [*state, *weights, *(weight.grad for weight in weights if weight.grad is not None)]:
             counter.adopt(tensor, 0)

@@ -156,7 +156,7 @@ class Norms:
     def _by_share(self, x: Tensor, weight: Tensor | None, bias: Tensor | None, eps: float) -> tuple[Tensor, Moments]:
         if size_of(x) == 1 == sum(self._shares):
             raise SettingError(
-                "BatchNorm cannot normalise a batch or micro-batch of one row, on any devices: change the batch size "
+                "BatchNorm cannot normalise a batch or micro-batch of one row: change the batch size "
                 "so that none is left over, or use fewer micro-batches. If they were added to fit memory, make room."
             )
         if size_of(x) == 1:

@@ -27,7 +27,11 @@ class Planning:
 
     def __init__(self, engine: Engine, workload: Workload, limits: Sequence[int] | None, auto: bool, dim: int) -> None:
         self._engine, self._splitter, self._limits, self._auto = engine, engine.recovery.training, limits, auto
-        self._workload, self._dim = replace(workload, optimizer=engine.optimizer.template), dim
+        self._workload, self._dim = workload, dim
+        # The user's function may know the weights by identity. But measuring steps an optimizer inside another.
+        if not engine.optimizer.nested:
+            make = workload.make_optimizer
+            self._workload = replace(workload, make_optimizer=lambda _: make(list(engine.module.parameters())))
         self._rows, self._length, self._trained = 0, 0, set[int]()
         self._longest: Survey | None = None
         engine.optimizer.awaits_plan = True

@@ -59,8 +59,8 @@ class ShardedOptimizer(Optimizer):
         super().__init__(template.param_groups, template.defaults)
         self.template = template
         self.closure = needs_closure(template)
-        nested = any(isinstance(value, Optimizer) for value in vars(template).values())
-        self.whole = not shard or self.closure or nested  # these look at all parameters at once
+        self.nested = any(isinstance(value, Optimizer) for value in vars(template).values())
+        self.whole = not shard or self.closure or self.nested  # these look at all parameters at once
         self._shards: list[_Shard] = []
         self._loads = 0
         self.awaits_plan = False  # meanwhile loaded state stays on the host, as a device may have no room for it
@@ -151,7 +151,7 @@ class ShardedOptimizer(Optimizer):
     def _states(self) -> dict[int, State]:
         """The unsharded state, gathered on the CPU so that no GPU has to hold it."""
         if self._unplaced:
-            return self._unplaced
+            return {i: _on_host(state) for i, state in self._unplaced.items()}
         found: dict[int, list[State]] = {}
         for shard in self._shards:
             for piece in shard.pieces:
