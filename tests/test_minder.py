@@ -13,13 +13,14 @@ from balanced.training import minder
 pytestmark = pytest.mark.skipif(sys.platform != "linux", reason="needs signals and process groups")
 RANK = f"""
 import os, runpy, signal, time
+os.setpgrp()
 minder = runpy.run_path({minder.__file__!r})["Minder"](7)
 """
 
 
 def start(script):
     options = {"stdout": subprocess.PIPE, "stderr": subprocess.STDOUT, "text": True}
-    return subprocess.Popen([sys.executable, "-c", "import os; os.setpgrp()" + RANK + script], **options)
+    return subprocess.Popen([sys.executable, "-c", RANK + script], **options)
 
 
 def ending(rank):

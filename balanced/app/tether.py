@@ -9,15 +9,14 @@ import signal
 import sys
 import tempfile
 import threading
-from collections.abc import Iterator
-from contextlib import ExitStack, contextmanager
+from contextlib import ExitStack
 from dataclasses import dataclass
-from multiprocessing import resource_tracker
 from pathlib import Path
 from typing import Any
 
 from omegaconf import DictConfig
 
+from balanced.training.launch import sparing_children
 from balanced.training.watchdog import handling
 
 if sys.platform == "linux":
@@ -40,7 +39,10 @@ class Tether:
             fcntl.flock(handle, fcntl.LOCK_EX)
             self.path = Path(name)
             stack.enter_context(handling({"SIGINT": self._on_signal, "SIGTERM": self._on_signal}))
-            stack.enter_context(_sparing_children())
+            done = threading.Event()
+            threading.Thread(target=done.wait, daemon=True).start()  # it takes the signals, so the handlers still run
+            stack.callback(done.set)
+            stack.enter_context(sparing_children())
 
     def _on_signal(self, number: int, frame: Any) -> None:
         if number == signal.SIGINT and self.is_cut():
@@ -64,17 +66,3 @@ class Tether:
             return True
         self.cut()  # the sweep's process was killed
         return True
-
-
-@contextmanager
-def _sparing_children() -> Iterator[None]:
-    """Children inherit this thread's mask. Another thread stays open to the signals, so that the handlers still run."""
-    done = threading.Event()
-    threading.Thread(target=done.wait, daemon=True).start()
-    resource_tracker.ensure_running()  # starting it later would undo the mask
-    before = signal.pthread_sigmask(signal.SIG_BLOCK, [signal.SIGINT, signal.SIGTERM])
-    try:
-        yield
-    finally:
-        signal.pthread_sigmask(signal.SIG_SETMASK, before)
-        done.set()

@@ -128,8 +128,10 @@ class Forecast:
             found = planner.assess(devices, shares, splitter.accumulate, state)
             return found if found.fits(devices) else None
 
-        found = self._search(devices, fitting)
-        return found or self._exact(planner.assess(devices, shares, splitter.accumulate, self.movable_state))
+        plan = self._exact(planner.assess(devices, shares, splitter.accumulate, self.movable_state))
+        if self.fits(plan) or not self.costs[0].state.forms:
+            return plan
+        return self._search(devices, fitting) or plan
 
     def _holding(self, room: Sequence[int]) -> list[Device]:
         """Once the state has its place, each device's largest tensor is known, and with it the step's spike."""

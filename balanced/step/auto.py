@@ -48,8 +48,7 @@ class Planning:
 
     def plan(self, batch: Any, size: int) -> None:
         engine, trained = self._engine, self._trained_now()
-        engine.catch_up()
-        engine.team.note_state()
+        engine.refresh()
         devices, length = [lane.device for lane in engine.lanes], _row_length(batch, size, self._dim)
         batch_size = max(size, self._rows, sum(self._splitter.split or ()))
         if (found := self._longest) is None or length >= self._length or not trained <= self._trained:

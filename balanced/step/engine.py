@@ -71,6 +71,11 @@ class Engine:
         if rebuilt or self._groups != [len(group["params"]) for group in self.optimizer.param_groups]:
             self.place(self.room)
 
+    def refresh(self, force: bool = False) -> None:
+        """`catch_up` outside a step, whose end would otherwise note the module's state."""
+        self.catch_up(force)
+        self.team.note_state()
+
     @contextmanager
     def _stepping(self) -> Iterator[None]:
         if not self._left_alone:

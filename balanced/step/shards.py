@@ -73,7 +73,7 @@ class ShardedOptimizer(Optimizer):
 
     def place(self, replicas: Sequence[Replica], room: Sequence[int]) -> None:
         """Divide the parameters among `replicas` in proportion to `room`, keeping any state so far."""
-        states = self._states()
+        states = self._unplaced or self._states()
         params = self._params()
         if not set(map(id, params)) <= set(map(id, replicas[0].weights)):
             raise SettingError("The optimizer has a parameter that is not the module's: register it in the module.")

@@ -182,8 +182,7 @@ class BalancedStep:
 
     def refresh(self) -> None:
         """Copy the module to the other devices. Needed only after changing weights through `.data`."""
-        self._engine.catch_up(force=True)
-        self._engine.team.note_state()
+        self._engine.refresh(force=True)
 
     def state_dict(self) -> dict[str, Any]:
         """The weights, the unsharded optimizer and the loss scale, on the CPU. It loads on any devices."""

@@ -6,8 +6,8 @@ import signal
 import sys
 import threading
 import time
-from collections.abc import Callable, Sequence
-from contextlib import suppress
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager, suppress
 from dataclasses import dataclass
 from functools import cache
 from multiprocessing import forkserver, resource_tracker
@@ -19,7 +19,7 @@ import torch
 from balanced import private
 from balanced.errors import RunError, explain
 from balanced.training import minder
-from balanced.training.watchdog import handling
+from balanced.training.watchdog import IF_SLOW, handling
 
 Fail = Callable[[str], None]
 Target = Callable[[int, Fail], Any]  # (rank, how to report a failure from any thread) -> result
@@ -44,16 +44,22 @@ def _import_settings() -> dict[str, str]:
 _first_import_settings = cache(_import_settings)
 
 
+@contextmanager
+def sparing_children() -> Iterator[None]:
+    """Processes that this thread starts meanwhile do not get a SIGINT or SIGTERM to the whole group. Nor does it."""
+    resource_tracker.ensure_running()  # starting it later would undo the mask
+    before = signal.pthread_sigmask(signal.SIG_BLOCK, _STOPS)
+    try:
+        yield
+    finally:
+        signal.pthread_sigmask(signal.SIG_SETMASK, before)
+
+
 def _forking_context() -> Any:
     context = multiprocessing.get_context("forkserver")  # imports torch once for all ranks and jobs
     context.set_forkserver_preload(_PRELOAD)
-    resource_tracker.ensure_running()
-    # A signal to the whole process group must spare the server, or its children would all seem dead.
-    before = signal.pthread_sigmask(signal.SIG_BLOCK, _STOPS)
-    try:
+    with sparing_children():  # if the server died, its children would all seem dead
         forkserver.ensure_running()
-    finally:
-        signal.pthread_sigmask(signal.SIG_SETMASK, before)
     return context
 
 
@@ -117,10 +123,7 @@ def _death(child: _Child, alone: bool) -> str:
     if code >= 0:
         return f"{who} exited with status {code} before the run was over."
     if (name := signal.Signals(-code).name) == minder.SIGNAL_NAME:
-        return (
-            f"{who} is frozen: its process does not answer. Its stacks are on standard error. "
-            "If steps are that slow, raise parallel.timeout_s."
-        )
+        return f"{who} is frozen: its process does not answer. Its stacks are on standard error. {IF_SLOW}"
     hint = " The system does that when the host runs out of memory." if name == "SIGKILL" else ""
     return f"{who} was killed by {name}.{hint}"
 

@@ -171,9 +171,9 @@ class Run:
                 parts.append(self.strategy.evaluate(batch, size))
             samples += size
             pulse.beat(task)
-        ranks = self.world.gather(add_up(Reading(parts).result()))
-        recovery = self.strategy.recovery  # a rank may have recovered alone, and only rank 0 has the console
-        recovery.keep(max(self.world.gather(recovery.evaluation.accumulate)), training=False)
+        recovery, own = self.strategy.recovery, add_up(Reading(parts).result())
+        ranks, counts = zip(*self.world.gather((own, recovery.evaluation.accumulate)), strict=True)
+        recovery.keep(max(counts), training=False)  # a rank may have recovered alone, and only rank 0 has the console
         if samples < len(self.parts.val):
             return False
         val = means(add_up(ranks))

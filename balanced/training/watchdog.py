@@ -17,6 +17,7 @@ from balanced.pulse import pulse
 from balanced.training import minder, torchrun
 from balanced.world import World
 
+IF_SLOW = "If steps are that slow, raise parallel.timeout_s."
 _TICK_S = 0.25
 _SILENT_S = 5.0  # a rank whose watchdog has said nothing for this long is frozen
 _GRACE_S = 10.0  # past the timeout, so that a verdict comes before the backstop
@@ -113,7 +114,7 @@ class _Watchdog(threading.Thread):
         frozen = self._frozen()  # now, while the store is still there
         if self._store is not None:
             time.sleep(4 * _TICK_S)  # the other ranks write their stacks meanwhile
-        advice = pulse.advice or "If steps are that slow, raise parallel.timeout_s."
+        advice = pulse.advice or IF_SLOW
         try:
             self._report(
                 f"{verdict} (no progress for {self._timeout:g} s). "
