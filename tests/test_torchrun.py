@@ -101,6 +101,7 @@ def test_a_sweep_under_torchrun_is_refused(cli, monkeypatch):
         ("joblib hydra.launcher.n_jobs=2", 3, False, signal.SIGTERM),  # one job is queued
         ("joblib hydra.launcher.n_jobs=2 parallel=ddp model.pause=0", 2, True, signal.SIGTERM),
         ("joblib hydra.launcher.n_jobs=3", 2, True, signal.SIGINT),  # one worker is idle
+        ("joblib hydra.launcher.n_jobs=2", 3, False, signal.SIGKILL),
         ("submitit_local", 2, True, signal.SIGINT),
         ("submitit_local", 2, False, signal.SIGKILL),
     ],

@@ -9,8 +9,11 @@ import signal
 import sys
 import tempfile
 import threading
-from contextlib import ExitStack
+import time
+from collections.abc import Iterator
+from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass
+from functools import cache
 from pathlib import Path
 from typing import Any
 
@@ -23,6 +26,7 @@ if sys.platform == "linux":
     import fcntl
 
 _LOCAL = "JoblibLauncher", "LocalLauncher"  # jobs on Slurm are meant to outlive the command
+_in_a_job = threading.Lock()
 
 
 @dataclass
@@ -30,9 +34,12 @@ class Tether:
     """It travels with each job. It holds nothing unless `tie` found a local launcher."""
 
     path: Path | None = None
+    employer: int | None = None  # the sweep's process, if it has workers that wait for more jobs
 
     def tie(self, config: DictConfig, stack: ExitStack) -> None:
-        if sys.platform == "linux" and str(config.hydra.launcher.get("_target_")).rpartition(".")[2] in _LOCAL:
+        launcher = str(config.hydra.launcher.get("_target_")).rpartition(".")[2]
+        if sys.platform == "linux" and launcher in _LOCAL:
+            self.employer = os.getpid() if launcher == "JoblibLauncher" else None
             handle, name = tempfile.mkstemp(prefix="balanced-sweep-")
             stack.callback(os.close, handle)
             stack.callback(self.cut)
@@ -43,6 +50,14 @@ class Tether:
             threading.Thread(target=done.wait, daemon=True).start()  # it takes the signals, so the handlers still run
             stack.callback(done.set)
             stack.enter_context(sparing_children())
+
+    @contextmanager
+    def at_work(self) -> Iterator[None]:
+        """Around a job. A worker whose sweep was killed ends after it, or it would wait for the next."""
+        with _in_a_job:
+            if self.employer not in (None, os.getpid()):
+                _exit_once_orphaned(self.employer)
+            yield
 
     def _on_signal(self, number: int, frame: Any) -> None:
         if number == signal.SIGINT and self.is_cut():
@@ -66,3 +81,14 @@ class Tether:
             return True
         self.cut()  # the sweep's process was killed
         return True
+
+
+@cache
+def _exit_once_orphaned(parent: int) -> None:
+    def watch() -> None:
+        while os.getppid() == parent:
+            time.sleep(0.5)
+        with _in_a_job:
+            os._exit(1)
+
+    threading.Thread(target=watch, daemon=True).start()

@@ -83,7 +83,8 @@ def main(arguments: Sequence[str]) -> int:
 
     def task(composed: DictConfig) -> float | None:
         try:
-            return job(composed, tether)
+            with tether.at_work():
+                return job(composed, tether)
         except (KeyboardInterrupt, SystemExit) as error:
             if tether.path is None or getattr(error, "code", 130) != 130:
                 raise
