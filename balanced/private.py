@@ -78,6 +78,22 @@ def has_gradient_hooks(weight: Tensor) -> bool:
     return bool(weight._backward_hooks or weight._post_accumulate_grad_hooks)
 
 
+def is_intercepted(module: nn.Module) -> bool:
+    """Whether calling it runs a hook, or another `forward` than its class's."""
+    shared = nn.modules.module
+    return "forward" in module.__dict__ or any(
+        getattr(module, f"_{kind}_hooks") or getattr(shared, f"_global_{kind}_hooks")
+        for kind in ("forward", "forward_pre", "backward", "backward_pre")
+    )
+
+
+def alone_in_memory(tensor: Tensor | None) -> bool:
+    """Whether it is dense, and no other tensor is a view of its storage."""
+    if tensor is None or tensor.layout != torch.strided:
+        return False
+    return bool(torch._C._storage_Use_Count(tensor.untyped_storage()._cdata) <= 2)  # the storage's Python object is one
+
+
 def versions(tensors: list[Tensor]) -> list[int]:
     """Counters that in-place changes raise."""
     return [0 if tensor.is_inference() else tensor._version for tensor in tensors]

@@ -52,7 +52,11 @@ class Transformer(nn.Module):
         if tied:
             self.head.weight = self.words.weight
 
-    def forward(self, ids: Tensor) -> Tensor:
+    def before_head(self, ids: Tensor) -> Tensor:
         x = self.words(ids) + self.places.weight[: ids.size(1)]  # [batch, tokens, width]
-        logits: Tensor = self.head(self.norm(self.blocks(x)))
+        features: Tensor = self.norm(self.blocks(x))
+        return features
+
+    def forward(self, ids: Tensor) -> Tensor:
+        logits: Tensor = self.head(self.before_head(ids))
         return logits

@@ -10,6 +10,7 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 
 from balanced.errors import RunError
+from balanced.training.head import sliced_loss, wide_head
 
 IGNORED = -100
 
@@ -31,24 +32,33 @@ class Classification:
 
     def __call__(self, model: nn.Module, batch: Any) -> tuple[Tensor, Tensor, dict[str, Tensor]]:
         inputs, targets = self._unpack(batch)
-        output = model(**inputs) if isinstance(inputs, Mapping) else model(inputs)
-        logits = output["logits"] if isinstance(output, Mapping) else getattr(output, "logits", output)
-        if not isinstance(logits, Tensor) or logits.shape[:-1] != targets.shape or targets.is_floating_point():
-            got = list(logits.shape) if isinstance(logits, Tensor) else f"a {type(logits).__name__}"
+        head = wide_head(model)
+        run: Any = model if head is None else model.before_head
+        output = run(**inputs) if isinstance(inputs, Mapping) else run(inputs)
+        rows = output["logits"] if isinstance(output, Mapping) else getattr(output, "logits", output)
+        if not isinstance(rows, Tensor) or rows.shape[:-1] != targets.shape or targets.is_floating_point():
+            got = list(rows.shape) if isinstance(rows, Tensor) else f"a {type(rows).__name__}"
             raise RunError(
                 f"task=classification needs whole-number targets and an output with their shape plus an axis of "
                 f"classes, but got targets {list(targets.shape)} ({targets.dtype}) and output {got}. "
                 "Change the model or the data, or give a task of your own."
             )
-        logits, targets = logits.reshape(-1, logits.size(-1)), targets.reshape(-1).long()
+        rows, targets = rows.reshape(-1, rows.size(-1)), targets.reshape(-1).long()
+        counted = targets != IGNORED
+        if head is None:
+            loss, best = self._loss(rows, targets), rows.argmax(1)
+        else:
+            loss, best = sliced_loss(head, rows, targets, counted, self.label_smoothing)
+        return loss, counted.sum(), {"accuracy": (best == targets).sum()}
+
+    def _loss(self, logits: Tensor, targets: Tensor) -> Tensor:
         # CUDA's autocast takes this softmax in half precision too, but then copies all of it to fp32 to pick from it.
         # Only smoothing needs that, for its sum over the classes.
         with torch.autocast("cuda", enabled=False) if logits.is_cuda and not self.label_smoothing else nullcontext():
             losses = F.cross_entropy(
                 logits, targets, ignore_index=IGNORED, reduction="none", label_smoothing=self.label_smoothing
             )
-        loss = losses.sum(dtype=torch.promote_types(losses.dtype, torch.float32))
-        return loss, (targets != IGNORED).sum(), {"accuracy": (logits.argmax(1) == targets).sum()}
+        return losses.sum(dtype=torch.promote_types(losses.dtype, torch.float32))
 
     def _unpack(self, batch: Any) -> tuple[Any, Tensor]:
         if isinstance(batch, Mapping) and self.target in batch:
