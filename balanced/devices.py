@@ -135,6 +135,11 @@ def make_lanes(devices: Sequence[torch.device], *, own_streams: bool) -> list[La
     ]
 
 
+def side_lane(lane: Lane) -> Lane:
+    """For short work beside `lane`'s own, which must not queue behind that."""
+    return Lane(lane.index, lane.device, None if lane.stream is None else torch.cuda.Stream(lane.device, priority=-1))
+
+
 def _side_streams(lanes: Iterable[Lane]) -> Iterator[tuple[torch.cuda.Stream, list[torch.cuda.Stream]]]:
     by_gpu: dict[torch.device, list[torch.cuda.Stream]] = {}
     for lane in lanes:

@@ -171,6 +171,24 @@ def gather(parts: Sequence[Tensor], sources: Sequence[Lane], target: Lane, dim: 
     return whole
 
 
+def pool(
+    offers: Sequence[Tensor], places: Sequence[Tensor], lanes: Sequence[Lane], reduce: Callable[[Tensor], Tensor]
+) -> None:
+    """Write `reduce` of one small offer from each lane, stacked, to each lane's place. The host does not wait."""
+    hub, near = lanes[0], []
+    with hub.scope():
+        join(lanes)
+        result = reduce(torch.stack([fetch(offer, lane, hub) for offer, lane in zip(offers, lanes, strict=True)]))
+        for place, lane in zip(places, lanes, strict=True):
+            if lane.device == hub.device:
+                near.append(place)
+            else:
+                with lane.scope():
+                    place.copy_(result, non_blocking=place.is_cuda)
+        private.copy_all(near, [result] * len(near))
+        fork(lanes)
+
+
 def stack_rows(rows: Sequence[Sequence[Tensor]], lanes: Sequence[Lane]) -> Tensor:
     """[lanes, rows, length] from a few vectors of each lane. Call it in the first lane's scope, without gradients.
 
@@ -222,7 +240,7 @@ class _Broadcast(torch.autograd.Function):
 
 
 def all_reduce(parts: Sequence[Tensor], lanes: Sequence[Lane], reduce: Callable[[Tensor], Tensor]) -> list[Tensor]:
-    """`reduce` of one small part from each lane, stacked, on every lane. It is differentiable."""
+    """Like `pool`, but differentiable, and slower."""
     with lanes[0].scope():
         result = reduce(gather([part.unsqueeze(0) for part in parts], lanes, lanes[0]))
         return list(_Broadcast.apply(lanes[0], lanes, result))

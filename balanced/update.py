@@ -12,6 +12,7 @@ from torch import Tensor, nn
 from torch.optim import Optimizer
 
 from balanced import private
+from balanced.adam import QuickAdam
 from balanced.devices import Lane, fork
 from balanced.errors import SettingError, one_of
 from balanced.sums import Sums, divisor
@@ -146,11 +147,13 @@ class Update:
             self.scale, self._good_steps = state["scale"], state["good_steps"]
 
 
-def take_step(optimizer: Optimizer, gradient: Callable[[], tuple[Sums, bool]], closure: bool) -> Sums:
+def take_step(
+    optimizer: Optimizer, gradient: Callable[[], tuple[Sums, bool]], closure: bool, quick: QuickAdam | None = None
+) -> Sums:
     """One optimizer step. `gradient` leaves the mean gradient in place and says if a step is to be taken with it."""
     if not closure:
         sums, due = gradient()
-        if due:
+        if due and not (quick and quick.step()):
             optimizer.step()
         else:
             vars(optimizer)["_opt_called"] = True  # or the scheduler would warn of a wrong call order

@@ -4,6 +4,7 @@ import copy
 from collections.abc import Callable
 from dataclasses import dataclass
 from functools import partial
+from unittest import mock
 
 import torch
 import torch.nn.functional as F
@@ -39,6 +40,21 @@ class Words(nn.Module):
         if (ids == 0).any():
             x = x + self.rare(x) * (ids == 0).unsqueeze(-1)
         return self.head(x)
+
+
+class WideWords(nn.Module):
+    """The task may take its tied last layer in slices."""
+
+    def __init__(self):
+        super().__init__()
+        self.embed, self.head = nn.Embedding(32, 4), nn.Linear(4, 32)
+        self.head.weight = self.embed.weight
+
+    def before_head(self, ids):
+        return self.embed(ids).tanh()
+
+    def forward(self, ids):
+        return self.head(self.before_head(ids))
 
 
 class Images(nn.Module):
@@ -115,6 +131,7 @@ SCENARIOS = {
     "accumulation": Scenario(gpu0_bsz=2, accumulate=3, optimizer=grouped_adamw, clip_norm=0.1),
     "sharded": Scenario(gpu0_bsz=2, optimizer=grouped_adamw, shard_optimizer=True),
     "whole tensors": Scenario(gpu0_bsz=2, optimizer=partial(torch.optim.Adafactor, lr=0.05)),
+    "wide head": Scenario(WideWords, gpu0_bsz=1, accumulate=2),
     "sparse": Scenario(partial(Words, True, False), optimizer=partial(torch.optim.SGD, lr=0.1), gpu0_bsz=2),
     "closure": Scenario(gpu0_bsz=2, optimizer=partial(torch.optim.LBFGS, lr=0.1, max_iter=3), sizes=(12, 12)),
     "batchnorm, one row": images(gpu0_bsz=1, optimizer=grouped_adamw),
@@ -139,8 +156,10 @@ REPLAYED = {
     "even": often(tokens, optimizer=partial(torch.optim.AdamW, lr=0.05, fused=True)),
     "accumulation": often(tokens, gpu0_bsz=2, accumulate=3, clip_norm=0.1, optimizer=fused_adam),
     "device 0 idle": often(tokens, gpu0_bsz=0),
+    "wide head": often(WideWords, gpu0_bsz=1),
     "batchnorm": often(Images, image_batch, grouped_adamw),
     "batchnorm, one row": often(Images, image_batch, gpu0_bsz=1, clip_norm=0.5),
+    "batchnorm, device 1 idle": often(Images, image_batch, split=(8, 0, 4)),
     "batchnorm, accumulation": often(Images, image_batch, gpu0_bsz=1, accumulate=2),
 }
 
@@ -251,3 +270,8 @@ def assert_matches(result, scenario):
     state, losses = reference(scenario)
     assert_same_state(result[0], state)
     torch.testing.assert_close(result[1], losses, rtol=1e-9, atol=0)
+
+
+def in_bands():
+    """Even tiny models then have several, where their lanes are apart."""
+    return mock.patch("balanced.step.bands.LEAST_PARCEL", 1)

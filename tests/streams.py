@@ -14,7 +14,7 @@ from torch.utils._pytree import tree_leaves
 
 from balanced import private
 from balanced.devices import Lane
-from balanced.step import engine, post
+from balanced.step import engine
 
 races = set()
 _COPIES = "the longest chain of large copies between devices"
@@ -22,12 +22,12 @@ _defaults, _thread = {}, threading.local()
 
 
 class Stream:
-    def __init__(self, device):
+    def __init__(self, device, priority=0):
         self.device = device
         self.done = Counter()  # how many ops of each stream are sure to have run before this one's next
         self.freed = []
 
-    def record_event(self):
+    def record_event(self, event=None):
         return self.done.copy()
 
     def wait_event(self, event):
@@ -102,4 +102,5 @@ def install():
     """`balanced` then gives each lane a stream, as it does on GPUs."""
     simulated.observers.append(_observe)
     torch.cuda.current_stream, private.switch_stream = current_stream, switch_stream
-    engine.make_lanes = post.make_lanes = lambda devices, **_: [Lane(i, d, Stream(d)) for i, d in enumerate(devices)]
+    torch.cuda.Stream, torch.cuda.Event = Stream, lambda **_: None
+    engine.make_lanes = lambda devices, **_: [Lane(i, d, Stream(d)) for i, d in enumerate(devices)]

@@ -1,9 +1,24 @@
 """Any split trains as one device would."""
 
+from functools import partial
+from unittest import mock
+
 import pytest
 import torch
 from ranks import in_ranks
-from scenarios import SCENARIOS, Images, Scenario, assert_matches, assert_same_state, image_batch, reference, run
+from scenarios import (
+    SCENARIOS,
+    Images,
+    Scenario,
+    assert_matches,
+    assert_same_state,
+    fused_adam,
+    image_batch,
+    reference,
+    run,
+)
+
+from balanced import private
 
 CPUS = [torch.device("cpu")] * 3
 
@@ -24,6 +39,22 @@ def test_ddp_on_every_rank():
     for results in in_ranks(every_scenario, CPUS):
         for name, result in results.items():
             assert_matches(result, SCENARIOS[name])
+
+
+FUSED = Scenario(optimizer=fused_adam, gpu0_bsz=2)
+
+
+def with_the_quick_adam(strategy, devices, world=None):
+    with mock.patch.object(private, "fused_adam", wraps=private.fused_adam) as kernel:
+        return run(strategy, FUSED, devices, world, left_alone=True), kernel.call_count
+
+
+@pytest.mark.parametrize("strategy", ["single", "ddp"])
+def test_adam_without_its_python_is_exact(strategy):
+    job = partial(with_the_quick_adam, strategy)
+    result, launches = in_ranks(job, CPUS)[1] if strategy == "ddp" else job(CPUS)
+    assert_matches(result, FUSED)
+    assert launches == 2 * (len(FUSED.sizes) - 1)  # of two groups, once they have state
 
 
 LOCAL = Scenario(Images, image_batch, sizes=(12,), gpu0_bsz=2)

@@ -14,12 +14,13 @@ from balanced.models.cnn import CNN
 from balanced.models.lstm import LSTM
 from balanced.models.transformer import Transformer
 from ranks import in_ranks
-from scenarios import REPLAYED, SCENARIOS, assert_matches, assert_same_state, eventful_adam, run
+from scenarios import REPLAYED, SCENARIOS, assert_matches, assert_same_state, eventful_adam, in_bands, run
 from torch import nn
 from wrapper_cases import check_random_case
 
 from balanced import BalancedDataParallel, BalancedStep
 from balanced.devices import Lane
+from balanced.step import post
 from balanced.step.finale import Finale
 from balanced.strategies.dp import torch_dp
 from balanced.training.tasks import Classification
@@ -142,9 +143,50 @@ def test_a_graph_that_would_skip_python_is_refused():
 @pytest.mark.parametrize("devices", LISTS)
 def test_replayed_steps_are_exact(devices, apart):
     """With `apart`, lanes on one card send packed copies on their second streams, as separate GPUs do."""
-    with mock.patch.object(Lane, "apart_from", lambda a, b: a is not b) if apart else nullcontext():
+    with mock.patch.object(Lane, "apart_from", lambda a, b: a is not b) if apart else nullcontext(), in_bands():
         for scenario in REPLAYED.values():
             assert_matches(run("balanced", scenario, [torch.device(d) for d in devices], graphs=True), scenario)
+
+
+class _Slow(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx, x):
+        return x.clone()
+
+    @staticmethod
+    def backward(ctx, grad):
+        torch.cuda._sleep(50_000_000)
+        return grad
+
+
+@pytest.mark.parametrize("graphs", [False, True])
+def test_a_band_leaves_after_its_own_gradients_and_before_the_others(graphs):
+    """The GPU dawdles before the last layer's gradients, which the host is far ahead of, and before the first's."""
+
+    def loss_fn(model, x):
+        return _Slow.apply(model[1:](_Slow.apply(model[0](x)))).square().sum(), len(x)
+
+    def carry(packed, arrived, real=post.carry):
+        real(packed, arrived)
+        sent.append(torch.cuda.current_stream().record_event(torch.cuda.Event(enable_timing=True)))
+
+    torch.manual_seed(0)
+    plain, sgd = nn.Sequential(*(nn.Linear(8, 8) for _ in range(6))).double().cuda(), partial(torch.optim.SGD, lr=0.01)
+    apart = mock.patch.object(Lane, "apart_from", lambda a, b: a is not b)
+    with apart, in_bands(), mock.patch.object(post, "carry", carry):
+        step, batches = BalancedStep(copy.deepcopy(plain), loss_fn, sgd, [0, 0], graphs=graphs), []
+        for _ in range(6):
+            torch.cuda.synchronize()
+            sent = []
+            batches.append(torch.randn(4, 8, dtype=torch.float64, device="cuda"))
+            step(batches[-1])
+    torch.cuda.synchronize()
+    assert sent[0].elapsed_time(sent[2]) > 10  # of the 25 ms or more between the two
+    for x in batches:
+        plain.zero_grad()
+        (plain(x).square().sum() / 4).backward()
+        sgd(plain.parameters()).step()
+    assert_same_state(step.module.state_dict(), plain.state_dict())
 
 
 @pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float16])

@@ -5,7 +5,7 @@ from unittest import mock
 
 import pytest
 import torch
-from scenarios import REPLAYED, assert_matches, assert_same_state, eventful_adam, fused_adam, run
+from scenarios import REPLAYED, assert_matches, assert_same_state, eventful_adam, fused_adam, in_bands, run
 from taped import Tape, graphs_on_the_cpu
 from torch import nn
 from torch.optim.optimizer import register_optimizer_step_post_hook
@@ -29,7 +29,7 @@ def taped():
 @pytest.mark.parametrize("name", REPLAYED)
 def test_replayed_steps_are_exact(name, apart):
     before = Tape.replays
-    with mock.patch.object(Lane, "apart_from", lambda a, b: apart and a is not b):
+    with mock.patch.object(Lane, "apart_from", lambda a, b: apart and a is not b), in_bands():
         result = run("balanced", REPLAYED[name], [CPU] * 3, graphs=True, recover=False)
     assert_matches(result, REPLAYED[name])
     assert Tape.replays - before >= len(REPLAYED[name].sizes)

@@ -51,11 +51,12 @@ def planted_faults_are_caught(rank, fail):
     return len(faults) + 1
 
 
-def races(scenario, devices):
-    """A user's loop, which works on device 0's own stream between the steps."""
+def races(scenario, devices, room=(1, 1, 1)):
+    """A user's loop, which works on device 0's own stream between the steps. With no `room`, the first finds it."""
     job = replace(scenario, sizes=(12, 3, 12))
     (model, batches), options = job.build(), {"accumulate": job.accumulate, "clip_norm": job.clip_norm}
     step = BalancedStep(model, Classification(), job.optimizer, devices, job.gpu0_bsz, split=job.split, **options)
+    step._engine.place(room)
     streams.races.clear()
     for batch in batches:
         step([tensor.to(devices[0]) for tensor in batch]).item()
@@ -69,9 +70,9 @@ def streams_are_ordered(rank, fail):
     a, b = simulated.install(2)
     streams.install()
     names = "even", "device 1 idle", "accumulation", "batchnorm, device 0 idle"
-    for name, devices in product(names, ([a, a, a], [a, b, b])):
-        assert not races(SCENARIOS[name], devices), (name, devices, streams.races)
-    assert not races(images(optimizer=partial(LBFGS, lr=0.1, max_iter=1)), [a, b]), streams.races
+    for name, (devices, room) in product(names, [([a, a, a], None), ([a, b, b], None), ([a, b, b], (1, 1, 1))]):
+        assert not races(SCENARIOS[name], devices, room), (name, devices, streams.races)
+    assert not races(images(optimizer=partial(LBFGS, lr=0.1, max_iter=1)), [a, b], None), streams.races
     waits = "step.engine.fork", "step.engine.barrier", "step.engine.join", "update.fork", "step.post._wait"
     for wait in waits:
         with mock.patch(f"balanced.{wait}"):

@@ -20,7 +20,7 @@ from balanced.errors import RunError
 from balanced.pulse import pulse
 from balanced.replicas.dice import Dice, thrown
 from balanced.replicas.whole_batch import Reduce
-from balanced.transfer import all_reduce
+from balanced.transfer import pool
 
 T = TypeVar("T")
 Offer = TypeVar("Offer")
@@ -108,7 +108,13 @@ class Seat:
 
     def exchange(self, key: Hashable, tensor: Tensor, reduce: Reduce) -> Tensor:
         """Wait for the other jobs, and get `reduce` of all their tensors, stacked."""
-        return self.meet(key, tensor, lambda parts: all_reduce(list(parts.values()), list(parts), reduce))
+
+        def settle(come: dict[Lane, tuple[Tensor, Tensor]]) -> Sequence[Tensor]:
+            offers, places = zip(*come.values(), strict=True)
+            pool(offers, places, list(come), reduce)
+            return places
+
+        return self.meet(key, (tensor, torch.empty_like(tensor)), settle)
 
 
 class _Table:

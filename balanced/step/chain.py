@@ -9,28 +9,34 @@ from dataclasses import dataclass
 from typing import Any, TypeVar
 
 import torch
+import torch.nn.functional as F
 from torch import Tensor
 
 from balanced import private
-from balanced.devices import Lane, fork, join
+from balanced.devices import Lane
 from balanced.replicas.whole_batch import Exchange, Reduce
-from balanced.transfer import fetch
+from balanced.transfer import pool
 
 T = TypeVar("T")
 
 
 @dataclass
 class Meeting:
-    """One graph leaves its `offer`, and the next reads the `result`."""
+    """One graph leaves its `offer`. The next reduces the `inbox`, a row for each device, which spares the host that."""
 
     key: Hashable
     offer: Tensor
     reduce: Reduce
-    result: Tensor
+    inbox: Tensor
+
+    def settle(self, result: Tensor) -> None:
+        """For a result that is reduced already."""
+        self.inbox.copy_(_padded(result.unsqueeze(0), len(self.inbox) - 1))
 
 
 class Chain:
-    def __init__(self) -> None:
+    def __init__(self, devices: int) -> None:
+        self._devices = devices
         self.graphs: list[torch.cuda.CUDAGraph] = []
         self.meetings: list[Meeting] = []
 
@@ -38,19 +44,19 @@ class Chain:
     def keys(self) -> tuple[Hashable, ...]:
         return tuple(meeting.key for meeting in self.meetings)
 
-    def capture(self, run: Callable[[Exchange], T], pool: Any, device: torch.device) -> T:
+    def capture(self, run: Callable[[Exchange], T], memory: Any, device: torch.device) -> T:
         """Nothing is computed meanwhile, so a replica needs no other for it."""
 
         def begin() -> None:
             self.graphs.append(torch.cuda.CUDAGraph())
-            stack.enter_context(private.capturing(self.graphs[-1], pool, device))
+            stack.enter_context(private.capturing(self.graphs[-1], memory, device))
 
         def cut(key: Hashable, offer: Tensor, reduce: Reduce) -> Tensor:
             stack.close()
-            result = torch.empty_like(offer)  # outside the pool, where no replay overwrites it
-            self.meetings.append(Meeting(key, offer.detach(), reduce, result))
+            inbox = offer.new_empty(self._devices, *offer.shape)  # outside the pool, where no replay overwrites it
+            self.meetings.append(Meeting(key, offer.detach(), reduce, inbox))
             begin()
-            return result.detach()
+            return reduce(inbox)
 
         with ExitStack() as stack:
             begin()
@@ -61,7 +67,7 @@ class Chain:
         for graph, meeting in zip(self.graphs, self.meetings, strict=False):
             graph.replay()
             if exchange:
-                meeting.result.copy_(exchange(meeting.key, meeting.offer, meeting.reduce))
+                meeting.settle(exchange(meeting.key, meeting.offer, meeting.reduce))
         self.graphs[-1].replay()
 
 
@@ -79,16 +85,11 @@ def replay_together(chains: Mapping[Lane, Chain], start: Callable[[Lane], None])
 
 
 def _meet(lanes: Sequence[Lane], meetings: Sequence[Meeting]) -> None:
-    hub, near = lanes[0], []
-    with hub.scope():
-        join(lanes)
-        offers = [fetch(meeting.offer, lane, hub) for lane, meeting in zip(lanes, meetings, strict=True)]
-        result = meetings[0].reduce(torch.stack(offers))
-        for lane, meeting in zip(lanes, meetings, strict=True):
-            if lane.device == hub.device:
-                near.append(meeting.result)
-            else:
-                with lane.scope():
-                    meeting.result.copy_(result, non_blocking=True)
-        private.copy_all(near, [result] * len(near))
-        fork(lanes)
+    absent = len(meetings[0].inbox) - len(lanes)
+    offers, inboxes = [meeting.offer for meeting in meetings], [meeting.inbox for meeting in meetings]
+    pool(offers, inboxes, lanes, lambda stacked: _padded(stacked, absent))
+
+
+def _padded(stacked: Tensor, rows: int) -> Tensor:
+    """Rows of zeros change neither a sum nor pooled moments."""
+    return F.pad(stacked, [0, 0] * (stacked.dim() - 1) + [0, rows]) if rows else stacked

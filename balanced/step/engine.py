@@ -108,7 +108,8 @@ class Engine:
         active = [replica for replica in self.team.replicas if any(replica in micro for micro in passes)]
         if self._finale and self._finale.replay(active, sums.count):
             return sums, False
-        return sums, self.update.finish(self.optimizer.exchange.collect(active), sums.count)
+        marks = {replica.lane: outcome.marks for micro in passes for replica, outcome in micro.items()}  # the last's
+        return sums, self.update.finish(self.optimizer.exchange.collect(active, marks), sums.count)
 
     def _attempt(self, batch: Any, size: int, splitter: Splitter) -> Passes:
         fork(self.lanes)

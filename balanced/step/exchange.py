@@ -1,9 +1,9 @@
 """Gradients go to the device that owns a part of the weights, and the new weights come back from it."""
 
-from collections.abc import Hashable, Iterator, Sequence
+from collections.abc import Hashable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from functools import cached_property
-from itertools import compress
+from itertools import compress, product
 
 import torch
 from torch import Tensor, nn
@@ -11,7 +11,7 @@ from torch import Tensor, nn
 from balanced import private
 from balanced.devices import Lane
 from balanced.step.ownership import Part
-from balanced.step.post import Parcel, Post
+from balanced.step.post import Marks, Parcel, Post
 from balanced.step.replica import Grads, Replica
 from balanced.transfer import fetch
 
@@ -32,7 +32,7 @@ class _Sum:
 
     parcels: list[Parcel]
     totals: list[Grads]  # for each owner, by piece
-    lasting: bool  # it also holds for the next step, if that writes to the same tensors
+    lasting: bool  # it uses only what the passes wrote, so it also holds for the next step that writes there
 
     @cached_property
     def addresses(self) -> tuple[int, ...]:
@@ -67,13 +67,13 @@ class Exchange:
             replica.derived = self._sums
 
     @torch.no_grad()
-    def collect(self, active: Sequence[Replica]) -> dict[Lane, list[Tensor]]:
+    def collect(self, active: Sequence[Replica], marks: Mapping[Lane, Marks]) -> dict[Lane, list[Tensor]]:
         """Sum the gradients of `active` on their owners. Call it between barriers."""
         self._follow_storage()
         lanes = tuple(replica.lane for replica in active)
         if (plan := self._sums.get(lanes) or self._plan_sum(active)).lasting:
             self._sums[lanes] = plan
-        self.post.deliver(private.add_all, plan.parcels, by_source=False)
+        self.post.deliver(private.add_all, plan.parcels, marks if plan.lasting else {}, by_source=False)
         summed = {}
         for owner, pieces, totals in zip(self.replicas, self.owned, plan.totals, strict=True):
             for piece, total in zip(pieces, totals, strict=True):
@@ -104,10 +104,11 @@ class Exchange:
                 with owner.lane.scope():
                     copied |= _make_alike(own, found, pieces, owner.lane)
             lasting &= not copied
-            for other, grads in found.items():
-                given = [grad is not None for grad in grads]
+            bands = [owner.bands[piece.weight] for piece in pieces]
+            for (other, grads), band in product(found.items(), set(bands)):
+                given = [grad is not None and each == band for grad, each in zip(grads, bands, strict=True)]
                 contents, places = (list(compress(each, given)) for each in (grads, own))
-                parcels += self.post.parcels(other.lane, owner.lane, contents, places)  # type: ignore[arg-type]
+                parcels += self.post.parcels(other.lane, owner.lane, contents, places, band)  # type: ignore[arg-type]
         return _Sum(self.post.in_rounds(parcels), totals, lasting)
 
     def _follow_storage(self) -> None:
@@ -132,7 +133,7 @@ class Exchange:
             if moved := [p for p in pieces if p.tensor.data_ptr() != p.views[index].data_ptr()]:
                 with owner.lane.scope():
                     private.copy_all([p.views[index] for p in moved], [p.tensor for p in moved])
-        self.post.deliver(private.copy_all, self._broadcast[1], by_source=True)
+        self.post.deliver(private.copy_all, self._broadcast[1], {}, by_source=True)
 
     def _plan_broadcast(self, changed: list[list[bool]]) -> Iterator[Parcel]:
         for owner, owned, flags in zip(self.replicas, self.owned, changed, strict=True):

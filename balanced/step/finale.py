@@ -54,7 +54,7 @@ class Finale:
         with optimizer.learning_at(self._rates), no_collection(), private.capturing(graph, self._pool, device):
             fork(self._lanes)
             try:
-                self._update.finish(optimizer.exchange.collect(active), self._count)
+                self._update.finish(optimizer.exchange.collect(active, {}), self._count)
                 optimizer.step()
             finally:
                 join(self._lanes)

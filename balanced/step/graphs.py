@@ -50,10 +50,10 @@ class Graph:
 
 
 def _copied(outcome: Outcome) -> Outcome:
-    sums, noted = outcome
-    return Sums(sums.names, sums.values.clone()), noted if noted.moments is None else Noted(
-        noted.calls, noted.moments.clone()
-    )
+    sums, noted, marks = outcome
+    if noted.moments is not None:
+        noted = Noted(noted.calls, noted.moments.clone())
+    return Outcome(Sums(sums.names, sums.values.clone()), noted, marks)
 
 
 @contextmanager
@@ -79,8 +79,8 @@ class Graphs:
     In some passes the replicas `meet`. A step's `first` pass replaces the gradients.
     """
 
-    def __init__(self, replica: Replica, tolerance: float) -> None:
-        self._replica, self._tolerance = replica, tolerance
+    def __init__(self, replica: Replica, devices: int, tolerance: float) -> None:
+        self._replica, self._devices, self._tolerance = replica, devices, tolerance
         self._graphs: dict[Hashable, Graph] = {}
         self._anchor: torch.cuda.CUDAGraph | None = None  # a pool that has lost its last graph takes no other
         self._seen: set[Hashable] = set()
@@ -190,7 +190,7 @@ class Graphs:
         if writes:
             self._replica.drop_grads()
         static = tree.map_tensors(lane.load, shard)
-        chain, addresses = Chain(), self._replica.addresses()
+        chain, addresses = Chain(self._devices), self._replica.addresses()
         torch.cuda.synchronize(lane.device)
         try:
             outcome = chain.capture(lambda cut: run(static, cut), self._pool, lane.device)
@@ -220,10 +220,11 @@ class Graphs:
         def noting(key: Hashable, offer: Tensor, reduce: Reduce) -> Tensor:
             if (meeting := next(meetings, None)) is None or meeting.key != key:
                 raise _differs("they reach other BatchNorm layers")
-            return meeting.result.copy_(seat.exchange(key, offer, reduce)).detach()
+            meeting.settle(result := seat.exchange(key, offer, reduce))
+            return result
 
         def fingerprint(outcome: Outcome) -> Tensor:
-            return torch.cat([outcome[0].values[:2], torch.stack(private.norms(grads))]).cpu()
+            return torch.cat([outcome.sums.values[:2], torch.stack(private.norms(grads))]).cpu()
 
         private.zero_all(grads)
         outcome = self.eagerly(run, shard, noting)
@@ -241,7 +242,7 @@ class Graphs:
                 graph.checked = True
             for grad, before in zip(grads, earlier, strict=False):
                 grad.add_(before.to(grad.device))
-        return outcome
+        return outcome._replace(marks={})  # the gradients were not final at them
 
 
 def _differs(how: str) -> GraphError:

@@ -1,6 +1,6 @@
 """Which device sums, steps and holds the optimizer state of which part of the parameters."""
 
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 
 from torch import Tensor, nn, optim
@@ -26,8 +26,13 @@ def can_cut(optimizer: optim.Optimizer, params: Sequence[Tensor], modules: Seque
     return [elementwise and p.requires_grad and p.is_contiguous() and id(p) not in sparse for p in params]
 
 
-def assign(sizes: Sequence[int], divisible: Sequence[bool], room: Sequence[int]) -> list[Part]:
-    """Give each device elements in proportion to its `room`. Only `divisible` tensors may be cut."""
+def assign(
+    sizes: Sequence[int], divisible: Sequence[bool], room: Sequence[int], bands: Sequence[int] = ()
+) -> list[Part]:
+    """Give each device elements in proportion to its `room`. Only `divisible` tensors may be cut.
+
+    Every band is shared out among all, so that its gradients travel over all links and not into one.
+    """
     left = proportional(sum(sizes), room)
     owners = [i for i, weight in enumerate(room) if weight]
     parts = []
@@ -35,15 +40,23 @@ def assign(sizes: Sequence[int], divisible: Sequence[bool], room: Sequence[int])
         owner = max(owners, key=left.__getitem__)
         left[owner] -= sizes[tensor]
         parts.append(Part(tensor, owner, None))
-    for tensor in (i for i, ok in enumerate(divisible) if ok):
-        size, start = sizes[tensor], 0
+    shares, bands = [max(count, 0) for count in left], bands or [0] * len(sizes)
+    for band in set(bands):
+        own = {i: size for i, size in enumerate(sizes) if divisible[i] and bands[i] == band}
+        parts += _in_a_row(own, owners[:], proportional(sum(own.values()), shares if any(shares) else room))
+    return sorted(parts, key=lambda part: part.tensor)
+
+
+def _in_a_row(sizes: dict[int, int], owners: list[int], left: list[int]) -> Iterator[Part]:
+    """Each owner in turn takes what is `left` for it."""
+    for tensor, size in sizes.items():
+        start = 0
         while True:
             while len(owners) > 1 and left[owners[0]] <= 0:
                 owners.pop(0)
             owner = owners[0]
             stop = size if len(owners) == 1 else min(size, start + left[owner] + -left[owner] % _ALIGN)
-            parts.append(Part(tensor, owner, None if stop - start == size else slice(start, stop)))
+            yield Part(tensor, owner, None if stop - start == size else slice(start, stop))
             left[owner] -= stop - start
             if (start := stop) == size:
                 break
-    return sorted(parts, key=lambda part: part.tensor)

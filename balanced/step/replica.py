@@ -2,7 +2,7 @@
 
 from collections.abc import Sequence
 from operator import attrgetter
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor, nn
@@ -11,12 +11,19 @@ from balanced.devices import Lane
 from balanced.replicas.batchnorm import Norms, Noted, norm_layers
 from balanced.replicas.clone import clone_modules
 from balanced.replicas.whole_batch import Normalise
+from balanced.step.bands import marking
+from balanced.step.post import Marks
 from balanced.sums import LossFn, Sums, score
 from balanced.transfer import copies
 from balanced.update import Update
 
-Outcome = tuple[Sums, Noted]
 Grads = list[Tensor | None]
+
+
+class Outcome(NamedTuple):
+    sums: Sums
+    noted: Noted
+    marks: Marks
 
 
 class Replica:
@@ -36,6 +43,7 @@ class Replica:
                 vars(self.weights[-1]).update(vars(master))
             self.mirror(self.modules)
         self.layers = norm_layers(self.modules, self._batchnorm)
+        self.bands = [0] * len(self.weights)
         with lane.scope():
             self._scale = torch.ones((), device=lane.device)
         self._scale_value = 1.0
@@ -78,14 +86,15 @@ class Replica:
             with norms.installed(), torch.enable_grad(), torch.autograd.set_multithreading_enabled(False):
                 with self._update.autocast(self.lane.device, cache_casts):
                     loss, sums = score(self._loss_fn(self.modules[0], shard))
-                self._update.backward(loss, self._scale)
+                with marking(self.weights, self.bands, self.lane) as marks:
+                    self._update.backward(loss, self._scale)
         finally:
             self.grads = [weight.grad for weight in self.weights]
             for weight in self.weights:
                 weight.grad = None
-        return sums, norms.noted()
+        return Outcome(sums, norms.noted(), marks)
 
     def evaluate(self, shard: Any, sync: Normalise | None, shares: Sequence[int]) -> Outcome:
         norms = Norms([layer for layer in self.layers if layer.running_mean is None], sync, shares)
         with norms.installed(), torch.no_grad(), self._update.autocast(self.lane.device):
-            return score(self._loss_fn(self.modules[0], shard))[1], Noted()
+            return Outcome(score(self._loss_fn(self.modules[0], shard))[1], Noted(), {})

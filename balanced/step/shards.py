@@ -10,10 +10,10 @@ from torch import Tensor
 from torch.optim import Optimizer
 
 from balanced import private, tree
+from balanced.adam import QuickAdam, quick_options
 from balanced.devices import CPU, Lane, barrier
 from balanced.errors import SettingError
 from balanced.memory.state import corner
-from balanced.step.adam import QuickAdam, quick_options
 from balanced.step.exchange import Exchange, Piece, view
 from balanced.step.ownership import assign, can_cut
 from balanced.step.replica import Replica
@@ -75,12 +75,14 @@ class ShardedOptimizer(Optimizer):
         """Divide the parameters among `replicas` in proportion to `room`, keeping any state so far."""
         states = self._unplaced or self._states()
         params = self._params()
-        if not set(map(id, params)) <= set(map(id, replicas[0].weights)):
+        bands = dict(zip(replicas[0].weights, replicas[0].bands, strict=True))
+        if not all(param in bands for param in params):
             raise SettingError("The optimizer has a parameter that is not the module's: register it in the module.")
         parts = assign(
             [p.numel() if p.requires_grad else 0 for p in params],
             can_cut(self.template, params, replicas[0].modules),
             [1] if self.whole else room,
+            [bands[param] for param in params],
         )
         self.exchange = Exchange(replicas, params, parts, own=not self.whole)
         self._single_precision = all(p.dtype != torch.float64 for p in params)  # a tensor holds the rate in fp32

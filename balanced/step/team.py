@@ -11,6 +11,7 @@ from balanced.devices import Lane, barrier
 from balanced.replicas.batchnorm import Noted
 from balanced.replicas.buffers import copy_buffers, pool_running
 from balanced.replicas.clone import saved_buffers
+from balanced.step.bands import make_bands
 from balanced.step.graphs import Graphs
 from balanced.step.replica import Outcome, Replica
 from balanced.step.snapshot import Snapshot
@@ -43,6 +44,10 @@ class Team:
             )
         barrier(self.lanes)
         self.master = self.replicas[0]
+        if any(map(self.master.lane.apart_from, self.lanes)):
+            bands = make_bands([w.nbytes * w.requires_grad for w in self.master.weights], len(self.lanes))
+            for replica in self.replicas:
+                replica.bands = bands
         self.drop_graphs()
         self.note_state()
 
@@ -51,7 +56,8 @@ class Team:
             self.graphs.popitem()[1].close()
         if renew and self._use_graphs:
             tolerance = _GRAPH_TOLERANCE[self._update.precision]
-            self.graphs = {r.lane: Graphs(r, tolerance) for r in self.replicas if r.lane.device.type == _CAPTURES_ON}
+            able = [replica for replica in self.replicas if replica.lane.device.type == _CAPTURES_ON]
+            self.graphs = {replica.lane: Graphs(replica, len(self.lanes), tolerance) for replica in able}
 
     def grown(self) -> set[torch.device]:
         """The GPUs whose graphs may have taken more memory since the last call."""
@@ -114,7 +120,7 @@ class Team:
 
     def add_up(self, passes: Passes) -> Sums:
         """The sums of all passes, on device 0. Call it between barriers."""
-        outcomes = [(replica.lane, sums) for micro in passes for replica, (sums, _) in micro.items()]
+        outcomes = [(replica.lane, outcome.sums) for micro in passes for replica, outcome in micro.items()]
         home, names = self.master.lane, outcomes[0][1].names
         if any(sums.names != names for _, sums in outcomes):
             total(sums for _, sums in outcomes)  # raises, with the names
@@ -132,7 +138,7 @@ class Team:
         if lead is not master:
             copy_buffers(places, lead.modules, master.modules, lead.lane, master.lane)
         for micro in passes:
-            seen: list[tuple[Lane, Any, Noted]] = [(r.lane, r.layers, noted) for r, (_, noted) in micro.items()]
+            seen: list[tuple[Lane, Any, Noted]] = [(r.lane, r.layers, outcome.noted) for r, outcome in micro.items()]
             pool_running(master.layers, master.lane, seen)
         barrier(self.lanes)
         for replica in self.replicas[1:]:

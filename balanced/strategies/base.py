@@ -31,7 +31,7 @@ class Setup:
     shard_optimizer: bool | None = None  # None: the strategy's default
     recover: bool = True
     room: Sequence[int] | None = None  # the optimizer state's proportions
-    left_alone: bool = False  # nothing changes the module or the optimizer's groups between steps
+    left_alone: bool = False  # nothing changes the module or the optimizer's groups and state between steps
 
     @property
     def meets(self) -> bool:

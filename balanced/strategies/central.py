@@ -8,6 +8,7 @@ import torch
 from torch import nn
 
 from balanced import tree
+from balanced.adam import QuickAdam
 from balanced.batch import cut
 from balanced.devices import Lane, plain_lane
 from balanced.recovery import Backup, Recovery
@@ -31,12 +32,13 @@ class Central:
         self.optimizer = setup.make_optimizer(self._weights)
         fuse(self.optimizer)
         self._closure = needs_closure(self.optimizer)
+        self._quick = QuickAdam(self.optimizer) if setup.left_alone else None
         self.recovery = Recovery(setup.splitter, setup.devices, setup.recover, bool(norm_layers(self._modules)))
         self._backup = Backup(self._modules, setup.recover)
 
     def train(self, batch: Any, size: int) -> Sums:
         try:
-            return take_step(self.optimizer, lambda: self._gradient(batch, size), self._closure)
+            return take_step(self.optimizer, lambda: self._gradient(batch, size), self._closure, self._quick)
         finally:
             self._drop_grads()
 

@@ -8,6 +8,7 @@ import torch.distributed as dist
 from torch import Tensor
 
 from balanced import tree
+from balanced.adam import QuickAdam
 from balanced.batch import cut
 from balanced.devices import plain_lane
 from balanced.pulse import pulse
@@ -40,6 +41,7 @@ class Distributed:
         self._closure = needs_closure(self.optimizer)
         if setup.shard_optimizer:
             self.optimizer = sharded(self.optimizer, self._world)
+        self._quick = QuickAdam(self.optimizer) if setup.left_alone else None
         self.recovery = Recovery(setup.splitter, [device], setup.recover, bool(self._layers))
         self._backup = Backup(self._modules, setup.recover)
         self._habit: Any = None  # this rank's used weights and BatchNorm calls in the last step
@@ -57,7 +59,7 @@ class Distributed:
             return self._finish(sums, noted)
 
         try:
-            take_step(self.optimizer, gradient, self._closure)
+            take_step(self.optimizer, gradient, self._closure, self._quick)
         finally:
             self._reducer.begin()
         return own[0]

@@ -1,4 +1,4 @@
-"""Fused Adam's kernels, launched without `Optimizer.step`, whose Python takes five times as long on each device."""
+"""Fused Adam's kernels, launched without `Optimizer.step`, whose Python takes five times as long."""
 
 from collections.abc import Hashable
 from typing import Any

@@ -1,0 +1,53 @@
+"""Bands of the weights, whose gradients may leave for other GPUs while the backward pass is still at earlier layers."""
+
+from collections import defaultdict
+from collections.abc import Iterator, Sequence
+from contextlib import ExitStack, contextmanager
+from itertools import accumulate
+
+import torch
+from torch import Tensor
+
+from balanced import private
+from balanced.devices import Lane
+from balanced.step.post import LEAST_PARCEL, Marks, parcel_bytes
+
+
+def make_bands(sizes: Sequence[int], devices: int) -> list[int]:
+    """Each weight's band, from its bytes. More bands mean more parcels, so there are few, and one for a small model."""
+    total = max(sum(sizes), 1)
+    each = -(-total // devices)
+    count = max(1, min(each // LEAST_PARCEL, -(-each // parcel_bytes(total, devices)) + 1))
+    middles = (end - size // 2 for end, size in zip(accumulate(sizes), sizes, strict=True))
+    return [min(middle * count // total, count - 1) for middle in middles]
+
+
+@contextmanager
+def marking(weights: Sequence[Tensor], bands: Sequence[int], lane: Lane) -> Iterator[Marks]:
+    """Around a backward pass. The last band to end gets no mark, nor does one with a weight that is not reached."""
+    marks: Marks = {}
+    if (stream := lane.stream) is None or not any(bands):
+        yield marks
+        return
+    band_of = {weight: band for weight, band in zip(weights, bands, strict=True) if weight.requires_grad}
+    members: defaultdict[int, list[Tensor]] = defaultdict(list)
+    for weight, band in band_of.items():
+        members[band].append(weight)
+    awaited, ended = {band: set(own) for band, own in members.items()}, set[int]()
+
+    def reached(weight: Tensor) -> None:
+        band = band_of[weight]
+        # One weight later, autograd has let go of a band's gradients, unless one is a view that it has yet to read.
+        for done in ended - {band}:
+            if all(private.alone_in_memory(each.grad) for each in members[done]):
+                marks[done] = stream.record_event(torch.cuda.Event(external=True))  # so that a replay records it too
+        ended.clear()
+        marks.pop(band, None)  # reentrant checkpointing reaches a weight once for each use
+        awaited[band].discard(weight)
+        if not awaited[band]:
+            ended.add(band)
+
+    with ExitStack() as hooks:
+        for weight in band_of:
+            hooks.enter_context(weight.register_post_accumulate_grad_hook(reached))
+        yield marks

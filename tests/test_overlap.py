@@ -1,0 +1,133 @@
+"""Gradients that leave for their owners before the backward pass has ended."""
+
+from functools import partial
+from itertools import product
+from unittest import mock
+
+import pytest
+import simulated
+import streams
+import torch
+from scenarios import SCENARIOS, Scenario, assert_matches, in_bands, run, tokens
+from test_placement import races
+from torch import nn
+from torch.utils.checkpoint import checkpoint
+
+from balanced import BalancedStep, private
+from balanced.devices import CPU, Lane
+from balanced.step import post
+from balanced.step.bands import make_bands, marking
+from balanced.step.ownership import assign
+from balanced.training.launch import run_in_children
+
+MIB = 2**20
+
+
+def test_bands_are_few_even_and_in_order():
+    assert make_bands([MIB] * 20, 4) == [0] * 20
+    assert make_bands([20 * MIB] * 12, 4) == [0] * 4 + [1] * 4 + [2] * 4
+    assert make_bands([0, 0], 2) == [0, 0]
+    assert make_bands([200 * MIB, 0, 200 * MIB, 0], 4) == [0, 1, 2, 2]
+
+
+def test_every_device_owns_a_part_of_every_band():
+    parts = assign([80] * 4, [True] * 4, [1, 1], [0, 0, 1, 1])
+    assert [(part.tensor, part.owner) for part in parts] == [(0, 0), (1, 1), (2, 0), (3, 1)]
+
+
+def sent_early(rank, fail):
+    """Whether each copy of a step (two bands, then the weights, each both ways) waits for neither pass's end."""
+    devices, early = simulated.install(2), []
+    streams.install()
+
+    def carry(packed, arrived, real=post.carry):
+        sender = streams.current_stream(packed.device)
+        early.append(all(sender.done[lane.stream] < ends[lane.device] for lane in step._engine.lanes))
+        real(packed, arrived)
+
+    def note_the_end(grad):
+        stream = streams.current_stream(grad.device)
+        ends[grad.device] = stream.done[stream]
+
+    def loss_fn(model, x):
+        x.requires_grad_().register_hook(note_the_end)
+        return model(x).sum(), len(x)
+
+    model, ends = nn.Sequential(*(nn.Linear(8, 8) for _ in range(5))), {}
+    with in_bands(), mock.patch.object(post, "carry", carry):
+        step = BalancedStep(model, loss_fn, torch.optim.SGD, devices)
+        for _ in range(2):
+            early.clear()
+            step(torch.ones(4, 8))
+    return early
+
+
+def nothing_races(rank, fail):
+    a, b = simulated.install(2)
+    streams.install()
+    plain = Scenario(tokens)
+    jobs = [
+        plain,
+        Scenario(tokens, gpu0_bsz=2, accumulate=3),
+        SCENARIOS["even"],
+        SCENARIOS["device 1 idle"],
+        SCENARIOS["whole tensors"],
+    ]
+    with in_bands():
+        for job, devices in product(jobs, ([a, a, b], [a, b, b])):
+            assert not races(job, devices), streams.races
+        assert_matches(run("balanced", plain, [a, b, b]), plain)
+        with mock.patch.object(post, "_wait", lambda a, b, mark=None, wait=post._wait: mark or wait(a, b)):
+            assert races(plain, [a, b, b])
+    return len(jobs)
+
+
+@pytest.mark.parametrize(("check", "result"), [(sent_early, [True] * 2 + [False] * 4), (nothing_races, 5)])
+def test_on_simulated_streams(check, result):
+    assert run_in_children(check, 1) == result
+
+
+class Shifted(nn.Module):
+    """With one row, the shift's gradient is a view of one that the backward pass reads much later."""
+
+    def __init__(self):
+        super().__init__()
+        self.first, self.second = nn.Linear(4, 4), nn.Linear(4, 4)
+        self.last = nn.ParameterList([torch.zeros(4)])
+
+    def forward(self, x):
+        return self.first(x).tanh() + self.second(x).tanh() + self.last[0].view(1, 4)
+
+
+class Twice(nn.Module):
+    """Its last layer is reached twice, with another between."""
+
+    def __init__(self):
+        super().__init__()
+        self.first, self.second, self.last = nn.Linear(4, 4), nn.Linear(4, 4), nn.Linear(4, 4)
+
+    def forward(self, x):
+        again = partial(checkpoint, self.last, use_reentrant=True)
+        return again(self.second(again(self.first(x))))
+
+
+def marks_of(model, rows):
+    """Here a mark is a copy of the last layer's gradient at that moment."""
+    weights = list(model.parameters())
+    stream = mock.Mock(record_event=lambda _: weights[-1].grad.clone())
+    loss = model(torch.ones(rows, 4)).square().sum()
+    with (
+        mock.patch("torch.cuda.Event"),
+        marking(weights, [0] * 4 + [1] * (len(weights) - 4), Lane(0, CPU, stream)) as marks,
+    ):
+        loss.backward()
+    assert not any(map(private.has_gradient_hooks, weights))
+    return marks
+
+
+def test_a_gradient_that_the_pass_still_reads_gets_no_mark():
+    assert list(marks_of(Shifted(), 2)) == [1] and not marks_of(Shifted(), 1)
+
+
+def test_a_mark_follows_a_weights_last_gradient():
+    assert torch.equal(marks_of(model := Twice(), 2)[1], model.last.bias.grad)
