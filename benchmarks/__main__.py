@@ -3,7 +3,9 @@
 import argparse
 import importlib.util
 import logging
+import statistics
 from dataclasses import replace
+from unittest import mock
 
 import torch
 
@@ -23,6 +25,7 @@ RATIOS = [
     ("balanced", "graph"),
     ("balanced", "balanced_alone"),
     ("balanced", "balanced_local"),
+    ("balanced_pcie", "balanced_pcie_late"),
     ("balanced_compiled", "compile"),
     ("single", "eager"),
     ("ddp", "hand_ddp"),
@@ -35,35 +38,42 @@ def _mib(sizes: list[int]) -> str:
     return " ".join(f"{size / 2**20:,.0f}" for size in sizes) or "-"
 
 
-def speed(name: str, workload: Workload, devices: list[torch.device], chosen: list[str], quick: bool) -> bool:
+def _takes_part(label: str, batchnorm: bool, device: torch.device) -> bool:
+    if label.startswith("lightning") and not importlib.util.find_spec("lightning"):
+        print(f"{label:20}not installed")
+        return False
+    if CONTESTANTS[label].needs_gpu and device == CPU:
+        return False
+    # BatchNorm's meetings cut a compiled model at every layer.
+    return "compile" not in label if batchnorm else not label.endswith("_local")
+
+
+def speed(name: str, workload: Workload, devices: list[torch.device], options: argparse.Namespace) -> bool:
     """False if a contestant failed. The others still run."""
+    batchnorm, passed = name == "resnet", True
+    chosen = [label for label in CONTESTANTS if label in options.only and _takes_part(label, batchnorm, devices[0])]
     print(f"{'':20}{'loss':>8}{'step ms':>10}{'host ms':>10}  reserved MiB, allocated MiB")
-    results: dict[str, Result] = {}
-    passed = True
-    for label in chosen:
-        contestant, batchnorm = CONTESTANTS[label], name == "resnet"
-        if (contestant.needs_gpu and devices[0] == CPU) or (label.endswith("_local") and not batchnorm):
-            continue
-        if label.startswith("lightning") and not importlib.util.find_spec("lightning"):
-            print(f"{label:20}not installed")
-            continue
-        if batchnorm and "compile" in label:
-            continue  # BatchNorm's meetings cut a compiled model at every layer
-        expected = results["eager"].loss if "eager" in results and (contestant.whole_batch or not batchnorm) else None
-        watch = Stopwatch(devices, expected)
-        if quick or contestant.slow:  # the harness's memory meter watches steps 16 and 32
+    results: dict[str, list[Result]] = {}
+    for label in chosen * options.rounds:
+        contestant = CONTESTANTS[label]
+        checked = "eager" in results and (contestant.whole_batch or not batchnorm)
+        watch = Stopwatch(devices, results["eager"][0].loss if checked else None)
+        if options.quick or contestant.slow:  # the harness's memory meter watches steps 16 and 32
             watch = replace(watch, start=CHECKED_STEPS + 1 if contestant.peer else 17, window=3, seconds=0)
         try:
-            got = results[label] = measure(contestant, workload, devices, watch)
+            got = measure(contestant, workload, devices, watch)
         except Exception as error:
             print(f"{label:20}FAILED: {error!r}", flush=True)
             passed = False
             continue
+        results.setdefault(label, []).append(got)
         figures = f"{got.loss:8.4f}{got.step_ms:10.2f}{got.host_ms:10.2f}  {_mib(got.reserved)}, {_mib(got.allocated)}"
         print(f"{label:20}{figures}", flush=True)
     for a, b in RATIOS:
         if a in results and b in results:
-            print(f"  time of {a} over {b}: {results[a].step_ms / results[b].step_ms:.2f}")
+            ratios = [x.step_ms / y.step_ms for x, y in zip(results[a], results[b], strict=False)]
+            spread = f" (the median of {min(ratios):.2f} to {max(ratios):.2f})" * (len(ratios) > 1)
+            print(f"  time of {a} over {b}: {statistics.median(ratios):.2f}{spread}")
     return passed
 
 
@@ -74,17 +84,24 @@ def memory(workload: Workload, devices: list[torch.device]) -> None:
         fresh(devices)
         return product.peaks(workload.config(f"parallel={strategy}", f"trainer.batch_size={batch}"), devices)
 
-    found = {strategy: peaks(strategy, workload.batch) for strategy in ("dp", "balanced")}
-    for strategy, sizes in found.items():
-        print(f"fp32 peaks of {strategy}: {_mib(sizes)} MiB, imbalance {imbalance(sizes):.3f}", flush=True)
-    cap, count, share = max(found["dp"]), len(devices), -(-workload.batch // len(devices))
-    per_row = (max(peaks("balanced", 2 * share * count)) - max(found["balanced"])) / share
-    share += int((cap - max(found["balanced"])) // per_row)
-    while (peak := max(peaks("balanced", share * count))) > cap:
-        share -= max(1, int((peak - cap) // per_row))
-    print(
-        f"largest batch of balanced under dp's peak: {share * count}, {share * count / workload.batch:.2f} times dp's"
-    )
+    def fullest(label: str, strategy: str) -> int:
+        sizes = peaks(strategy, workload.batch)
+        print(f"fp32 peaks of {label}: {_mib(sizes)} MiB, imbalance {imbalance(sizes):.3f}", flush=True)
+        return max(sizes)
+
+    def largest_batch(label: str) -> None:
+        peak, count, share = fullest(label, "balanced"), len(devices), -(-workload.batch // len(devices))
+        per_row = (max(peaks("balanced", 2 * share * count)) - peak) / share
+        share += int((cap - peak) // per_row)
+        while (peak := max(peaks("balanced", share * count))) > cap:
+            share -= max(1, int((peak - cap) // per_row))
+        batch = share * count
+        print(f"largest batch of {label} under dp's peak: {batch}, {batch / workload.batch:.2f} times dp's")
+
+    cap = fullest("dp", "dp")
+    largest_batch("balanced")
+    with mock.patch("balanced.training.tasks.wide_head", lambda _: None):
+        largest_batch("balanced with whole outputs")
 
 
 def main() -> None:
@@ -92,7 +109,10 @@ def main() -> None:
     parser.add_argument("--quick", action="store_true", help="tiny models on the CPU: shows that it runs, not how fast")
     parser.add_argument("--workloads", nargs="+", choices=FULL, default=list(FULL))
     parser.add_argument("--only", nargs="+", choices=[*CONTESTANTS, "memory"], default=[*CONTESTANTS, "memory"])
+    parser.add_argument("--rounds", type=int, default=1, help="contestants take turns, against a host's changing speed")
     options = parser.parse_args()
+    if options.rounds < 1:
+        parser.error(f"--rounds {options.rounds} would run nothing: use 1 or more")
     gpus = [] if options.quick else all_gpus()
     if not (gpus or options.quick):
         parser.error("there is no GPU: use --quick")
@@ -103,8 +123,7 @@ def main() -> None:
             devices = gpus if len(gpus) > 1 else (gpus or [CPU]) * workload.virtual_devices
             kind = "virtual devices" if is_virtual(devices) else "separate GPUs"
             print(f"\n{name}: {len(devices)} {kind} on {hardware_name(devices[0])}, torch {torch.__version__}")
-            chosen = [label for label in CONTESTANTS if label in options.only]
-            passed &= speed(name, workload, devices, chosen, options.quick)
+            passed &= speed(name, workload, devices, options)
             if "memory" in options.only and name == "wide_output":
                 memory(workload, devices)
     raise SystemExit(0 if passed else 1)

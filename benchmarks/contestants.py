@@ -2,20 +2,19 @@
 
 import gc
 from collections.abc import Callable
-from contextlib import nullcontext
+from contextlib import AbstractContextManager, nullcontext
 from dataclasses import dataclass, replace
 from functools import partial
-from unittest import mock
 
 import torch
 
 from balanced import private
-from balanced.devices import CPU, Lane
+from balanced.devices import CPU
 from balanced.training.group import run_in_ranks
 from balanced.training.launch import Fail
 from balanced.training.parts import Parts, build_parts
 from balanced.world import World
-from benchmarks import peers, product
+from benchmarks import links, peers, product
 from benchmarks.timing import Result, Stopwatch
 from benchmarks.workloads import Workload
 
@@ -27,7 +26,7 @@ class Contestant:
     overrides: tuple[str, ...] = ()
     needs_gpu: bool = False
     whole_batch: bool = True  # False where BatchNorm sees shares, so that its loss is not one device's
-    apart: bool = False  # virtual devices send packed copies, as separate GPUs must
+    links: Callable[[], AbstractContextManager[None]] = nullcontext  # what stands in for them on one card
     slow: bool = False  # a few steps must do
 
 
@@ -46,7 +45,9 @@ CONTESTANTS = {
     "balanced_no_graphs": Contestant("all", overrides=("parallel.graphs=false",), needs_gpu=True, slow=True),
     "balanced": Contestant("all"),
     "balanced_local": Contestant("all", overrides=("parallel.batchnorm=local",), whole_batch=False),
-    "balanced_apart": Contestant("all", apart=True),
+    "balanced_apart": Contestant("all", links=links.packed),
+    "balanced_pcie": Contestant("all", links=links.pcie, needs_gpu=True),
+    "balanced_pcie_late": Contestant("all", links=links.pcie_after_backward, needs_gpu=True),
     "balanced_alone": Contestant("one"),
     "balanced_compiled": Contestant("all", overrides=("trainer.compile=true",), needs_gpu=True),
 }
@@ -70,7 +71,7 @@ def _heat(
     watch = replace(watch, devices=devices if world.size == 1 else [devices[world.rank]])
     if contestant.peer is not None:
         return contestant.peer(build_parts(config), watch, world)
-    with mock.patch.object(Lane, "apart_from", lambda a, b: a is not b) if contestant.apart else nullcontext():
+    with contestant.links():
         return product.timed(config, devices, watch, world)
 
 

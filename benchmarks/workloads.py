@@ -77,6 +77,6 @@ FULL = {
     "resnet": _resnet(width=64, stages=4, side=32, batch=256, devices=4),
 }
 QUICK = {
-    "wide_output": _language(vocab=1000, width=64, layers=1, tokens=8, batch=12, devices=2),
+    "wide_output": _language(vocab=1000, width=64, layers=1, tokens=64, batch=12, devices=2),
     "resnet": _resnet(width=4, stages=1, side=4, batch=16, devices=2),
 }

@@ -1,0 +1,41 @@
+"""Stand-ins, on one card, for the links between separate GPUs."""
+
+from collections.abc import Iterator
+from contextlib import contextmanager
+from unittest import mock
+
+import torch
+from torch import Tensor
+
+from balanced.devices import Lane
+from balanced.step import post, team
+
+_LARGEST = 2**27  # bytes, of any workload's parcels
+
+
+@contextmanager
+def packed() -> Iterator[None]:
+    """Virtual devices send packed copies, as separate GPUs must."""
+    with mock.patch.object(Lane, "apart_from", lambda a, b: a is not b):
+        yield
+
+
+@contextmanager
+def pcie() -> Iterator[None]:
+    """A copy within one card first goes to the host, over that card's real link, which all its devices share."""
+    host, carry = torch.empty(_LARGEST, dtype=torch.uint8, pin_memory=True), post.carry
+
+    def slowly(sent: Tensor, arrived: Tensor) -> None:
+        if sent.device == arrived.device:
+            host[: sent.nbytes].copy_(sent.view(torch.uint8), non_blocking=True)
+        carry(sent, arrived)
+
+    with packed(), mock.patch.object(post, "carry", slowly):
+        yield
+
+
+@contextmanager
+def pcie_after_backward() -> Iterator[None]:
+    """The same with one band, so that nothing is sent before the backward passes have ended."""
+    with pcie(), mock.patch.object(team, "make_bands", lambda sizes, _: [0] * len(sizes)):
+        yield
