@@ -65,6 +65,18 @@ def sparse_weights(modules: Iterable[nn.Module]) -> set[int]:
     return {id(m.weight) for m in modules if isinstance(m, nn.Embedding | nn.EmbeddingBag) and m.sparse}
 
 
+def separate_gradients(weights: Iterable[Tensor]) -> None:
+    """Autograd gives two weights one gradient if both are added to a single row. Sums and scaling work in place."""
+    dense = [(w, grad) for w in weights if (grad := w.grad) is not None and grad.layout == torch.strided]
+    starts, end = [grad.data_ptr() for _, grad in dense], 0
+    for i in sorted(range(len(dense)), key=starts.__getitem__):
+        weight, grad = dense[i]
+        if starts[i] < end:
+            weight.grad = grad.clone()
+        else:
+            end = starts[i] + grad.nbytes
+
+
 def _stored(grad: Tensor) -> Tensor:
     return private.sparse_values(grad) if grad.is_sparse else grad
 

@@ -57,6 +57,17 @@ class WideWords(nn.Module):
         return self.head(self.before_head(ids))
 
 
+class Positions(nn.Module):
+    """In a pass of one row, autograd gives its two tables the same gradient tensor."""
+
+    def __init__(self):
+        super().__init__()
+        self.embed, self.tables = nn.Embedding(VOCAB, VOCAB), nn.ParameterList(torch.randn(2, 5, VOCAB).unbind())
+
+    def forward(self, ids):
+        return self.embed(ids) + self.tables[0].unsqueeze(0) + self.tables[1].unsqueeze(0)
+
+
 class Images(nn.Module):
     """BatchNorm over images and over rows, one layer called twice, and one with a cumulative average."""
 
@@ -132,6 +143,7 @@ SCENARIOS = {
     "sharded": Scenario(gpu0_bsz=2, optimizer=grouped_adamw, shard_optimizer=True),
     "whole tensors": Scenario(gpu0_bsz=2, optimizer=partial(torch.optim.Adafactor, lr=0.05)),
     "wide head": Scenario(WideWords, gpu0_bsz=1, accumulate=2),
+    "one gradient for two": Scenario(Positions, optimizer=torch.optim.Adagrad, gpu0_bsz=2, accumulate=2),
     "sparse": Scenario(partial(Words, True, False), optimizer=partial(torch.optim.SGD, lr=0.1), gpu0_bsz=2),
     "closure": Scenario(gpu0_bsz=2, optimizer=partial(torch.optim.LBFGS, lr=0.1, max_iter=3), sizes=(12, 12)),
     "batchnorm, one row": images(gpu0_bsz=1, optimizer=grouped_adamw),
@@ -157,6 +169,7 @@ REPLAYED = {
     "accumulation": often(tokens, gpu0_bsz=2, accumulate=3, clip_norm=0.1, optimizer=fused_adam),
     "device 0 idle": often(tokens, gpu0_bsz=0),
     "wide head": often(WideWords, gpu0_bsz=1),
+    "one gradient for two": often(Positions, gpu0_bsz=1),
     "batchnorm": often(Images, image_batch, grouped_adamw),
     "batchnorm, one row": often(Images, image_batch, gpu0_bsz=1, clip_norm=0.5),
     "batchnorm, device 1 idle": often(Images, image_batch, split=(8, 0, 4)),

@@ -17,7 +17,7 @@ from balanced.replicas.clone import evaluating
 from balanced.split import Splitter, spans
 from balanced.strategies.base import Setup
 from balanced.sums import Sums, score, total
-from balanced.update import fuse, needs_closure, take_step
+from balanced.update import fuse, needs_closure, separate_gradients, take_step
 
 
 class Central:
@@ -70,6 +70,7 @@ class Central:
         # For one device, autograd's own thread would only add a hand-over and a second cuBLAS workspace.
         with torch.autograd.set_multithreading_enabled(len(self.lanes) > 1):
             self._setup.update.backward(loss)
+        separate_gradients(self._weights)
         return sums
 
     def _drop_grads(self) -> None:

@@ -22,7 +22,7 @@ from balanced.strategies.ddp_buffers import RankMeeting, share_buffers
 from balanced.strategies.ddp_reducer import Reducer
 from balanced.strategies.ddp_zero import sharded
 from balanced.sums import Sums, score, total
-from balanced.update import fuse, needs_closure, take_step
+from balanced.update import fuse, needs_closure, separate_gradients, take_step
 
 
 class Distributed:
@@ -117,6 +117,8 @@ class Distributed:
         with norms.installed(), torch.autograd.set_multithreading_enabled(False):
             loss, sums = self._reducer.forward(forward) if reduce and torch.is_grad_enabled() else forward()
             update.backward(loss)
+        if not reduce:  # else they are in DDP's buckets
+            separate_gradients(self._module.parameters())
         return sums
 
     def _attempt(self, batch: Any, size: int, splitter: Splitter) -> tuple[Sums | None, list[Noted]]:
