@@ -190,6 +190,11 @@ def switch_stream(stream: torch.cuda.Stream) -> Callable[[], None]:
     return back
 
 
+def is_current(stream: torch.cuda.Stream) -> bool:
+    """It is far quicker than comparing with `torch.cuda.current_stream`."""
+    return bool(torch._C._cuda_getCurrentStream(stream.device_index)[0] == stream.stream_id)
+
+
 def cuda_lost_in_fork() -> bool:
     return bool(torch.cuda._is_in_bad_fork())
 

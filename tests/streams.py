@@ -102,5 +102,6 @@ def install():
     """`balanced` then gives each lane a stream, as it does on GPUs."""
     simulated.observers.append(_observe)
     torch.cuda.current_stream, private.switch_stream = current_stream, switch_stream
+    private.is_current = lambda stream: stream is current_stream(stream.device)
     torch.cuda.Stream, torch.cuda.Event = Stream, lambda **_: None
     engine.make_lanes = lambda devices, **_: [Lane(i, d, Stream(d)) for i, d in enumerate(devices)]

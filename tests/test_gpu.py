@@ -159,8 +159,9 @@ class _Slow(torch.autograd.Function):
         return grad
 
 
+@pytest.mark.parametrize("accumulate", [1, 2])
 @pytest.mark.parametrize("graphs", [False, True])
-def test_a_band_leaves_after_its_own_gradients_and_before_the_others(graphs):
+def test_a_band_leaves_after_its_own_gradients_and_before_the_others(graphs, accumulate):
     """The GPU dawdles before the last layer's gradients, which the host is far ahead of, and before the first's."""
 
     def loss_fn(model, x):
@@ -174,7 +175,10 @@ def test_a_band_leaves_after_its_own_gradients_and_before_the_others(graphs):
     plain, sgd = nn.Sequential(*(nn.Linear(8, 8) for _ in range(6))).double().cuda(), partial(torch.optim.SGD, lr=0.01)
     apart = mock.patch.object(Lane, "apart_from", lambda a, b: a is not b)
     with apart, in_bands(), mock.patch.object(post, "carry", carry):
-        step, batches = BalancedStep(copy.deepcopy(plain), loss_fn, sgd, [0, 0], graphs=graphs), []
+        step, batches = (
+            BalancedStep(copy.deepcopy(plain), loss_fn, sgd, [0, 0], graphs=graphs, accumulate=accumulate),
+            [],
+        )
         for _ in range(6):
             torch.cuda.synchronize()
             sent = []

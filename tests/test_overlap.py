@@ -8,7 +8,7 @@ import pytest
 import simulated
 import streams
 import torch
-from scenarios import SCENARIOS, Scenario, assert_matches, in_bands, run, tokens
+from scenarios import Scenario, assert_matches, images, in_bands, run, tokens
 from test_placement import races
 from torch import nn
 from torch.utils.checkpoint import checkpoint
@@ -69,9 +69,9 @@ def nothing_races(rank, fail):
     jobs = [
         plain,
         Scenario(tokens, gpu0_bsz=2, accumulate=3),
-        SCENARIOS["even"],
-        SCENARIOS["device 1 idle"],
-        SCENARIOS["whole tensors"],
+        Scenario(tokens, split=(9, 0, 3)),
+        images(),
+        Scenario(tokens, optimizer=torch.optim.Adafactor),
     ]
     with in_bands():
         for job, devices in product(jobs, ([a, a, b], [a, b, b])):
@@ -100,7 +100,7 @@ class Shifted(nn.Module):
 
 
 class Twice(nn.Module):
-    """Its last layer is reached twice, with another between."""
+    """Its last layer is reached first and last."""
 
     def __init__(self):
         super().__init__()
@@ -108,17 +108,16 @@ class Twice(nn.Module):
 
     def forward(self, x):
         again = partial(checkpoint, self.last, use_reentrant=True)
-        return again(self.second(again(self.first(x))))
+        return again(self.second(self.first(again(x.requires_grad_()))))
 
 
-def marks_of(model, rows):
-    """Here a mark is a copy of the last layer's gradient at that moment."""
+def marks_of(model, rows, on_the_lane=True):
     weights = list(model.parameters())
-    stream = mock.Mock(record_event=lambda _: weights[-1].grad.clone())
     loss = model(torch.ones(rows, 4)).square().sum()
     with (
         mock.patch("torch.cuda.Event"),
-        marking(weights, [0] * 4 + [1] * (len(weights) - 4), Lane(0, CPU, stream)) as marks,
+        mock.patch.object(private, "is_current", lambda _: on_the_lane),
+        marking(weights, [0] * 4 + [1] * (len(weights) - 4), Lane(0, CPU, mock.Mock())) as marks,
     ):
         loss.backward()
     assert not any(map(private.has_gradient_hooks, weights))
@@ -129,5 +128,9 @@ def test_a_gradient_that_the_pass_still_reads_gets_no_mark():
     assert list(marks_of(Shifted(), 2)) == [1] and not marks_of(Shifted(), 1)
 
 
-def test_a_mark_follows_a_weights_last_gradient():
-    assert torch.equal(marks_of(model := Twice(), 2)[1], model.last.bias.grad)
+def test_a_gradient_that_another_stream_adds_up_gets_no_mark():
+    assert not marks_of(Shifted(), 2, on_the_lane=False)
+
+
+def test_a_mark_that_came_too_soon_is_withdrawn_but_kept():
+    assert set(marks_of(Twice(), 2)) == {~1, 0}

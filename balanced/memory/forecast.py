@@ -69,6 +69,10 @@ class Forecast:
             heapq.heapreplace(ranks, (total + size, rank, (*owned, size)))
         return [owned for _, _, owned in sorted(ranks, key=lambda entry: entry[1])]
 
+    @property
+    def _apart(self) -> bool:
+        return self.strategy == "balanced" and len(self.costs) > 1 and not self.virtual
+
     def _timing(self, index: int) -> dict[str, Any]:
         if self.speeds is None:  # no clock is involved; on shared hardware every split takes as long
             return {} if self.virtual else {"row_s": 1.0, "pass_s": self.costs[index].pass_rows}
@@ -93,8 +97,7 @@ class Forecast:
             evaluation += costs.grads
         stepped = state.sizes if self._spread and not state.total else owned  # with no state, every device steps some
         updating = base + costs.grads + state.spike_of(stepped) + held * state.scratch
-        apart = self.strategy == "balanced" and count > 1 and not self.virtual
-        staging, summing = 2 * parcel_bytes(costs.weights, count) if apart else 0, None
+        staging, summing = 2 * parcel_bytes(costs.weights, count) if self._apart else 0, None
         if self._spread and state.total:
             idle, summing = staging, costs.grads / state.total
         once, repeated = (once | evaluation) + base, (repeated | evaluation) + base
@@ -136,7 +139,8 @@ class Forecast:
     def _holding(self, room: Sequence[int]) -> list[Device]:
         """Once the state has its place, each device's largest tensor is known, and with it the step's spike."""
         state, devices = self.costs[0].state, []
-        for device, costs, held, parts in zip(self.devices(0), self.costs, room, state.owned(room), strict=True):
+        owned = state.owned(room, self._apart)
+        for device, costs, held, parts in zip(self.devices(0), self.costs, room, owned, strict=True):
             device = replace(device, spike=costs.state.spike_of(parts))
             devices.append(device.holding(state.total * sum(parts) / sum(state.sizes) if state.forms else held))
         return devices

@@ -10,6 +10,7 @@ from torch.optim import Optimizer
 
 from balanced import tree
 from balanced.memory.tensors import TensorCount
+from balanced.step.bands import make_bands
 from balanced.step.ownership import assign, can_cut
 from balanced.update import fuse, needs_closure, optimizer_like
 
@@ -34,11 +35,11 @@ class StateCost:
     def spike_of(self, sizes: Sequence[float]) -> float:
         return max((self.spike_factor * size + self.overlap * last for last, size in pairwise([0, *sizes])), default=0)
 
-    def owned(self, room: Sequence[int]) -> list[list[float]]:
+    def owned(self, room: Sequence[int], apart: bool) -> list[list[float]]:
         """For each device, the bytes of every part of the weights that the sharded optimizer gives it."""
         counts, cut = zip(*self.forms or ((size, True) for size in self.sizes), strict=True)
         parts: list[list[float]] = [[] for _ in room]
-        for part in assign(counts, cut, room):
+        for part in assign(counts, cut, room, make_bands(self.sizes, len(room)) if apart else ()):
             fraction = 1 if part.span is None else (part.span.stop - part.span.start) / counts[part.tensor]
             parts[part.owner].append(fraction * self.sizes[part.tensor])
         return parts

@@ -42,9 +42,11 @@ def marking(weights: Sequence[Tensor], bands: Sequence[int], lane: Lane) -> Iter
             if all(private.alone_in_memory(each.grad) for each in members[done]):
                 marks[done] = stream.record_event(torch.cuda.Event(external=True))  # so that a replay records it too
         ended.clear()
-        marks.pop(band, None)  # reentrant checkpointing reaches a weight once for each use
-        awaited[band].discard(weight)
-        if not awaited[band]:
+        if band in marks:  # reentrant checkpointing reaches a weight once for each use
+            marks[~band] = marks.pop(band)  # kept, as a graph may record it
+        if private.is_current(stream):  # an older autograd graph that is still alive ties a weight to its own stream
+            awaited[band].discard(weight)
+        if not awaited[band] and ~band not in marks:
             ended.add(band)
 
     with ExitStack() as hooks:

@@ -20,7 +20,8 @@ def check_headroom(optimizer: ShardedOptimizer, device: torch.device) -> None:
     exchange = optimizer.exchange
     owned = [pieces for r, pieces in zip(exchange.replicas, exchange.owned, strict=True) if r.lane.device == device]
     weights = sum(piece.tensor.nbytes for pieces in owned for piece in pieces if piece.tensor.requires_grad)
-    needed: float = (_SEGMENTS + exchange.post.staging) * len(owned)
+    streams = 3 if exchange.post.staging else 1
+    needed: float = (streams * _SEGMENTS + exchange.post.staging) * len(owned)
     if _spare(device) >= needed + _AMPLE * weights:
         return
     if weights:

@@ -88,7 +88,8 @@ class Post:
             arrived = torch.empty(size, dtype=contents[0].dtype, device=receiver.device)
             with sender.scope():
                 packed = torch.cat(contents) if sizes and len(sizes) > 1 else private.flatten(contents)
-                _wait(sender, receiver)  # which may still be reading the last parcel from the same memory
+                # The receiver may still read the last parcel from this memory. Between two cards torch waits anyway.
+                _wait(sender, receiver)
                 carry(packed, arrived)
             _wait(receiver, sender)
             parts = arrived.split_with_sizes(sizes) if sizes else private.unflatten(arrived, contents)

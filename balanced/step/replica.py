@@ -15,7 +15,7 @@ from balanced.step.bands import marking
 from balanced.step.post import Marks
 from balanced.sums import LossFn, Sums, score
 from balanced.transfer import copies
-from balanced.update import Update
+from balanced.update import Update, separate_gradients
 
 Grads = list[Tensor | None]
 
@@ -88,6 +88,7 @@ class Replica:
                     loss, sums = score(self._loss_fn(self.modules[0], shard))
                 with marking(self.weights, self.bands, self.lane) as marks:
                     self._update.backward(loss, self._scale)
+            separate_gradients(self.weights)
         finally:
             self.grads = [weight.grad for weight in self.weights]
             for weight in self.weights:
