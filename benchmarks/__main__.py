@@ -5,7 +5,6 @@ import importlib.util
 import logging
 import statistics
 from dataclasses import replace
-from unittest import mock
 
 import torch
 
@@ -80,28 +79,23 @@ def speed(name: str, workload: Workload, devices: list[torch.device], options: a
 def memory(workload: Workload, devices: list[torch.device]) -> None:
     """In fp32. The cap is `dp`'s peak, and the largest batch is run, not predicted."""
 
-    def peaks(strategy: str, batch: int) -> list[int]:
+    def peaks(setting: str, batch: int) -> list[int]:
         fresh(devices)
-        return product.peaks(workload.config(f"parallel={strategy}", f"trainer.batch_size={batch}"), devices)
+        return product.peaks(workload.config(setting, f"trainer.batch_size={batch}"), devices)
 
-    def fullest(label: str, strategy: str) -> int:
-        sizes = peaks(strategy, workload.batch)
-        print(f"fp32 peaks of {label}: {_mib(sizes)} MiB, imbalance {imbalance(sizes):.3f}", flush=True)
-        return max(sizes)
-
-    def largest_batch(label: str) -> None:
-        peak, count, share = fullest(label, "balanced"), len(devices), -(-workload.batch // len(devices))
-        per_row = (max(peaks("balanced", 2 * share * count)) - peak) / share
+    gathered, *resident = "parallel=dp", "parallel=balanced", "+task.sliced=false"
+    found = {setting: peaks(setting, workload.batch) for setting in (gathered, *resident)}
+    for setting, sizes in found.items():
+        print(f"fp32 peaks with {setting}: {_mib(sizes)} MiB, imbalance {imbalance(sizes):.3f}", flush=True)
+    cap, count = max(found[gathered]), len(devices)
+    for setting in resident:
+        share, peak = -(-workload.batch // count), max(found[setting])
+        per_row = (max(peaks(setting, 2 * share * count)) - peak) / share
         share += int((cap - peak) // per_row)
-        while (peak := max(peaks("balanced", share * count))) > cap:
+        while (peak := max(peaks(setting, share * count))) > cap:
             share -= max(1, int((peak - cap) // per_row))
         batch = share * count
-        print(f"largest batch of {label} under dp's peak: {batch}, {batch / workload.batch:.2f} times dp's")
-
-    cap = fullest("dp", "dp")
-    largest_batch("balanced")
-    with mock.patch("balanced.training.tasks.wide_head", lambda _: None):
-        largest_batch("balanced with whole outputs")
+        print(f"largest batch with {setting} under dp's peak: {batch}, {batch / workload.batch:.2f} times dp's")
 
 
 def main() -> None:

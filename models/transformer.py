@@ -53,6 +53,7 @@ class Transformer(nn.Module):
             self.head.weight = self.words.weight
 
     def before_head(self, ids: Tensor) -> Tensor:
+        """The task may call this and `head` in place of `forward`, so that must do nothing else."""
         x = self.words(ids) + self.places.weight[: ids.size(1)]  # [batch, tokens, width]
         features: Tensor = self.norm(self.blocks(x))
         return features

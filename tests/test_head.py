@@ -98,9 +98,15 @@ class Capped(Wide):
         return super().forward(x).tanh()
 
 
+class CappedAnew(Capped):
+    before_head = Wide.before_head
+
+
 @pytest.mark.parametrize(
     "meddle",
     [
+        lambda model: setattr(model, "__class__", CappedAnew),
+        lambda model: model.head.register_full_backward_hook(lambda _, grads, __: (2 * grads[0],)),
         lambda model: setattr(model, "__class__", Capped),
         lambda model: setattr(model, "forward", lambda x: Wide.forward(model, 2 * x)),
         lambda model: model.register_forward_pre_hook(lambda _, args: 2 * args[0]),
@@ -116,8 +122,10 @@ def test_whoever_changes_the_outputs_still_has_their_say(meddle):
     assert_like_torch(model, batch_for(model, 7))
 
 
-def test_a_narrow_head_and_fp16_take_the_outputs_whole():
+def test_a_narrow_head_a_global_hook_and_fp16_take_the_outputs_whole():
     assert wide_head(Wide(31)) is None
+    with nn.modules.module.register_module_forward_hook(lambda *_: None):
+        assert wide_head(Wide()) is None
     with torch.autocast("cpu", torch.float16):
         assert wide_head(Wide()) is None
 
@@ -128,13 +136,40 @@ def test_a_target_that_is_no_class_is_an_error(target):
         Classification()(Wide(), (torch.randn(2, 3), torch.tensor([0, target])))
 
 
-def test_it_compiles_as_one_graph():
+def test_a_masked_class_and_an_ignored_target_give_no_nan():
     model = Wide().double()
-    assert_like_torch(
-        model, batch_for(model, 9), task=torch.compile(Classification(), backend="aot_eager", fullgraph=True)
-    )
+    model.head.bias.data[0] = -torch.inf
+    assert_like_torch(model, (torch.randn(2, 3).double(), torch.tensor([5, -100])))
 
 
-def test_the_transformer_offers_its_head():
-    model, ids = Transformer(64, 4, width=8, tied=True), torch.randint(64, (2, 4))
-    assert torch.equal(wide_head(model)(model.before_head(ids)), model(ids))
+@pytest.mark.parametrize("option", ["retain_graph", "create_graph"])
+def test_a_second_derivative_or_pass_is_refused_with_the_way_out(option):
+    def twice(task):
+        loss = task(model, batch_for(model, 4))[0]
+        for _ in range(2 if option == "retain_graph" else 1):
+            torch.autograd.grad(loss, model.head.weight, **{option: True})
+
+    model = Wide()
+    twice(Classification(sliced=False))
+    with pytest.raises(RuntimeError, match=r"task\.sliced=false"):
+        twice(Classification())
+
+
+def test_the_compiler_gets_the_outputs_whole():
+    model = Wide().double()
+    compiled = torch.compile(Classification(), backend="aot_eager", fullgraph=True)
+    assert_like_torch(model, batch_for(model, 9), task=compiled)
+
+
+class Scaled(Transformer):
+    before_head = Transformer.before_head
+
+    def forward(self, ids):
+        return 2 * super().forward(ids)
+
+
+def test_check_finds_a_forward_that_does_more(cli):
+    job = "data=pydoc", "data.context=4", "model=transformer", "model.width=8", "model._target_=test_head.Scaled"
+    job += "parallel.devices=[cpu,cpu]", "trainer.batch_size=4"
+    assert "forward is not head(before_head(...))" in cli("check", *job).out
+    assert "OK: " in cli("check", *job, "+task.sliced=false").out

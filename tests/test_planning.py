@@ -52,6 +52,12 @@ def test_predicted_peaks_are_within_5_percent(train, job, strategy):
     train(*job.split(), f"parallel={strategy}", *settings, "trainer.max_steps=3").predicted_within(0.05)
 
 
+@pytest.mark.parametrize("strategy", ["dp", "balanced_gather"])
+def test_a_gathered_flow_on_one_device_is_predicted_too(train, strategy):
+    settings = "parallel.devices=[cpu]", "parallel.memory_limit=1GiB", "trainer.batch_size=32", "trainer.max_steps=2"
+    train("experiment=memory", f"parallel={strategy}", *settings).predicted_within(0.05)
+
+
 @pytest.mark.parametrize("strategy", ["balanced", "balanced_gather", "ddp"])
 def test_unequal_limits_hold_and_the_weights_are_one_devices(train, strategy):
     job = *f"model=transformer {SMALL_TEXT}".split(), "trainer.precision=fp64", "trainer.max_steps=3", "optimizer=sgd"

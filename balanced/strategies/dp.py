@@ -32,4 +32,4 @@ def torch_dp(setup: Setup) -> Strategy:
 
 def build(setup: Setup) -> Strategy:
     # Without a GPU torch's class silently runs the bare module, and on one GPU it hides whose memory is whose.
-    return torch_dp(setup) if separate_gpus(setup.devices) else gathered(setup, DEVICE0)
+    return torch_dp(setup) if len(setup.devices) > 1 and separate_gpus(setup.devices) else gathered(setup, DEVICE0)

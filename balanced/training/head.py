@@ -10,6 +10,7 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 
 from balanced import private
+from balanced.errors import RunError
 from balanced.replicas.whole_batch import wide_dtype
 
 # A count and not a size, so that memory stays a straight line in the rows, as the planner expects. More cost time.
@@ -18,8 +19,10 @@ _WIDE = 8  # outputs per input. Below that, they weigh too little to repay more 
 
 
 def wide_head(model: nn.Module) -> nn.Linear | None:
-    """`model.head`, if the model's own class offers `before_head` and nobody else has a say in the outputs."""
-    if "before_head" not in type(model).__dict__ or type(head := getattr(model, "head", None)) is not nn.Linear:
+    """`model.head`, if the model's own class has `forward` and `before_head`, and nobody else has a say."""
+    if torch.compiler.is_compiling() or not {"forward", "before_head"} <= vars(type(model)).keys():
+        return None
+    if type(head := getattr(model, "head", None)) is not nn.Linear:
         return None
     kind = head.weight.device.type
     dtype = torch.get_autocast_dtype(kind) if torch.is_autocast_enabled(kind) else head.weight.dtype
@@ -52,29 +55,32 @@ class _Sliced(torch.autograd.Function):
         ctx: Any, x: Tensor, weight: Tensor, bias: Tensor | None, targets: Tensor, counted: Tensor, *options: Any
     ) -> tuple[Tensor, Tensor]:
         smoothing, wanted = options
+        wants_x, wants_weight, wants_bias = (wanted and needed for needed in ctx.needs_input_grad[:3])
         x = x * counted  # so that the other rows add nothing to the weight's gradient
-        grad_weight = torch.zeros_like(weight) if wanted and ctx.needs_input_grad[1] else None
-        grad_bias = torch.zeros_like(bias) if wanted and bias is not None else None
+        grad_weight = torch.zeros_like(weight) if wants_weight else None
+        grad_bias = weight.new_zeros(len(weight)) if wants_bias else None
         scores, grads_x = [], []
         for rows, own, mask in zip(*(each.chunk(_SLICES) for each in (x, targets * counted, counted)), strict=True):
             *score, grad = _score(F.linear(rows, weight, bias), own, smoothing, wanted)
             scores.append(score)
-            if wanted:
+            if wants_x:
                 grads_x.append(grad @ weight)
             if grad_weight is not None:
                 grad_weight.addmm_(grad.T, rows)
             if grad_bias is not None:
                 grad_bias.addmv_(grad.T, mask.squeeze(1).to(grad.dtype))
             del grad
-        ctx.save_for_backward(torch.cat(grads_x) * counted if wanted else None, grad_weight, grad_bias)
+        ctx.grads = torch.cat(grads_x) * counted if wants_x else None, grad_weight, grad_bias
         likelihood, best = (torch.cat(column) for column in zip(*scores, strict=True))
         ctx.mark_non_differentiable(best)
-        return -(likelihood * counted).sum(dtype=wide_dtype(x)), best
+        return -likelihood.where(counted, 0).sum(dtype=wide_dtype(x)), best
 
     @staticmethod
-    @torch.autograd.function.once_differentiable
     def backward(ctx: Any, grad: Tensor, _: Any) -> tuple[Tensor | None, ...]:
-        return *(None if each is None else each * grad for each in ctx.saved_tensors), None, None, None, None
+        grads, ctx.grads = ctx.grads, None  # handed over, as a copy of a wide weight's would be large
+        if grads is None or torch.is_grad_enabled():
+            raise RunError("A sliced loss allows neither retain_graph nor create_graph: use +task.sliced=false.")
+        return *(None if each is None else each.mul_(grad) for each in grads), None, None, None, None
 
 
 def sliced_loss(

@@ -24,20 +24,24 @@ class Classification:
 
     label_smoothing: float = 0.0
     target: str = "labels"
+    sliced: bool = True
     graph_safe: ClassVar[bool] = True
 
     def __post_init__(self) -> None:
         if not isinstance(self.label_smoothing, int | float) or not 0 <= self.label_smoothing <= 1:
             raise ValueError(f"task.label_smoothing={self.label_smoothing!r} must be a number from 0 to 1")
+        if not isinstance(self.sliced, bool):
+            raise ValueError(f"task.sliced={self.sliced!r} must be true or false")
 
     def __call__(self, model: nn.Module, batch: Any) -> tuple[Tensor, Tensor, dict[str, Tensor]]:
         inputs, targets = self._unpack(batch)
-        head = wide_head(model)
+        head = wide_head(model) if self.sliced else None
         run: Any = model if head is None else model.before_head
         output = run(**inputs) if isinstance(inputs, Mapping) else run(inputs)
         rows = output["logits"] if isinstance(output, Mapping) else getattr(output, "logits", output)
         if not isinstance(rows, Tensor) or rows.shape[:-1] != targets.shape or targets.is_floating_point():
             got = list(rows.shape) if isinstance(rows, Tensor) else f"a {type(rows).__name__}"
+            got = got if head is None else f"{got} before the head"
             raise RunError(
                 f"task=classification needs whole-number targets and an output with their shape plus an axis of "
                 f"classes, but got targets {list(targets.shape)} ({targets.dtype}) and output {got}. "

@@ -16,7 +16,9 @@ from balanced.replicas.batchnorm import norm_layers, normalises, scripted_norm
 from balanced.split import spans
 from balanced.strategies import BUILDERS
 from balanced.sums import add_up, score
+from balanced.training.adapt import unsliced
 from balanced.training.config import Config
+from balanced.training.head import wide_head
 from balanced.training.layout import Layout
 from balanced.training.order import Order, seed_step
 from balanced.training.parts import build_parts
@@ -133,18 +135,22 @@ class Trial:
         return self.parts.train.join(own) if own else None
 
     def on_one_device(
-        self, seed: int = 0, pieces: bool = False, change: Callable[[nn.Module], Any] | None = None
+        self,
+        seed: int = 0,
+        pieces: bool = False,
+        change: Callable[[nn.Module], Any] | None = None,
+        sliced: bool = False,
     ) -> Record:
         """A plain loop. With `pieces` it runs the strategy's shares one after another."""
         device, record = self.layout.devices[0], Record()
-        model = _copied(self._pristine).to(device)
+        model, task = _copied(self._pristine).to(device), self.parts.task if sliced else unsliced(self.parts.task)
         if change:
             change(model)
         for step, (batch, size) in enumerate(self.batches):
             seed_step(seed, step, 0, [device] if device.type == "cuda" else [])
             sizes = [n for micro in self.layout.splitter.micro_batches(size) for n in micro if n] if pieces else [size]
             shards = [tree.map_tensors(lambda t: t.to(device), cut(batch, rows, size)) for rows in spans(sizes)]
-            scored = [score(self.parts.task(model, shard)) for shard in shards]
+            scored = [score(task(model, shard)) for shard in shards]
             loss = torch.stack([loss for loss, _ in scored]).sum() / (sum(float(s.count) for _, s in scored) or 1)
             model.zero_grad()
             loss.backward()
@@ -208,6 +214,8 @@ def likely_causes(trial: Trial, expected: Record, found: list[Difference]) -> li
         ]
     if limit := scripted_norm(trial.setup.module):
         return [limit]
+    if wide_head(trial.setup.module) and differ(trial.on_one_device(sliced=True), expected):
+        return ["the model's forward is not head(before_head(...)). Make it so, or use +task.sliced=false."]
     causes, layout, setup = [], trial.layout, trial.setup
     if normalises(setup.module):
         if layout.strategy == "dp":
