@@ -19,6 +19,7 @@ RATIOS = [
     ("DataParallel", "balanced"),
     ("DataParallel", "balanced_local"),
     ("DataParallel", "balanced_no_graphs"),
+    ("DataParallel", "balanced_threads"),
     ("DataParallel", "wrapper"),
     ("DataParallel", "wrapper_local"),
     ("balanced", "graph"),

@@ -43,6 +43,7 @@ CONTESTANTS = {
     "wrapper": Contestant("all", peers.wrapper, slow=True),
     "wrapper_local": Contestant("all", partial(peers.wrapper, batchnorm="local"), whole_batch=False, slow=True),
     "balanced_no_graphs": Contestant("all", overrides=("parallel.graphs=false",), needs_gpu=True, slow=True),
+    "balanced_threads": Contestant("all", overrides=("parallel.graphs=false",), links=links.threads, slow=True),
     "balanced": Contestant("all"),
     "balanced_local": Contestant("all", overrides=("parallel.batchnorm=local",), whole_batch=False),
     "balanced_apart": Contestant("all", links=links.packed),

@@ -8,6 +8,7 @@ import torch
 from torch import Tensor
 
 from balanced.devices import Lane
+from balanced.replicas import crew
 from balanced.step import post, team
 
 _LARGEST = 2**27  # bytes, of any workload's parcels
@@ -38,4 +39,11 @@ def pcie() -> Iterator[None]:
 def pcie_after_backward() -> Iterator[None]:
     """The same with one band, so that nothing is sent before the backward passes have ended."""
     with pcie(), mock.patch.object(team, "make_bands", lambda sizes, _: [0] * len(sizes)):
+        yield
+
+
+@contextmanager
+def threads() -> Iterator[None]:
+    """Packed copies, and replicas that all run at once in threads, where virtual devices take turns."""
+    with packed(), mock.patch.object(crew, "_hardware", lambda lane: lane):
         yield
