@@ -177,7 +177,7 @@ REPLAYED = {
 }
 
 
-def eventful_adam(device, graphs):
+def eventful_adam(device, graphs, gpu0_bsz=None):
     """The weights after steps in fp32 with a schedule, odd batches, a new beta, a reload and a new cache.
 
     With `graphs` they come from `BalancedStep`, and without from a plain loop.
@@ -188,11 +188,15 @@ def eventful_adam(device, graphs):
     cache = []
 
     def loss_fn(model, shard):
-        if len(shard[0]) == 4 and not torch.is_grad_enabled():
+        if len(shard[0]) > 3 and not torch.is_grad_enabled():
             cache.append(shard[0] + 1)
         return Classification()(model, shard)
 
-    step = graphs and BalancedStep(model, loss_fn, make, [device] * 3, clip_norm=0.3, graphs=True, recover=False)
+    step = graphs and BalancedStep(
+        model, loss_fn, make, [device] * 3, gpu0_bsz, clip_norm=0.3, graphs=True, recover=False
+    )
+    if step:
+        step._engine.place([1, 1, 1])  # so that an idle device owns a part too
     optimizer = step.optimizer if step else make(model.parameters())
     scheduler, start = torch.optim.lr_scheduler.ExponentialLR(optimizer, 0.95), copy.deepcopy(optimizer.state_dict())
     for number, (x, y) in enumerate(batches):

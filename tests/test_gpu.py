@@ -107,10 +107,12 @@ def test_graph_replay_equals_the_eager_step(make, batch, options, devices):
     assert results[1][1] == pytest.approx(results[0][1], rel=1e-9)
 
 
-def test_the_replayed_update_follows_whatever_happens_between_steps():
+@pytest.mark.parametrize("gpu0_bsz", [None, 0])
+def test_the_replayed_update_follows_whatever_happens_between_steps(gpu0_bsz):
     with mock.patch.object(Finale, "_capture", autospec=True, side_effect=Finale._capture) as capture:
-        assert_same_state(eventful_adam(GPUS[0], graphs=True), eventful_adam(GPUS[0], graphs=False), 1e-5)
-    assert 3 <= capture.call_count <= 4  # at first, for the beta, for the state, and if new graphs moved the gradients
+        assert_same_state(eventful_adam(GPUS[0], True, gpu0_bsz), eventful_adam(GPUS[0], graphs=False), 1e-5)
+    # At first, for the beta, for the state, if new graphs moved the gradients, and if the odd batch moved idle totals.
+    assert 3 <= capture.call_count <= 4 + (gpu0_bsz == 0)
 
 
 def test_replayed_graphs_do_not_share_dropout_masks():

@@ -35,10 +35,12 @@ def test_replayed_steps_are_exact(name, apart):
     assert Tape.replays - before >= len(REPLAYED[name].sizes)
 
 
-def test_the_replayed_update_follows_whatever_happens_between_steps():
+@pytest.mark.parametrize("gpu0_bsz", [None, 0])
+def test_the_replayed_update_follows_whatever_happens_between_steps(gpu0_bsz):
     with mock.patch.object(Finale, "_capture", autospec=True, side_effect=Finale._capture) as capture:
-        assert_same_state(eventful_adam(CPU, graphs=True), eventful_adam(CPU, graphs=False), 1e-5)
-    assert 3 <= capture.call_count <= 4  # at first, for the beta, for the state, and if new graphs moved the gradients
+        assert_same_state(eventful_adam(CPU, True, gpu0_bsz), eventful_adam(CPU, graphs=False), 1e-5)
+    # At first, for the beta, for the state, if new graphs moved the gradients, and if the odd batch moved idle totals.
+    assert 3 <= capture.call_count <= 4 + (gpu0_bsz == 0)
 
 
 def test_a_steady_step_runs_neither_python_of_the_model_nor_threads():

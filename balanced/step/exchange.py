@@ -32,7 +32,8 @@ class _Sum:
 
     parcels: list[Parcel]
     totals: list[Grads]  # for each owner, by piece
-    lasting: bool  # it uses only what the passes wrote, so it also holds for the next step that writes there
+    idle: dict[Lane, list[Tensor]]  # the totals of owners with no gradient of their own, which start from zero
+    lasting: bool  # it copied nothing from the passes, so it also holds for the next step that writes where they did
 
     @cached_property
     def addresses(self) -> tuple[int, ...]:
@@ -71,7 +72,12 @@ class Exchange:
         """Sum the gradients of `active` on their owners. Call it between barriers."""
         self._follow_storage()
         lanes = tuple(replica.lane for replica in active)
-        if (plan := self._sums.get(lanes) or self._plan_sum(active)).lasting:
+        plan = self._sums.get(lanes) or self._plan_sum(active)
+        if lanes in self._sums:
+            for lane, blanks in plan.idle.items():
+                with lane.scope():
+                    private.zero_all(blanks)
+        elif plan.lasting:
             self._sums[lanes] = plan
         self.post.deliver(private.add_all, plan.parcels, marks if plan.lasting else {}, by_source=False)
         summed = {}
@@ -92,7 +98,7 @@ class Exchange:
     def _plan_sum(self, active: Sequence[Replica]) -> _Sum:
         """Sparse gradients are summed at once."""
         parcels: list[Parcel] = []
-        totals, lasting = [], True
+        totals, idle, lasting = [], {}, True
         for owner, pieces in zip(self.replicas, self.owned, strict=True):
             found, copied = {}, False
             for replica in active:
@@ -102,14 +108,18 @@ class Exchange:
             totals.append(own := found.pop(owner, [None] * len(pieces)))
             if not all(map(_dense, (own, *found.values()))):
                 with owner.lane.scope():
-                    copied |= _make_alike(own, found, pieces, owner.lane)
+                    added, blanks = _make_alike(own, found, pieces, owner.lane)
+                if blanks:
+                    idle[owner.lane] = blanks
+                # Blanks that last would be a second set of gradients beside a device's own.
+                copied |= added or (bool(blanks) and any(grad is not None for grad in owner.grads))
             lasting &= not copied
             bands = [owner.bands[piece.weight] for piece in pieces]
             for (other, grads), band in product(found.items(), set(bands)):
                 given = [grad is not None and each == band for grad, each in zip(grads, bands, strict=True)]
                 contents, places = (list(compress(each, given)) for each in (grads, own))
                 parcels += self.post.parcels(other.lane, owner.lane, contents, places, band)  # type: ignore[arg-type]
-        return _Sum(self.post.in_rounds(parcels), totals, lasting)
+        return _Sum(self.post.in_rounds(parcels), totals, idle, lasting)
 
     def _follow_storage(self) -> None:
         """A forward pass may move weights to new storage, as an RNN's `flatten_parameters()` does on every call."""
@@ -158,9 +168,11 @@ def _dense(grads: Grads) -> bool:
     return not any(grad is None or grad.is_sparse for grad in grads)
 
 
-def _make_alike(totals: Grads, others: dict[Replica, Grads], pieces: list[Piece], owner: Lane) -> bool:
-    """Give every gradient in `others` a dense total to be added to, or add it now. True if anything was changed."""
-    changed = False
+def _make_alike(
+    totals: Grads, others: dict[Replica, Grads], pieces: list[Piece], owner: Lane
+) -> tuple[bool, list[Tensor]]:
+    """Add each gradient in `others` now, or see that it has a dense total. Returns if any was added, and new totals."""
+    added, blanks = False, []
     for other, grads in others.items():
         for i, (grad, total) in enumerate(zip(grads, totals, strict=True)):
             if grad is None:
@@ -168,7 +180,8 @@ def _make_alike(totals: Grads, others: dict[Replica, Grads], pieces: list[Piece]
             if grad.is_sparse or (total is not None and total.is_sparse):
                 grad = fetch(grad, other.lane, owner)
                 totals[i] = grad.clone() if total is None else (grad + total if total.is_sparse else total + grad)
-                grads[i], changed = None, True
+                grads[i], added = None, True
             elif total is None:
-                totals[i], changed = torch.zeros_like(pieces[i].tensor), True
-    return changed
+                totals[i] = blank = torch.zeros_like(pieces[i].tensor)
+                blanks.append(blank)
+    return added, blanks
