@@ -23,6 +23,7 @@ from balanced.memory.tensors import TensorCount
 from balanced.pulse import pulse
 from balanced.replicas.clone import clone_modules, evaluating
 from balanced.replicas.whole_batch import Normalise, meeting_both_ways
+from balanced.step.graphs import no_collection
 from balanced.step.replica import Replica
 from balanced.sums import LossFn, score
 from balanced.update import MakeOptimizer, Update
@@ -176,7 +177,8 @@ class Probe:
             for grad in self._replica.grads:
                 if grad is not None:
                     timeline.adopt(grad, 0)
-            with timeline.counting():
+            # Garbage that is freed during an op would count as its scratch memory, times the rows.
+            with timeline.counting(), no_collection():
                 run(batch)
             self._timelines.append(timeline)
         small, large = (timeline.points for timeline in self._timelines)
