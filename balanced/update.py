@@ -20,6 +20,7 @@ from balanced.transfer import by_dtype, fetch, gather
 
 MakeOptimizer = Callable[[list[nn.Parameter]], Optimizer]
 PRECISIONS = ("fp32", "fp64", "bf16", "fp16")
+_LAYOUTS = torch.strided, torch.sparse_coo
 _AUTOCAST = {"bf16": torch.bfloat16, "fp16": torch.float16}
 # The loss is a sum, so it starts far below the 65536 that suits a mean.
 _FIRST_SCALE, _GROW_AFTER, _LEAST_SCALE = 128.0, 2000, 2.0**-24
@@ -66,15 +67,18 @@ def sparse_weights(modules: Iterable[nn.Module]) -> set[int]:
 
 
 def separate_gradients(weights: Iterable[Tensor]) -> None:
-    """Autograd gives two weights one gradient if both are added to a single row. Sums and scaling work in place."""
-    dense = [(w, grad) for w in weights if (grad := w.grad) is not None and grad.layout == torch.strided]
-    starts, end = [grad.data_ptr() for _, grad in dense], 0
-    for i in sorted(range(len(dense)), key=starts.__getitem__):
-        weight, grad = dense[i]
-        if starts[i] < end:
+    """Sums and scaling work in place, but autograd may give two weights the same memory.
+
+    It does if both are added to a single row, or if they are sparse embeddings whose outputs are added.
+    """
+    given = [(w, grad) for w in weights if (grad := w.grad) is not None and grad.layout in _LAYOUTS]
+    stored, end = [_stored(grad) for _, grad in given], 0
+    for start, i in sorted((each.data_ptr(), i) for i, each in enumerate(stored)):
+        if start < end:
+            weight, grad = given[i]
             weight.grad = grad.clone()
         else:
-            end = starts[i] + grad.nbytes
+            end = start + stored[i].nbytes
 
 
 def _stored(grad: Tensor) -> Tensor:

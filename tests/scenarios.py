@@ -68,6 +68,17 @@ class Positions(nn.Module):
         return self.embed(ids) + self.tables[0].unsqueeze(0) + self.tables[1].unsqueeze(0)
 
 
+class SparsePositions(Positions):
+    """Its two sparse gradients share their values, at any number of rows."""
+
+    def __init__(self):
+        super().__init__()
+        self.words, self.kinds = (nn.Embedding(VOCAB, VOCAB, sparse=True) for _ in range(2))
+
+    def forward(self, ids):
+        return super().forward(ids) * (self.words(ids) + self.kinds(ids))
+
+
 class Images(nn.Module):
     """BatchNorm over images and over rows, one layer called twice, and one with a cumulative average."""
 
@@ -145,6 +156,7 @@ SCENARIOS = {
     "wide head": Scenario(WideWords, gpu0_bsz=1, accumulate=2),
     "one gradient for two": Scenario(Positions, optimizer=torch.optim.Adagrad, gpu0_bsz=2, accumulate=2),
     "sparse": Scenario(partial(Words, True, False), optimizer=partial(torch.optim.SGD, lr=0.1), gpu0_bsz=2),
+    "sparse, one gradient for two": Scenario(SparsePositions, optimizer=partial(torch.optim.SGD, lr=0.1), gpu0_bsz=1),
     "closure": Scenario(gpu0_bsz=2, optimizer=partial(torch.optim.LBFGS, lr=0.1, max_iter=3), sizes=(12, 12)),
     "batchnorm, one row": images(gpu0_bsz=1, optimizer=grouped_adamw),
     "batchnorm, device 0 idle": images(gpu0_bsz=0, clip_norm=0.5),

@@ -50,7 +50,7 @@ def test_the_wrapper_is_exact(devices):
 
 
 def every_scenario(devices, world):
-    dense = {name: each for name, each in SCENARIOS.items() if name != "sparse"}  # NCCL takes no sparse tensors
+    dense = {name: each for name, each in SCENARIOS.items() if "sparse" not in name}  # NCCL takes no sparse tensors
     return {name: run("ddp", scenario, devices, world) for name, scenario in dense.items()}
 
 
@@ -79,7 +79,7 @@ def pictures(rows):
 
 
 def graph_count(step):
-    return sum(len(graphs) for graphs in step._engine.team.graphs.values())
+    return sum(len(graphs._graphs) for graphs in step._engine.team.graphs.values())
 
 
 @pytest.mark.parametrize("devices", LISTS)

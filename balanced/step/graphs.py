@@ -58,7 +58,7 @@ def _copied(outcome: Outcome) -> Outcome:
 
 @contextmanager
 def no_collection() -> Iterator[None]:
-    """torch aborts if a memory pool is freed while another is in use, and the collector could free an old step's."""
+    """Graphs need it: the collector could free an old step's pool, and torch aborts if another is then in use."""
     enabled = gc.isenabled()
     gc.disable()
     try:
@@ -91,9 +91,6 @@ class Graphs:
         self._borrowed = False
         self._modes: Hashable = None
         self.may_have_grown = False  # whoever asks resets it
-
-    def __len__(self) -> int:
-        return len(self._graphs)
 
     def close(self) -> None:
         """Graphs must go before their pool."""

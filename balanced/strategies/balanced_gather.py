@@ -3,7 +3,6 @@
 from torch import nn
 
 from balanced.split import proportional
-from balanced.strategies import single
 from balanced.strategies.base import Setup, Strategy
 from balanced.strategies.central import Central
 from balanced.wrapper import BalancedDataParallel
@@ -26,8 +25,6 @@ class _Told(BalancedDataParallel):
 
 
 def gathered(setup: Setup, batchnorm: str) -> Strategy:
-    if len(setup.devices) == 1:
-        return single.build(setup)
     net = _Told(setup, batchnorm)
     return Central(setup, net.told, net.lanes)
 

@@ -54,12 +54,17 @@ class Reducer:
         renamed = "forward_sync_buffers" in inspect.signature(DistributedDataParallel).parameters
         no_buffers: dict[str, Any] = {"forward_sync_buffers" if renamed else "broadcast_buffers": False}
         self._sparse = sparse_weights(module.modules())
+        self.holds_gradients = not self._sparse  # in its buckets
         private.load_compiler()  # or DDP would, and the watchdog would take those seconds for a wait
         with pulse.wait():
-            self._ddp = DistributedDataParallel(_Caller(module), gradient_as_bucket_view=not self._sparse, **no_buffers)
+            self._ddp = DistributedDataParallel(
+                _Caller(module), gradient_as_bucket_view=self.holds_gradients, **no_buffers
+            )
         # On the nodes that DDP listens to, so that both hear of the same weights.
         self._nodes = [torch.autograd.graph.get_gradient_edge(weight).node for weight in self._weights]
         self._hooks = [node.register_hook(partial(self._note, i)) for i, node in enumerate(self._nodes)]
+        # DDP divides these in place during backward, and two of them may share their values.
+        self._hooks += [weight.register_hook(torch.clone) for weight in self._weights if id(weight) in self._sparse]
         self._ranks = ranks
         self.begin()
 

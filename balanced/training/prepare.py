@@ -18,7 +18,7 @@ from balanced.replicas.batchnorm import DEVICE0, normalises, scripted_norm
 from balanced.strategies import BUILDERS
 from balanced.strategies.base import Setup, Strategy
 from balanced.training import checkpoints
-from balanced.training.adapt import compiled, mean_of_means, unsliced
+from balanced.training.adapt import compiled, mean_of_means
 from balanced.training.config import Config
 from balanced.training.gauges import Gauges
 from balanced.training.layout import COMPILING, LOSS_IN_REPLICAS, Layout
@@ -52,11 +52,10 @@ def make_setup(parts: Parts, layout: Layout, world: World) -> Setup:
     if split and (limit := scripted_norm(parts.model)):
         log.warning("%s", limit)
     graphs = parts.graph_safe if parallel.graphs == "auto" else bool(parallel.graphs)
-    compiling = trainer.compile and layout.strategy in COMPILING
-    task = unsliced(parts.task) if compiling else parts.task  # as the compiler runs it, for the planner's eager probes
+    task = parts.task
     if parallel.reduction == "mean_of_means" and layout.strategy in LOSS_IN_REPLICAS:
         task = mean_of_means(task)
-    if compiling:
+    if trainer.compile and layout.strategy in COMPILING:
         task = compiled(task, fixed_shapes=parts.graph_safe)
     return Setup(
         parts.model,
