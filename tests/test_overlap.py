@@ -35,6 +35,16 @@ def test_every_device_owns_a_part_of_every_band():
     assert [(part.tensor, part.owner) for part in parts] == [(0, 0), (1, 1), (2, 0), (3, 1)]
 
 
+def test_a_large_tensor_travels_in_parcels_within_the_limit():
+    lanes, content, place = [Lane(i, CPU) for i in range(2)], torch.randn(50, 50), torch.zeros(50, 50)
+    with mock.patch.object(Lane, "apart_from", lambda a, b: a is not b):
+        office = post.Post(lanes, weights=8000)
+        parcels = list(office.parcels(*lanes, [content], [place]))
+        office.deliver(private.add_all, parcels, {}, by_source=False)
+    assert torch.equal(place, content) and len(parcels) == 3
+    assert all(2 * sum(part.nbytes for part in parcel.contents) <= office.staging for parcel in parcels)
+
+
 def sent_early(rank, fail):
     """Whether each copy of a step (two bands, then the weights, each both ways) waits for neither pass's end."""
     devices, early = simulated.install(2), []

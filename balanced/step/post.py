@@ -49,6 +49,8 @@ class Post:
         self, source: Lane, target: Lane, contents: list[Tensor], places: list[Tensor], band: int = 0
     ) -> Iterator[Parcel]:
         apart = source.apart_from(target)
+        if apart:
+            contents, places = self._cut(contents, places)
         for group in buckets(contents, self._limit) if apart else by_dtype(contents):
             sent, filled = [contents[i] for i in group], [places[i] for i in group]
             if apart and all(map(Tensor.is_contiguous, sent + filled)):
@@ -56,6 +58,16 @@ class Post:
                 yield Parcel(source, target, band, sent, filled, list(map(Tensor.numel, sent)))
             else:
                 yield Parcel(source, target, band, sent, filled)
+
+    def _cut(self, contents: list[Tensor], places: list[Tensor]) -> tuple[list[Tensor], list[Tensor]]:
+        """Tensors above the limit in flat parts, unless they are not contiguous."""
+        sent: list[Tensor] = []
+        filled: list[Tensor] = []
+        for content, place in zip(contents, places, strict=True):
+            large = content.nbytes > self._limit and content.is_contiguous() and place.is_contiguous()
+            for parts, tensor in (sent, content), (filled, place):
+                parts += tensor.view(-1).split(self._limit // tensor.itemsize) if large else [tensor]
+        return sent, filled
 
     def in_rounds(self, parcels: Iterable[Parcel]) -> list[Parcel]:
         """The last band first. In round k every lane sends to the k-th after it: no two use one link the same way."""
