@@ -51,7 +51,8 @@ def _takes_part(label: str, batchnorm: bool, device: torch.device) -> bool:
 def speed(name: str, workload: Workload, devices: list[torch.device], options: argparse.Namespace) -> bool:
     """False if a contestant failed. The others still run."""
     batchnorm, passed = name == "resnet", True
-    chosen = [label for label in CONTESTANTS if label in options.only and _takes_part(label, batchnorm, devices[0])]
+    asked = {"eager", *options.only} if set(options.only) & CONTESTANTS.keys() else ()  # its loss is the reference
+    chosen = [label for label in CONTESTANTS if label in asked and _takes_part(label, batchnorm, devices[0])]
     print(f"{'':20}{'loss':>8}{'step ms':>10}{'host ms':>10}  reserved MiB, allocated MiB")
     results: dict[str, list[Result]] = {}
     for label in chosen * options.rounds:
@@ -82,9 +83,9 @@ def memory(workload: Workload, devices: list[torch.device]) -> None:
 
     def peaks(setting: str, batch: int) -> list[int]:
         fresh(devices)
-        return product.peaks(workload.config(setting, f"trainer.batch_size={batch}"), devices)
+        return product.peaks(workload.config(*setting.split(), f"trainer.batch_size={batch}"), devices)
 
-    gathered, *resident = "parallel=dp", "parallel=balanced", "+task.sliced=false"
+    gathered, resident = "parallel=dp", ["parallel=balanced", "parallel=balanced +task.sliced=false"]
     found = {setting: peaks(setting, workload.batch) for setting in (gathered, *resident)}
     for setting, sizes in found.items():
         print(f"fp32 peaks with {setting}: {_mib(sizes)} MiB, imbalance {imbalance(sizes):.3f}", flush=True)

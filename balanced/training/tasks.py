@@ -2,7 +2,7 @@
 
 from collections.abc import Mapping
 from contextlib import nullcontext
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Any, ClassVar
 
 import torch
@@ -24,7 +24,7 @@ class Classification:
 
     label_smoothing: float = 0.0
     target: str = "labels"
-    sliced: bool = True
+    sliced: bool = field(default=True, kw_only=True)
     graph_safe: ClassVar[bool] = True
 
     def __post_init__(self) -> None:
@@ -35,8 +35,9 @@ class Classification:
 
     def __call__(self, model: nn.Module, batch: Any) -> tuple[Tensor, Tensor, dict[str, Tensor]]:
         inputs, targets = self._unpack(batch)
-        head = wide_head(model) if self.sliced else None
-        run: Any = model if head is None else model.before_head
+        bare = model.module if isinstance(model, nn.DataParallel) and len(model.device_ids) == 1 else model
+        head = wide_head(bare) if self.sliced else None
+        run: Any = model if head is None else bare.before_head
         output = run(**inputs) if isinstance(inputs, Mapping) else run(inputs)
         rows = output["logits"] if isinstance(output, Mapping) else getattr(output, "logits", output)
         if not isinstance(rows, Tensor) or rows.shape[:-1] != targets.shape or targets.is_floating_point():
