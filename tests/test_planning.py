@@ -1,6 +1,7 @@
 """Planned runs, `balanced plan`, and recovery from running out of memory."""
 
 import copy
+import gc
 import itertools
 import logging
 import random
@@ -21,7 +22,7 @@ from balanced.errors import RunError, SettingError
 from balanced.memory.forecast import Forecast
 from balanced.memory.meters import make_meter
 from balanced.memory.planner import Curve
-from balanced.memory.probe import Costs
+from balanced.memory.probe import Costs, Probe, Workload
 from balanced.memory.state import StateCost, measure_state
 from balanced.memory.tensors import TensorCount
 from balanced.split import Splitter
@@ -455,3 +456,22 @@ def test_ddp_resumes_exactly_after_a_recovery(train):
 def test_ddp_shows_that_a_later_rank_recovered_in_evaluation(train):
     folder = train(*planted_job(*CRAMPED, "parallel=ddp", most=[99, 4])).folder
     assert (folder / "train.log").read_text().count("Out of memory in evaluation") == 1
+
+
+def test_the_garbage_collector_does_not_change_a_probe():
+    def littering(model, x):
+        cycle = [torch.empty(len(x), 2**14)]
+        cycle.append(cycle)
+        del cycle
+        return model(x).square().sum(), len(x)
+
+    def peak(threshold):
+        gc.set_threshold(threshold, 10**6, 10**6)
+        return Probe(workload, torch.device("cpu"), allocator=False).costs().once(64)
+
+    workload = Workload(nn.Linear(8, 2**10), littering, torch.optim.SGD, lambda rows: torch.randn(rows, 8))
+    usual = gc.get_threshold()
+    try:
+        assert peak(10) == peak(10**6)
+    finally:
+        gc.set_threshold(*usual)
