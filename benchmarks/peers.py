@@ -38,20 +38,26 @@ def _loader(parts: Parts, device: torch.device, world: World) -> DataLoader[Any]
     return DataLoader(rows, parts.config.trainer.batch_size // world.size, pin_memory=device.type == "cuda")
 
 
-def _mean(losses: list[float], world: World) -> float:
-    return float(sum(world.gather(sum(losses)))) / len(losses) / world.size
+def _timekeeper(watch: Stopwatch, world: World) -> Callable[[int, Tensor], None]:
+    """To be called after each step, with its number from 1 and its loss."""
+    losses = []
+
+    def stepped(number: int, loss: Tensor) -> None:
+        if number <= CHECKED_STEPS:
+            losses.append(loss.item())
+        if number == CHECKED_STEPS:
+            watch.check(float(sum(world.gather(sum(losses)))) / len(losses) / world.size)
+        watch.stepped(number)
+
+    return stepped
 
 
 def _drive(step: Step, parts: Parts, watch: Stopwatch, world: World) -> Result:
-    device, losses = watch.devices[0], []
+    device, stepped = watch.devices[0], _timekeeper(watch, world)
     with suppress(Finished):
         for number, (x, y) in enumerate(_loader(parts, device, world), 1):
             loss = step(x.to(device, non_blocking=True), y.to(device, non_blocking=True))
-            if number <= CHECKED_STEPS:
-                losses.append(loss.item())
-            if number == CHECKED_STEPS:
-                watch.check(_mean(losses, world))
-            watch.stepped(number)
+            stepped(number, loss)
     return watch.result()
 
 
@@ -135,7 +141,7 @@ def lightning(parts: Parts, watch: Stopwatch, world: World, strategy: str = "aut
     import lightning as L
     from lightning.fabric.plugins.environments import LightningEnvironment
 
-    device, losses = watch.devices[0], []
+    device, stepped = watch.devices[0], _timekeeper(watch, world)
 
     class Module(L.LightningModule):  # type: ignore[misc]
         def __init__(self) -> None:
@@ -146,11 +152,7 @@ def lightning(parts: Parts, watch: Stopwatch, world: World, strategy: str = "aut
             return _loss(self.model(batch[0]), batch[1])
 
         def on_train_batch_end(self, outputs: dict[str, Tensor], batch: Any, index: int) -> None:
-            if index < CHECKED_STEPS:
-                losses.append(outputs["loss"].item())
-            if index + 1 == CHECKED_STEPS:
-                watch.check(_mean(losses, world))
-            watch.stepped(index + 1)
+            stepped(index + 1, outputs["loss"])
 
         def configure_optimizers(self) -> torch.optim.Optimizer:
             return _optimizer(self.model, parts)

@@ -32,4 +32,5 @@ def torch_dp(setup: Setup) -> Strategy:
 
 def build(setup: Setup) -> Strategy:
     # Without a GPU torch's class silently runs the bare module, and on one GPU it hides whose memory is whose.
+    # With a single device, `Recast` would hide the model's head from the task, and the plan counts on its slices.
     return torch_dp(setup) if len(setup.devices) > 1 and separate_gpus(setup.devices) else gathered(setup, DEVICE0)

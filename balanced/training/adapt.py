@@ -1,13 +1,11 @@
-"""The task as a strategy runs it: compiled, unsliced, or with a wrong reduction to compare against."""
+"""The task as a strategy runs it: compiled, or with a wrong reduction to compare against."""
 
-import copy
 from typing import Any
 
 import torch
 from torch import nn
 
 from balanced.sums import LossFn, divisor
-from balanced.training.tasks import Classification
 
 
 def mean_of_means(task: LossFn) -> LossFn:
@@ -19,13 +17,6 @@ def mean_of_means(task: LossFn) -> LossFn:
         return (loss / divisor(count), 1, metrics) if torch.is_grad_enabled() else (loss, count, metrics)
 
     return weighted
-
-
-def unsliced(task: LossFn) -> LossFn:
-    """The default task as it calls the model's `forward`. Any other stays as it is."""
-    if isinstance(task, Classification):
-        object.__setattr__(task := copy.copy(task), "sliced", False)  # a subclass may have another constructor
-    return task
 
 
 def compiled(task: LossFn, fixed_shapes: bool) -> LossFn:

@@ -10,6 +10,7 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 
 from balanced.errors import RunError
+from balanced.replicas.whole_batch import wide_dtype
 from balanced.training.head import sliced_loss, wide_head
 
 IGNORED = -100
@@ -63,7 +64,7 @@ class Classification:
             losses = F.cross_entropy(
                 logits, targets, ignore_index=IGNORED, reduction="none", label_smoothing=self.label_smoothing
             )
-        return losses.sum(dtype=torch.promote_types(losses.dtype, torch.float32))
+        return losses.sum(dtype=wide_dtype(losses))
 
     def _unpack(self, batch: Any) -> tuple[Any, Tensor]:
         if isinstance(batch, Mapping) and self.target in batch:

@@ -15,8 +15,7 @@ from balanced.errors import GraphError
 from balanced.replicas.batchnorm import norm_layers, normalises, scripted_norm
 from balanced.split import spans
 from balanced.strategies import BUILDERS
-from balanced.sums import add_up, score
-from balanced.training.adapt import unsliced
+from balanced.sums import LossFn, add_up, score
 from balanced.training.config import Config
 from balanced.training.head import wide_head
 from balanced.training.layout import Layout
@@ -24,6 +23,7 @@ from balanced.training.order import Order, seed_step
 from balanced.training.parts import build_parts
 from balanced.training.planning import planned
 from balanced.training.prepare import make_setup
+from balanced.training.tasks import Classification
 from balanced.world import World
 
 Record = dict[tuple[str, str, int], Tensor | None]  # by (kind, name, step)
@@ -65,6 +65,13 @@ def _copied(model: nn.Module) -> nn.Module:
         if not weight.is_leaf:  # TorchScript's copies are not, and would get no gradient
             weight.detach_().requires_grad_()
     return clone
+
+
+def _unsliced(task: LossFn) -> LossFn:
+    """The default task as it calls the model's `forward`. Any other stays as it is."""
+    if isinstance(task, Classification):
+        object.__setattr__(task := copy.copy(task), "sliced", False)  # a subclass may have another constructor
+    return task
 
 
 class Trial:
@@ -143,7 +150,7 @@ class Trial:
     ) -> Record:
         """A plain loop. With `pieces` it runs the strategy's shares one after another."""
         device, record = self.layout.devices[0], Record()
-        model, task = _copied(self._pristine).to(device), self.parts.task if sliced else unsliced(self.parts.task)
+        model, task = _copied(self._pristine).to(device), self.parts.task if sliced else _unsliced(self.parts.task)
         if change:
             change(model)
         for step, (batch, size) in enumerate(self.batches):
