@@ -71,12 +71,16 @@ class Cramped(Net):
     def forward(self, x):
         last = not dist.is_initialized() or dist.get_rank() == dist.get_world_size() - 1
         if last and len(x) > self.most[not self.training]:
-            raise torch.OutOfMemoryError("planted")
+            out_of_memory()
         return super().forward(x)
 
 
 def _raise(y):
     raise ZeroDivisionError("planted")
+
+
+def out_of_memory(*_):
+    raise torch.OutOfMemoryError("planted")
 
 
 def _signal(number):
@@ -100,6 +104,7 @@ FAULTS = {
     "nan": lambda y: y * torch.nan,
     "nan gradient": _in_backward(lambda grad: grad * torch.nan),
     "raise": _raise,
+    "out of memory": out_of_memory,
     "sleep": lambda y: time.sleep(1000),
     "sleep in backward": _in_backward(lambda grad: time.sleep(1000)),
     "hold": lambda y: ctypes.PyDLL(None).sleep(1000),  # without releasing the interpreter

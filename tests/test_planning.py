@@ -13,6 +13,7 @@ from functools import partial
 import pytest
 import torch
 from planted import job as planted_job
+from planted import out_of_memory
 from ranks import in_ranks
 from scenarios import SCENARIOS, assert_matches, assert_same_state, run
 from torch import nn
@@ -136,10 +137,6 @@ def test_the_step_plans_again_for_longer_inputs():
             nn.functional.cross_entropy(bare(batch[0]).flatten(0, 1), batch[1].flatten()).backward()
             sgd(bare.parameters()).step()
     assert_same_state(step.module.state_dict(), bare.state_dict())
-
-
-def out_of_memory(*_):
-    raise torch.OutOfMemoryError("planted")
 
 
 def tight(where, rows=2, rank=0, world=None):
@@ -451,6 +448,17 @@ def test_ddp_resumes_exactly_after_a_recovery(train):
     resumed = train(f"resume={stopped.folder}", "+model.fault=null", folder=stopped.folder)
     torch.testing.assert_close(resumed.weights, train(*settings).weights, rtol=0, atol=0)
     assert (stopped.folder / "train.log").read_text().count("Out of memory") == 1
+
+
+def test_a_resume_is_exact_after_a_short_batch_ran_out_of_memory(train, tmp_path):
+    def settings(marker):
+        fault = {"fault": "out of memory", "rows": 2, "once": str(tmp_path / marker)}
+        return planted_job("parallel=single", "parallel.devices=[cpu]", "scheduler=none", dropout=0.5, **fault)
+
+    first = train(*settings("stopped"), "trainer.epochs=1")
+    assert first.summary["accumulate"] == 2
+    resumed = train(f"resume={first.folder}", "trainer.epochs=3", folder=first.folder)
+    torch.testing.assert_close(resumed.weights, train(*settings("straight")).weights, rtol=0, atol=0)
 
 
 def test_ddp_shows_that_a_later_rank_recovered_in_evaluation(train):

@@ -188,8 +188,8 @@ class Run:
 
     def _save(self, numbered: bool, best: bool = False) -> None:
         pulse.beat(None)
-        progress = self.progress
-        progress.accumulate = self.strategy.recovery.training.accumulate
+        progress, splitter = self.progress, self.strategy.recovery.training
+        progress.accumulate, progress.fitted = splitter.accumulate, splitter.fitted
         progress.room = list(self.strategy.room) if self.strategy.room else None
         progress.peaks, progress.samples_per_s = self.gauges.peaks, self._speed()
         state = capture(self.parts, self.strategy.optimizer, self.scheduler, self.update, progress)

@@ -90,7 +90,7 @@ def _settled(parts: Parts, layout: Layout, setup: Setup, progress: Progress) -> 
     if progress.layout == asked:
         splitter = replace(layout.splitter, split=tuple(progress.split)) if layout.auto else layout.splitter
         if progress.accumulate > splitter.accumulate:
-            splitter = replace(splitter, accumulate=progress.accumulate, fitted=layout.batch_size)
+            splitter = replace(splitter, accumulate=progress.accumulate, fitted=progress.fitted or layout.batch_size)
         return replace(layout, splitter=splitter, auto=False, predicted=progress.predicted), progress
     if layout.auto or layout.limits:
         layout = planned(parts, layout, setup)

@@ -38,6 +38,7 @@ class Progress:
     layout: str = ""
     split: list[int] = field(default_factory=list)
     accumulate: int = 1
+    fitted: int = 0  # as in `Splitter`. Where a checkpoint lacks it, it is taken for a full batch.
     room: list[int] | None = None
     predicted: list[int] | None = None
     peaks: list[int] = field(default_factory=list)
