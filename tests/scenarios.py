@@ -79,6 +79,18 @@ class SparsePositions(Positions):
         return super().forward(ids) * (self.words(ids) + self.kinds(ids))
 
 
+class OptionalTable(Positions):
+    """Its tables share a gradient only on a device whose rows all start with an even id."""
+
+    def __init__(self):
+        super().__init__()
+        self.embed.sparse = True
+
+    def forward(self, ids):
+        first, second = (table.unsqueeze(0) for table in self.tables)
+        return torch.cat([self.embed(row[None]) + first + (0 if row[0] % 2 else second) for row in ids])
+
+
 class Images(nn.Module):
     """BatchNorm over images and over rows, one layer called twice, and one with a cumulative average."""
 
@@ -157,6 +169,7 @@ SCENARIOS = {
     "one gradient for two": Scenario(Positions, optimizer=torch.optim.Adagrad, gpu0_bsz=2, accumulate=2),
     "sparse": Scenario(partial(Words, True, False), optimizer=partial(torch.optim.SGD, lr=0.1), gpu0_bsz=2),
     "sparse, one gradient for two": Scenario(SparsePositions, optimizer=partial(torch.optim.SGD, lr=0.1), gpu0_bsz=1),
+    "sparse, one gradient at times": Scenario(OptionalTable, optimizer=partial(torch.optim.SGD, lr=0.1), gpu0_bsz=1),
     "closure": Scenario(gpu0_bsz=2, optimizer=partial(torch.optim.LBFGS, lr=0.1, max_iter=3), sizes=(12, 12)),
     "batchnorm, one row": images(gpu0_bsz=1, optimizer=grouped_adamw),
     "batchnorm, device 0 idle": images(gpu0_bsz=0, clip_norm=0.5),

@@ -117,7 +117,7 @@ class Distributed:
         with norms.installed(), torch.autograd.set_multithreading_enabled(False):
             loss, sums = self._reducer.forward(forward) if reduce and torch.is_grad_enabled() else forward()
             update.backward(loss)
-        if not (reduce and self._reducer.holds_gradients):
+        if not reduce:
             separate_gradients(self._module.parameters())
         return sums
 

@@ -45,6 +45,10 @@ def _no_rows(weight: Tensor) -> Tensor:
     return weight.detach()[:0].to_sparse(1).sparse_resize_(weight.shape, 1, 1)
 
 
+def _own_copy(grad: Tensor | None) -> Tensor | None:
+    return None if grad is None else grad.clone()
+
+
 class Reducer:
     """An empty share, an unused weight and running out of memory all leave gradients that DDP waits for."""
 
@@ -54,17 +58,14 @@ class Reducer:
         renamed = "forward_sync_buffers" in inspect.signature(DistributedDataParallel).parameters
         no_buffers: dict[str, Any] = {"forward_sync_buffers" if renamed else "broadcast_buffers": False}
         self._sparse = sparse_weights(module.modules())
-        self.holds_gradients = not self._sparse  # in its buckets
         private.load_compiler()  # or DDP would, and the watchdog would take those seconds for a wait
         with pulse.wait():
-            self._ddp = DistributedDataParallel(
-                _Caller(module), gradient_as_bucket_view=self.holds_gradients, **no_buffers
-            )
+            self._ddp = DistributedDataParallel(_Caller(module), gradient_as_bucket_view=not self._sparse, **no_buffers)
         # On the nodes that DDP listens to, so that both hear of the same weights.
         self._nodes = [torch.autograd.graph.get_gradient_edge(weight).node for weight in self._weights]
         self._hooks = [node.register_hook(partial(self._note, i)) for i, node in enumerate(self._nodes)]
-        # DDP divides these in place during backward, and two of them may share their values.
-        self._hooks += [weight.register_hook(torch.clone) for weight in self._weights if id(weight) in self._sparse]
+        if self._sparse:  # without bucket views DDP writes into the gradients, and two of them may share memory
+            self._hooks += [weight.register_hook(_own_copy) for weight in self._weights]
         self._ranks = ranks
         self.begin()
 
