@@ -212,6 +212,11 @@ def compiler_loaded() -> bool:
     return "torch._dynamo" in sys.modules
 
 
+def graphs_compiled() -> int:
+    """By `torch.compile`, in this process."""
+    return sys.modules["torch._dynamo"].utils.counters["stats"]["unique_graphs"] if compiler_loaded() else 0
+
+
 def in_backward() -> bool:
     return torch._C._current_graph_task_id() != -1
 

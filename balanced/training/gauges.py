@@ -7,7 +7,7 @@ from typing import Any, NamedTuple
 
 import torch
 
-from balanced import tree
+from balanced import private, tree
 from balanced.devices import synchronize
 from balanced.memory.meters import Meter, card_figures, imbalance
 from balanced.world import World
@@ -30,10 +30,14 @@ class Gauges:
         self._steps = self._samples = 0
         self._since, self._behind = time.perf_counter(), False
         self._steady, self._slow, self._recent = [0.0, 0.0], [0.0, 0.0], [0.0, 0.0]  # samples and seconds
+        self._usual = [self._steady, self._recent]  # where ordinary steps are booked
 
     def _lap(self, *accounts: list[float]) -> None:
         synchronize(self._devices)
         self._book(self.mark(), accounts)
+
+    def _settle(self) -> None:
+        self._lap(*self._usual if self._samples else [])
 
     def _book(self, mark: Mark, accounts: Iterable[list[float]]) -> None:
         for account in accounts:
@@ -48,7 +52,7 @@ class Gauges:
         """The devices have done what was queued at `mark`. Unless they did so `just_now`, they had kept up."""
         caught_up, self._behind = self._behind and not just_now, just_now  # at some time between the mark and now
         if mark.samples and mark.time > self._since and not caught_up:
-            self._book(mark._replace(time=time.perf_counter()) if just_now else mark, [self._steady, self._recent])
+            self._book(mark._replace(time=time.perf_counter()) if just_now else mark, self._usual)
 
     def _is_largest(self, batch: Any, training: bool) -> bool:
         size = sum(tensor.numel() for tensor in tree.tensors(batch))
@@ -61,14 +65,17 @@ class Gauges:
         self._steps += 1
         watched = self.meter.sampled and (self._is_largest(batch, True) or self._steps.bit_count() == 1)
         if watched or self._steps <= _WARM_UP_STEPS:
-            self._lap(*[self._steady, self._recent] if self._samples else [])
+            self._settle()
             with self.meter.watch():
                 yield
             self._samples = size
             self._lap(self._slow)
         else:
+            graphs = private.graphs_compiled()
             yield
             self._samples += size
+            if private.graphs_compiled() != graphs:  # for a new shape, or as the first step that was not watched
+                self._lap(self._slow)
 
     @contextmanager
     def evaluating(self, batch: Any) -> Iterator[None]:
@@ -80,16 +87,25 @@ class Gauges:
 
     @contextmanager
     def off_the_clock(self) -> Iterator[None]:
-        self._lap(*[self._steady, self._recent] if self._samples else [])
+        self._settle()
         yield
         self._lap()
+
+    @contextmanager
+    def slowed(self) -> Iterator[None]:
+        """The steps inside count like those of the warm-up."""
+        self._settle()
+        usual, self._usual = self._usual, [self._slow]
+        yield
+        self._settle()
+        self._usual = usual
 
     @property
     def steady(self) -> bool:
         return self._steady[0] > 0
 
     def speed(self) -> float | None:
-        """Samples per second, loading included. Warm-up and watched steps count only if there were no others."""
+        """Samples per second, loading included. Slow steps, as in the warm-up, count only if there were no others."""
         samples, seconds = self._steady if self.steady else self._slow
         return samples / seconds if samples else None
 
@@ -99,7 +115,8 @@ class Gauges:
         ranks = self._world.gather((self.meter.peaks(), cards))
         measured = [peak for peaks, _ in ranks for peak in peaks]
         self.peaks = [max(pair) for pair in zip(measured, self.peaks or measured, strict=True)]
-        (samples, seconds), self._recent = self._recent, [0.0, 0.0]
+        samples, seconds = self._recent
+        self._recent[:] = 0.0, 0.0
         scalars = {"memory/imbalance": imbalance(self.peaks)}
         if speed := samples / seconds if samples else self.speed():
             scalars["speed/samples_per_s"] = speed

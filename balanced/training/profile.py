@@ -1,44 +1,57 @@
 """`trainer.profile=true`: a trace of a few steps, for Perfetto or chrome://tracing."""
 
 import logging
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
+from contextlib import ExitStack, contextmanager
+from pathlib import Path
 from typing import Any
 
 import torch
 
 from balanced import private
-from balanced.devices import synchronize
+from balanced.training.gauges import Gauges
 from balanced.training.loop import Run
 
 log = logging.getLogger("balanced")
-_SKIPPED, _TRACED = 4, 3  # steps 5 to 7 come after the warm-up, and no memory meter watches them
+# Steps 5 to 7 come after the warm-up, and no memory meter watches them. Nor does one watch 9 to 11, which serve a
+# compiled run: a meter may put off compiling until step 5.
+_SKIPPED, _SKIPPED_IF_COMPILED, _TRACED = 4, 8, 3
+
+
+@contextmanager
+def _traced(gauges: Gauges, path: Path) -> Iterator[None]:
+    """The gauges wait for the devices at both ends, so the trace holds all of these steps' work and no other."""
+    profile = torch.profiler.profile(acc_events=True, experimental_config=private.all_threads())
+    with gauges.off_the_clock():
+        profile.start()
+    with gauges.slowed():
+        yield
+    with gauges.off_the_clock():
+        profile.stop()
+        profile.export_chrome_trace(str(path))
+    log.info("Wrote the trace %s", path)
 
 
 class Profiler:
-    _profile: torch.profiler.profile | None = None
+    def __init__(self) -> None:
+        self._tracing = ExitStack()
 
     def started(self, run: Run) -> None:
-        self._devices = [lane.device for lane in run.strategy.lanes]
+        self._gauges = run.gauges
         self._path = run.folder / ("trace.json" if run.world.size == 1 else f"trace_rank{run.world.rank}.json")
         left = run.parts.total_steps - run.progress.step
-        self._first = run.progress.step + max(0, min(_SKIPPED, left - _TRACED))
+        skipped = _SKIPPED_IF_COMPILED if run.parts.config.trainer.compile else _SKIPPED
+        self._first = run.progress.step + max(0, min(skipped, left - _TRACED))
         self.stepped(run.progress.step)
 
     def stepped(self, step: int) -> None:
         if step == self._first:
-            synchronize(self._devices)
-            self._profile = torch.profiler.profile(acc_events=True, experimental_config=private.all_threads())
-            self._profile.start()
+            self._tracing.enter_context(_traced(self._gauges, self._path))
         elif step == self._first + _TRACED:
-            self.ended({})
+            self._tracing.close()
 
     def ended(self, summary: Mapping[str, Any]) -> None:
-        if self._profile is not None:
-            synchronize(self._devices)
-            self._profile.stop()
-            self._profile.export_chrome_trace(str(self._path))
-            self._profile = None
-            log.info("Wrote the trace %s", self._path)
+        self._tracing.close()
 
     def logged(self, step: int, scalars: Mapping[str, float]) -> None:
         pass
