@@ -38,21 +38,25 @@ def _mib(sizes: list[int]) -> str:
     return " ".join(f"{size / 2**20:,.0f}" for size in sizes) or "-"
 
 
-def _takes_part(label: str, batchnorm: bool, device: torch.device) -> bool:
+def _obstacle(label: str, workload: str, quick: bool) -> str | None:
+    """Why `label` cannot run on that workload, if it cannot."""
+    if label == "memory":
+        return None if workload == "wide_output" else "is measured on wide_output only"
     if label.startswith("lightning") and not importlib.util.find_spec("lightning"):
-        print(f"{label:20}not installed")
-        return False
-    if CONTESTANTS[label].needs_gpu and device == CPU:
-        return False
-    # BatchNorm's meetings cut a compiled model at every layer.
-    return "compile" not in label if batchnorm else not label.endswith("_local")
+        return "needs Lightning: pip install lightning"
+    if CONTESTANTS[label].needs_gpu and quick:
+        return "needs a GPU, which --quick does not use"
+    if workload == "resnet":  # BatchNorm's meetings cut a compiled model at every layer
+        return "needs a workload without BatchNorm" if "compile" in label else None
+    return "needs a workload with BatchNorm: resnet" if label.endswith("_local") else None
 
 
-def speed(name: str, workload: Workload, devices: list[torch.device], options: argparse.Namespace) -> bool:
+def speed(
+    name: str, workload: Workload, devices: list[torch.device], asked: set[str], options: argparse.Namespace
+) -> bool:
     """False if a contestant failed. The others still run."""
     batchnorm, passed = name == "resnet", True
-    asked = {"eager", *options.only} if set(options.only) & CONTESTANTS.keys() else ()  # its loss is the reference
-    chosen = [label for label in CONTESTANTS if label in asked and _takes_part(label, batchnorm, devices[0])]
+    chosen = [label for label in CONTESTANTS if label in {"eager", *asked}]  # eager's loss is the reference
     print(f"{'':20}{'loss':>8}{'step ms':>10}{'host ms':>10}  reserved MiB, allocated MiB")
     results: dict[str, list[Result]] = {}
     for label in chosen * options.rounds:
@@ -100,28 +104,46 @@ def memory(workload: Workload, devices: list[torch.device]) -> None:
         print(f"largest batch with {setting} under dp's peak: {batch}, {batch / workload.batch:.2f} times dp's")
 
 
-def main() -> None:
+def _options() -> argparse.Namespace:
     parser = argparse.ArgumentParser("python -m benchmarks", description=__doc__)
     parser.add_argument("--quick", action="store_true", help="tiny models on the CPU: shows that it runs, not how fast")
-    parser.add_argument("--workloads", nargs="+", choices=FULL, default=list(FULL))
-    parser.add_argument("--only", nargs="+", choices=[*CONTESTANTS, "memory"], default=[*CONTESTANTS, "memory"])
+    parser.add_argument("--workloads", nargs="+", choices=FULL)
+    parser.add_argument("--only", nargs="+", choices=[*CONTESTANTS, "memory"])
     parser.add_argument("--rounds", type=int, default=1, help="contestants take turns, against a host's changing speed")
     options = parser.parse_args()
     if options.rounds < 1:
         parser.error(f"--rounds {options.rounds} would run nothing: use 1 or more")
-    gpus = [] if options.quick else all_gpus()
-    if not (gpus or options.quick):
+    if not (options.quick or all_gpus()):
         parser.error("there is no GPU: use --quick")
+    known = QUICK if options.quick else FULL
+    for name in options.workloads or ():
+        if name not in known:
+            parser.error(f"--workloads {name} has no quick form: use {' or '.join(QUICK)}, or leave out --quick")
+    options.workloads = {name: workload for name, workload in known.items() if name in (options.workloads or known)}
+    for label in options.only or ():
+        obstacles = [_obstacle(label, name, options.quick) for name in options.workloads]
+        if all(obstacles):
+            parser.error(f"--only {label} {obstacles[0]}")
+    options.only = options.only or [*CONTESTANTS, "memory"]
+    return options
+
+
+def main() -> None:
+    options = _options()
+    gpus = [] if options.quick else all_gpus()
     logging.getLogger("balanced").setLevel(logging.ERROR)
     passed = True
-    for name, workload in (QUICK if options.quick else FULL).items():
-        if name in options.workloads:
-            devices = gpus if len(gpus) > 1 else (gpus or [CPU]) * workload.virtual_devices
-            kind = "virtual devices" if is_virtual(devices) else "separate GPUs"
-            print(f"\n{name}: {len(devices)} {kind} on {hardware_name(devices[0])}, torch {torch.__version__}")
-            passed &= speed(name, workload, devices, options)
-            if "memory" in options.only and name == "wide_output":
-                memory(workload, devices)
+    for name, workload in options.workloads.items():
+        devices = gpus if len(gpus) > 1 else (gpus or [CPU]) * workload.virtual_devices
+        kind = "virtual devices" if is_virtual(devices) else "separate GPUs"
+        print(f"\n{name}: {len(devices)} {kind} on {hardware_name(devices[0])}, torch {torch.__version__}")
+        labels = [label for label in options.only if not _obstacle(label, name, options.quick)]
+        if left_out := [label for label in options.only if label not in labels]:
+            print(f"Left out, as they cannot run here: {', '.join(left_out)}")
+        if contestants := CONTESTANTS.keys() & labels:
+            passed &= speed(name, workload, devices, contestants, options)
+        if "memory" in labels:
+            memory(workload, devices)
     raise SystemExit(0 if passed else 1)
 
 
