@@ -2,6 +2,7 @@
 
 import copy
 import gc
+import json
 from contextlib import nullcontext
 from dataclasses import replace
 from functools import partial
@@ -303,6 +304,14 @@ def test_compiling_changes_nothing(train, job):
 def test_compiling_works_with_whole_batch_batchnorm(train):
     common = "trainer.precision=fp64", "trainer.max_steps=6", "parallel.devices=[0,0]"
     assert_same_state(train(*common, "trainer.compile=true").weights, train("parallel=single", *common).weights)
+
+
+@pytest.mark.parametrize("job", ["parallel=single", "parallel=balanced", "parallel=ddp"])
+def test_the_trace_holds_the_gpus_kernels(train, job):
+    folder = train(job, "model=mlp", "parallel.devices=[0,0]", "trainer.max_steps=12", "trainer.profile=true").folder
+    traces = [json.loads(path.read_text())["traceEvents"] for path in folder.glob("trace*.json")]
+    assert len(traces) == (2 if job == "parallel=ddp" else 1)
+    assert all(any(event.get("cat") == "kernel" for event in events) for events in traces)
 
 
 def test_check_and_doctor(cli):
