@@ -30,7 +30,12 @@ class Gauges:
         self._steps = self._samples = 0
         self._since, self._behind = time.perf_counter(), False
         self._steady, self._slow, self._recent = [0.0, 0.0], [0.0, 0.0], [0.0, 0.0]  # samples and seconds
-        self._usual = [self._steady, self._recent]  # where ordinary steps are booked
+        self._slowed = False
+
+    @property
+    def _usual(self) -> list[list[float]]:
+        """Where ordinary steps are booked."""
+        return [self._slow] if self._slowed else [self._steady, self._recent]
 
     def _lap(self, *accounts: list[float]) -> None:
         synchronize(self._devices)
@@ -95,10 +100,10 @@ class Gauges:
     def slowed(self) -> Iterator[None]:
         """The steps inside count like those of the warm-up."""
         self._settle()
-        usual, self._usual = self._usual, [self._slow]
+        self._slowed = True
         yield
         self._settle()
-        self._usual = usual
+        self._slowed = False
 
     @property
     def steady(self) -> bool:
@@ -115,8 +120,7 @@ class Gauges:
         ranks = self._world.gather((self.meter.peaks(), cards))
         measured = [peak for peaks, _ in ranks for peak in peaks]
         self.peaks = [max(pair) for pair in zip(measured, self.peaks or measured, strict=True)]
-        samples, seconds = self._recent
-        self._recent[:] = 0.0, 0.0
+        (samples, seconds), self._recent = self._recent, [0.0, 0.0]
         scalars = {"memory/imbalance": imbalance(self.peaks)}
         if speed := samples / seconds if samples else self.speed():
             scalars["speed/samples_per_s"] = speed
