@@ -20,11 +20,11 @@ from torch import nn
 from wrapper_cases import check_random_case
 
 from balanced import BalancedDataParallel, BalancedStep
-from balanced.devices import Lane
 from balanced.step import post
 from balanced.step.finale import Finale
 from balanced.strategies.dp import torch_dp
 from balanced.training.tasks import Classification
+from benchmarks import links
 
 pytestmark = pytest.mark.gpu
 LISTS = [
@@ -146,7 +146,7 @@ def test_a_graph_that_would_skip_python_is_refused():
 @pytest.mark.parametrize("devices", LISTS)
 def test_replayed_steps_are_exact(devices, apart):
     """With `apart`, lanes on one card send packed copies on their second streams, as separate GPUs do."""
-    with mock.patch.object(Lane, "apart_from", lambda a, b: a is not b) if apart else nullcontext(), in_bands():
+    with links.packed() if apart else nullcontext(), in_bands():
         for scenario in REPLAYED.values():
             assert_matches(run("balanced", scenario, [torch.device(d) for d in devices], graphs=True), scenario)
 
@@ -176,8 +176,7 @@ def test_a_band_leaves_after_its_own_gradients_and_before_the_others(graphs, acc
 
     torch.manual_seed(0)
     plain, sgd = nn.Sequential(*(nn.Linear(8, 8) for _ in range(6))).double().cuda(), partial(torch.optim.SGD, lr=0.01)
-    apart = mock.patch.object(Lane, "apart_from", lambda a, b: a is not b)
-    with apart, in_bands(), mock.patch.object(post, "carry", carry):
+    with links.packed(), in_bands(), mock.patch.object(post, "carry", carry):
         step, batches = (
             BalancedStep(copy.deepcopy(plain), loss_fn, sgd, [0, 0], graphs=graphs, accumulate=accumulate),
             [],

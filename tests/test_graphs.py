@@ -1,6 +1,7 @@
 """The logic of replaying, on taped graphs. `test_gpu.py` has the real ones."""
 
 import copy
+from contextlib import nullcontext
 from unittest import mock
 
 import pytest
@@ -11,10 +12,11 @@ from torch import nn
 from torch.optim.optimizer import register_optimizer_step_post_hook
 
 from balanced import BalancedStep, private
-from balanced.devices import CPU, Lane
+from balanced.devices import CPU
 from balanced.replicas.crew import Crew
 from balanced.step.finale import Finale
 from balanced.training.tasks import Classification
+from benchmarks import links
 
 IMAGES = REPLAYED["batchnorm"]
 
@@ -29,7 +31,7 @@ def taped():
 @pytest.mark.parametrize("name", REPLAYED)
 def test_replayed_steps_are_exact(name, apart):
     before = Tape.replays
-    with mock.patch.object(Lane, "apart_from", lambda a, b: apart and a is not b), in_bands():
+    with links.packed() if apart else nullcontext(), in_bands():
         result = run("balanced", REPLAYED[name], [CPU] * 3, graphs=True, recover=False)
     assert_matches(result, REPLAYED[name])
     assert Tape.replays - before >= len(REPLAYED[name].sizes)

@@ -19,6 +19,7 @@ from balanced.step import post
 from balanced.step.bands import make_bands, marking
 from balanced.step.ownership import assign
 from balanced.training.launch import run_in_children
+from benchmarks import links
 
 MIB = 2**20
 
@@ -37,7 +38,7 @@ def test_every_device_owns_a_part_of_every_band():
 
 def test_a_large_tensor_travels_in_parcels_within_the_limit():
     lanes, content, place = [Lane(i, CPU) for i in range(2)], torch.randn(50, 50), torch.zeros(50, 50)
-    with mock.patch.object(Lane, "apart_from", lambda a, b: a is not b):
+    with links.packed():
         office = post.Post(lanes, weights=8000)
         parcels = list(office.parcels(*lanes, [content], [place]))
         office.deliver(private.add_all, parcels, {}, by_source=False)

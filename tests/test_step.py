@@ -7,6 +7,7 @@ from functools import partial
 import pytest
 import torch
 import torch.nn.functional as F
+from planted import out_of_memory
 from scenarios import assert_same_state
 from torch import nn, optim
 
@@ -274,7 +275,7 @@ class Averaging(nn.Linear):
     def forward(self, x):
         self.calls = self.calls + 1
         if len(x) > 2:
-            raise torch.OutOfMemoryError("planted")
+            out_of_memory()
         return super().forward(x)
 
 
