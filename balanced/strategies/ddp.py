@@ -33,10 +33,10 @@ class Distributed:
         device = setup.devices[self._world.rank]
         self.lanes = [plain_lane(0, device)]
         self._module = setup.module.to(device)
-        self._modules = list(self._module.modules())
+        self._modules, self._weights = list(self._module.modules()), list(self._module.parameters())
         self._layers = norm_layers(self._modules, setup.batchnorm)
         self._reducer = Reducer(self._module, self._world.size)
-        self.optimizer = setup.make_optimizer(list(self._module.parameters()))
+        self.optimizer = setup.make_optimizer(self._weights)
         fuse(self.optimizer)
         self._closure = needs_closure(self.optimizer)
         if setup.shard_optimizer:
@@ -118,7 +118,7 @@ class Distributed:
             loss, sums = self._reducer.forward(forward) if reduce and torch.is_grad_enabled() else forward()
             update.backward(loss)
         if not reduce:
-            separate_gradients(self._module.parameters())
+            separate_gradients(self._weights)
         return sums
 
     def _attempt(self, batch: Any, size: int, splitter: Splitter) -> tuple[Sums | None, list[Noted]]:
