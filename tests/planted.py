@@ -5,11 +5,14 @@ import os
 import signal
 import time
 from pathlib import Path
+from types import SimpleNamespace
 
 import torch
 import torch.distributed as dist
 from torch import nn
 from torch.utils.data import Dataset
+
+from balanced.training import gauges
 
 
 class Rows(Dataset):
@@ -73,6 +76,23 @@ class Cramped(Net):
         if last and len(x) > self.most[not self.training]:
             out_of_memory()
         return super().forward(x)
+
+
+class CompilesAlone(Net):
+    """On the ranks' clocks a step takes a second, but for step 11, in which rank 1 alone compiles something."""
+
+    def forward(self, x):
+        y = super().forward(x)
+        gauges.time = SimpleNamespace(perf_counter=lambda: self.calls + 1e6 * (self.calls >= 11))
+        compiles = self.training and self.calls == 11 and dist.get_rank() == 1
+        return torch.compile(lambda t: t * 1, backend="eager")(y) if compiles else y
+
+
+class TiedSparse(Net):
+    def __init__(self):
+        super().__init__()
+        self.table = nn.Embedding(3, 16, sparse=True)
+        self.layers[-1].weight = self.table.weight
 
 
 def _raise(y):

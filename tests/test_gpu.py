@@ -20,6 +20,7 @@ from torch import nn
 from wrapper_cases import check_random_case
 
 from balanced import BalancedDataParallel, BalancedStep
+from balanced.errors import SettingError
 from balanced.step import post
 from balanced.step.finale import Finale
 from balanced.strategies.dp import torch_dp
@@ -61,6 +62,16 @@ def every_scenario(devices, world):
 def test_ddp_over_gloo_and_nccl(devices, nccl):
     for name, result in in_ranks(every_scenario, devices, nccl)[0].items():
         assert_matches(result, SCENARIOS[name])
+
+
+def sparse_scenario(devices, world):
+    with pytest.raises(SettingError) as refusal:
+        run("ddp", SCENARIOS["sparse"], devices, world)
+    return str(refusal.value)
+
+
+def test_ddp_refuses_sparse_gradients_over_nccl():
+    assert "model.embed.weight, as NCCL takes no sparse" in in_ranks(sparse_scenario, ["cuda:0"], True)[0]
 
 
 @pytest.mark.filterwarnings("ignore:Attempting to run cuBLAS")  # from DataParallel's new threads

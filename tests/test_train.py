@@ -146,6 +146,7 @@ def test_runs_started_at_the_same_moment_do_not_collide(tmp_path):
         ("optimizer.lr=-1", ["optimizer", "-1"]),
         ("data.train.count=0", ["data.train", "empty"]),
         ("data.val.count=0 parallel=ddp", ["data.val", "empty"]),
+        ("model._target_=planted.TiedSparse parallel=ddp", ["model.layers.4.weight", "tied", "sparse=False"]),
         ("model._target_=planted.Nothing", ["planted.Nothing"]),
         ("+model.depth=3", ["planted.Net", "depth"]),
         ("model=transformer", ["model.vocab", "set model.vocab"]),

@@ -6,10 +6,12 @@ from functools import partial
 from typing import Any, TypeVar
 
 import torch
+import torch.distributed as dist
 from torch import Tensor, nn
 from torch.nn.parallel import DistributedDataParallel
 
 from balanced import private
+from balanced.errors import SettingError
 from balanced.pulse import pulse
 from balanced.update import sparse_weights
 
@@ -49,6 +51,19 @@ def _own_copy(grad: Tensor | None) -> Tensor | None:
     return None if grad is None else grad.clone()
 
 
+def _check_sparse(module: nn.Module, sparse: set[int]) -> None:
+    """torch would fail in the first backward pass, and name no weight."""
+    for name, inner in module.named_modules(prefix="model"):
+        for key, weight in inner.named_parameters(recurse=False):
+            tied = not sparse_weights([inner])
+            if weight.requires_grad and id(weight) in sparse and (tied or dist.get_backend() == "nccl"):
+                why = "it is tied to a sparse embedding" if tied else "NCCL takes no sparse gradients"
+                raise SettingError(
+                    f"parallel=ddp cannot train {name}.{key}, as {why}: "
+                    "give the embedding sparse=False, or use parallel=balanced."
+                )
+
+
 class Reducer:
     """An empty share, an unused weight and running out of memory all leave gradients that DDP waits for."""
 
@@ -58,6 +73,7 @@ class Reducer:
         renamed = "forward_sync_buffers" in inspect.signature(DistributedDataParallel).parameters
         no_buffers: dict[str, Any] = {"forward_sync_buffers" if renamed else "broadcast_buffers": False}
         self._sparse = sparse_weights(module.modules())
+        _check_sparse(module, self._sparse)
         private.load_compiler()  # or DDP would, and the watchdog would take those seconds for a wait
         with pulse.wait():
             self._ddp = DistributedDataParallel(_Caller(module), gradient_as_bucket_view=not self._sparse, **no_buffers)
