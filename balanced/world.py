@@ -6,6 +6,7 @@ from typing import Any, TypeVar
 import torch
 import torch.distributed as dist
 
+from balanced import private
 from balanced.pulse import pulse
 
 T = TypeVar("T")
@@ -18,21 +19,28 @@ class World:
         self.rank, self.size, self.store = rank, size, store
         self._group = group
         self.stop_signal = 0  # set by a signal handler
-        self._agreed_signal = 0
+        self._agreed_signal = self._own_graphs = self._compilations = 0
 
     @property
     def stopping(self) -> int:
         """The signal that ends the run, or 0. All ranks learn of it at the same step."""
         return self.stop_signal if self.size == 1 else self._agreed_signal
 
+    @property
+    def compilations(self) -> int:
+        """It grows in each step in which any rank compiles, as all then wait for that one."""
+        return private.graphs_compiled() if self.size == 1 else self._compilations
+
     def agree(self, flags: Sequence[bool]) -> list[bool]:
         """For each flag, whether any rank has it set."""
         if self.size == 1:
             return list(flags)
-        values = torch.tensor([self.stop_signal, *flags])
+        before, self._own_graphs = self._own_graphs, private.graphs_compiled()
+        values = torch.tensor([self.stop_signal, self._own_graphs != before, *flags])
         with pulse.wait():
             dist.all_reduce(values, dist.ReduceOp.MAX, self._group)
-        self._agreed_signal, *agreed = values.tolist()
+        self._agreed_signal, compiled, *agreed = values.tolist()
+        self._compilations += compiled
         return [bool(flag) for flag in agreed]
 
     def gather(self, value: T) -> list[T]:

@@ -77,3 +77,8 @@ def test_compiling_is_in_neither_the_speed_nor_the_trace(train, monkeypatch, clo
     settings = "trainer.compile=true", "trainer.profile=true", "trainer.max_steps=20"
     assert timed(train, monkeypatch, clock, *settings).summary["samples_per_s"] == pytest.approx(1)
     assert traced and not any(traced)
+
+
+def test_another_ranks_compiling_does_not_lower_the_speed(train):
+    run = train(*job("parallel=ddp", "parallel.devices=[cpu,cpu]", "model._target_=planted.CompilesAlone"))
+    assert 2 <= run.summary["samples_per_s"] <= 16  # the rows of the shortest and the longest step

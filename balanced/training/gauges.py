@@ -7,7 +7,7 @@ from typing import Any, NamedTuple
 
 import torch
 
-from balanced import private, tree
+from balanced import tree
 from balanced.devices import synchronize
 from balanced.memory.meters import Meter, card_figures, imbalance
 from balanced.world import World
@@ -76,10 +76,10 @@ class Gauges:
             self._samples = size
             self._lap(self._slow)
         else:
-            graphs = private.graphs_compiled()
+            compilations = self._world.compilations
             yield
             self._samples += size
-            if private.graphs_compiled() != graphs:  # for a new shape, or as the first step that was not watched
+            if self._world.compilations != compilations:  # for a new shape, or as the first step that was not watched
                 self._lap(self._slow)
 
     @contextmanager
