@@ -137,9 +137,10 @@ def main() -> None:
         devices = gpus if len(gpus) > 1 else (gpus or [CPU]) * workload.virtual_devices
         kind = "virtual devices" if is_virtual(devices) else "separate GPUs"
         print(f"\n{name}: {len(devices)} {kind} on {hardware_name(devices[0])}, torch {torch.__version__}")
-        labels = [label for label in options.only if not _obstacle(label, name, options.quick)]
-        if left_out := [label for label in options.only if label not in labels]:
-            print(f"Left out, as they cannot run here: {', '.join(left_out)}")
+        obstacles = {label: _obstacle(label, name, options.quick) for label in options.only}
+        labels = [label for label, obstacle in obstacles.items() if not obstacle]
+        for obstacle in filter(None, dict.fromkeys(obstacles.values())):
+            print(f"Left out: {', '.join(label for label in obstacles if obstacles[label] == obstacle)} ({obstacle})")
         if contestants := CONTESTANTS.keys() & labels:
             passed &= speed(name, workload, devices, contestants, options)
         if "memory" in labels:
