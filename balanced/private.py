@@ -212,6 +212,12 @@ def compiler_loaded() -> bool:
     return "torch._dynamo" in sys.modules
 
 
+def allow_recompiles(count: int) -> None:
+    """Later versions of torch keep this setting for each thread."""
+    config = sys.modules["torch._dynamo"].config
+    config.recompile_limit = max(config.recompile_limit, count)
+
+
 def graphs_compiled() -> int:
     """By `torch.compile`, in this process."""
     return sys.modules["torch._dynamo"].utils.counters["stats"]["unique_graphs"] if compiler_loaded() else 0

@@ -48,6 +48,13 @@ def test_predicted_peaks_are_within_5_percent(train, job, strategy):
     train(*job.split(), f"parallel={strategy}", *settings, "trainer.max_steps=5").predicted_within(0.05)
 
 
+@pytest.mark.filterwarnings("ignore:TensorFloat32")
+def test_a_compiled_run_stays_within_its_plan(train):
+    settings = "parallel.devices=[0,0]", "parallel.memory_limit=4GiB", "trainer.compile=true", "trainer.max_steps=5"
+    summary = train("experiment=memory", *settings).summary
+    assert summary["peak_bytes"][1] <= summary["predicted_bytes"][1]  # device 0's peak may be the compiler's own
+
+
 def test_a_slow_cpu_beside_a_gpu_gets_little(train):
     split = train(
         "experiment=memory", "parallel.devices=[cuda:0,cpu]", "parallel.gpu0_bsz=auto", "trainer.max_steps=2"

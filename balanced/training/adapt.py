@@ -5,7 +5,10 @@ from typing import Any
 import torch
 from torch import nn
 
+from balanced import private
 from balanced.sums import LossFn, divisor
+
+_SHAPES = 8  # compiled for each replica: torch's own limit for one model
 
 
 def mean_of_means(task: LossFn) -> LossFn:
@@ -19,11 +22,24 @@ def mean_of_means(task: LossFn) -> LossFn:
     return weighted
 
 
-def compiled(task: LossFn, fixed_shapes: bool) -> LossFn:
-    """Model and loss compile as one, and replicas share the code. Evaluation is too short to repay compiling."""
+def compiled(task: LossFn, fixed_shapes: bool, replicas: int) -> LossFn:
+    """Model and loss compile as one. Evaluation is too short to repay compiling."""
 
     def whole(model: nn.Module, shard: Any) -> tuple[Any, ...]:
         return task(model, shard)
 
     fast = torch.compile(whole, dynamic=False if fixed_shapes else None)
-    return lambda model, shard: (fast if torch.is_grad_enabled() else task)(model, shard)
+
+    def run(model: nn.Module, shard: Any) -> tuple[Any, ...]:
+        if not torch.is_grad_enabled():
+            return task(model, shard)
+        private.allow_recompiles(_SHAPES * replicas)  # only replicas with one GPU and one shape share their code
+        try:
+            return fast(model, shard)
+        except RuntimeError as error:
+            # The compiler times kernels on real tensors, and wraps what that raises in an error that recovery ignores.
+            if isinstance(inner := getattr(error, "inner_exception", None), torch.OutOfMemoryError):
+                raise inner from None
+            raise
+
+    return run

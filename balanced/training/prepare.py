@@ -56,7 +56,13 @@ def make_setup(parts: Parts, layout: Layout, world: World) -> Setup:
     if parallel.reduction == "mean_of_means" and layout.strategy in LOSS_IN_REPLICAS:
         task = mean_of_means(task)
     if trainer.compile and layout.strategy in COMPILING:
-        task = compiled(task, fixed_shapes=parts.graph_safe)
+        taken_over = parallel.batchnorm != DEVICE0 and (layout.strategy == "balanced" or len(layout.devices) > 1)
+        if taken_over and normalises(parts.model):
+            log.warning(
+                "trainer.compile=true may gain nothing: parallel=%s cuts the compiled code at each BatchNorm layer.",
+                layout.strategy,
+            )
+        task = compiled(task, fixed_shapes=parts.graph_safe, replicas=len(layout.own_devices(world)))
     return Setup(
         parts.model,
         task,

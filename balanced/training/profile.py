@@ -20,7 +20,7 @@ _SKIPPED, _SKIPPED_IF_COMPILED, _TRACED = 4, 8, 3
 
 @contextmanager
 def _traced(gauges: Gauges, path: Path) -> Iterator[None]:
-    """The gauges wait for the devices at both ends, so the trace holds all of these steps' work and no other."""
+    """The gauges wait for the devices at both ends, so the trace holds all of these steps' work and no other step's."""
     profile = torch.profiler.profile(acc_events=True, experimental_config=private.all_threads())
     with gauges.off_the_clock():
         profile.start()
