@@ -49,10 +49,12 @@ def test_predicted_peaks_are_within_5_percent(train, job, strategy):
 
 
 @pytest.mark.filterwarnings("ignore:TensorFloat32")
-def test_a_compiled_run_stays_within_its_plan(train):
+def test_the_plan_holds_for_compiled_code(train):
+    """But for the device on which the compiler times its kernels. `pytest -rP` shows both."""
     settings = "parallel.devices=[0,0]", "parallel.memory_limit=4GiB", "trainer.compile=true", "trainer.max_steps=5"
     summary = train("experiment=memory", *settings).summary
-    assert summary["peak_bytes"][1] <= summary["predicted_bytes"][1]  # device 0's peak may be the compiler's own
+    print(predicted := summary["predicted_bytes"], measured := summary["peak_bytes"])
+    assert predicted[1] == pytest.approx(measured[1], rel=0.05)
 
 
 def test_a_slow_cpu_beside_a_gpu_gets_little(train):

@@ -173,12 +173,3 @@ def test_check_finds_a_forward_that_does_more(cli):
     job += "parallel.devices=[cpu,cpu]", "trainer.batch_size=4"
     assert "forward is not head(before_head(...))" in cli("check", *job).out
     assert "OK: " in cli("check", *job, "+task.sliced=false").out
-
-
-def test_a_compiled_run_is_planned_with_whole_outputs(train):
-    """The memory meter keeps these two steps eager, so nothing is compiled."""
-    job = "experiment=memory", "data.context=8", "model.width=8", "parallel.memory_limit=4GiB", "trainer.max_steps=2"
-    sliced, whole, compiled = (
-        train(*job, *more).summary["predicted_bytes"] for more in ([], ["+task.sliced=false"], ["trainer.compile=true"])
-    )
-    assert compiled == whole and max(sliced) < 0.7 * max(whole)

@@ -3,7 +3,6 @@
 That needs the loss inside the replica: DataParallel's flow gathers the outputs before any loss sees them.
 """
 
-from contextvars import ContextVar
 from typing import Any
 
 import torch
@@ -13,30 +12,15 @@ from torch import Tensor, nn
 from balanced import private
 from balanced.errors import RunError
 from balanced.replicas.whole_batch import wide_dtype
-from balanced.sums import LossFn
 
 # A count and not a size, so that memory stays a straight line in the rows, as the planner expects. More cost time.
 _SLICES = 2
 _WIDE = 8  # outputs per input. Below that, they weigh too little to repay more launches
-_whole = ContextVar("whole", default=False)
-
-
-def as_if_compiled(task: LossFn) -> LossFn:
-    """`task`, training on whole outputs as compiled code does. Planning must count them, but cannot wait to compile."""
-
-    def run(model: nn.Module, shard: Any) -> tuple[Any, ...]:
-        before = _whole.set(torch.is_grad_enabled())
-        try:
-            return task(model, shard)
-        finally:
-            _whole.reset(before)
-
-    return run
 
 
 def wide_head(model: nn.Module) -> nn.Linear | None:
     """`model.head`, if the model's own class has `forward` and `before_head`, and nobody else has a say."""
-    if torch.compiler.is_compiling() or _whole.get() or not {"forward", "before_head"} <= vars(type(model)).keys():
+    if torch.compiler.is_compiling() or not {"forward", "before_head"} <= vars(type(model)).keys():
         return None
     if type(head := getattr(model, "head", None)) is not nn.Linear:
         return None

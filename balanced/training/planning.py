@@ -20,7 +20,6 @@ from balanced.pulse import pulse
 from balanced.replicas.batchnorm import DEVICE0, normalises
 from balanced.step.auto import follow
 from balanced.strategies.base import Setup
-from balanced.training.head import as_if_compiled
 from balanced.training.layout import Layout
 from balanced.training.order import Source
 from balanced.training.parts import Parts
@@ -72,7 +71,7 @@ def workload_of(parts: Parts) -> Workload:
     config, train, val = parts.config, longest(parts.train), longest(parts.val)
     return Workload(
         parts.model,
-        as_if_compiled(parts.task) if config.trainer.compile else parts.task,
+        parts.task,
         parts.make_optimizer,
         lambda rows: parts.train.batch((train * rows)[:rows]),
         lambda rows: parts.val.batch((val * rows)[:rows]),
