@@ -3,11 +3,12 @@
 import sys
 import warnings
 from collections.abc import Callable, Iterator, Sequence
-from contextlib import contextmanager, suppress
+from contextlib import AbstractContextManager, ExitStack, contextmanager, suppress
 from importlib import import_module
 from typing import Any
 
 import torch
+import torch.distributed as dist
 from torch import Tensor, nn
 from torch.optim.optimizer import Optimizer, _global_optimizer_post_hooks, _global_optimizer_pre_hooks
 from torch.utils._python_dispatch import TorchDispatchMode, _get_current_dispatch_mode_stack
@@ -15,6 +16,7 @@ from torch.utils._python_dispatch import TorchDispatchMode, _get_current_dispatc
 __all__ = ["BatchNorm", "TorchDispatchMode"]
 
 BatchNorm = nn.modules.batchnorm._BatchNorm
+_STEP_HOOKS = "_optimizer_step_pre_hooks", "_optimizer_step_post_hooks"
 
 
 def add_all(targets: list[Tensor], sources: list[Tensor]) -> None:
@@ -60,9 +62,22 @@ def fused_adam(
     kernel(params, grads, means, squares, [], steps, beta1=beta1, beta2=beta2, amsgrad=False, **options)
 
 
+def has_own_step_hooks(optimizer: Optimizer) -> bool:
+    return any(getattr(optimizer, name, None) for name in _STEP_HOOKS)
+
+
 def has_step_hooks(optimizer: Optimizer) -> bool:
-    own = optimizer._optimizer_step_pre_hooks or optimizer._optimizer_step_post_hooks
-    return bool(own or _global_optimizer_pre_hooks or _global_optimizer_post_hooks)
+    return has_own_step_hooks(optimizer) or bool(_global_optimizer_pre_hooks or _global_optimizer_post_hooks)
+
+
+def drop_step_hooks(optimizer: Optimizer) -> None:
+    vars(optimizer).update({name: {} for name in _STEP_HOOKS})
+
+
+def move_step_hooks(source: Optimizer, target: Optimizer) -> None:
+    """Their handles keep working. `target` must have none."""
+    for name in _STEP_HOOKS:
+        vars(source)[name], vars(target)[name] = vars(target)[name], vars(source)[name]
 
 
 def flatten(tensors: list[Tensor]) -> Tensor:
@@ -155,7 +170,10 @@ _spoilt: list[object] = []
 
 @contextmanager
 def capturing(graph: torch.cuda.CUDAGraph, pool: Any, device: torch.device) -> Iterator[None]:
-    """Capture the current stream. A host wait raises before it reaches CUDA, where it would spoil the capture."""
+    """Capture the current stream. A host wait raises before it reaches CUDA, where it would spoil the capture.
+
+    It raises in every thread of the process, so no other replica may run meanwhile.
+    """
     mode = torch.cuda.get_sync_debug_mode()
     with warnings.catch_warnings():
         warnings.simplefilter("ignore")  # that the mode is a prototype
@@ -185,9 +203,15 @@ def switch_stream(stream: torch.cuda.Stream) -> Callable[[], None]:
     def back() -> None:
         torch._C._cuda_setStream(stream_id=before[0], device_index=index, device_type=before[2])
         if gpu != index:
-            torch._C._cuda_setDevice(gpu)
+            torch.cuda._maybe_exchange_device(gpu)  # `set_device` would create a context on a GPU that is not in use
 
     return back
+
+
+def side_streams() -> list[torch.cuda.Stream]:
+    """This thread's current stream on each GPU where that is not the default one."""
+    gpus = range(torch.cuda.device_count()) if torch.cuda.is_initialized() else ()
+    return [torch.cuda.current_stream(gpu) for gpu in gpus if torch._C._cuda_getCurrentStream(gpu)[0]]
 
 
 def is_current(stream: torch.cuda.Stream) -> bool:
@@ -221,6 +245,69 @@ def allow_recompiles(count: int) -> None:
 def graphs_compiled() -> int:
     """By `torch.compile`, in this process."""
     return sys.modules["torch._dynamo"].utils.counters["stats"]["unique_graphs"] if compiler_loaded() else 0
+
+
+def compiler_suspended() -> bool:
+    """Whether this process has functions from `torch.compile`, and runs them eagerly for now."""
+    if not compiler_loaded():
+        return False
+    frames = sys.modules["torch._dynamo"].eval_frame
+    return frames._stance.stance == "force_eager" and any(map(callable, frames.cached_backends.values()))
+
+
+class _GuardedLock:
+    """A lock that is taken inside another context."""
+
+    def __init__(self, lock: Any, guard: Callable[[], AbstractContextManager[Any]]) -> None:
+        self._lock, self._guard, self._held = lock, guard, list[ExitStack]()
+
+    def __enter__(self) -> None:
+        with ExitStack() as stack:
+            stack.enter_context(self._guard())
+            stack.enter_context(self._lock)
+            self._held.append(stack.pop_all())
+
+    def __exit__(self, *_: Any) -> None:
+        self._held.pop().close()
+
+
+def around_compilations(guard: Callable[[], AbstractContextManager[Any]]) -> None:
+    """From now on, a thread enters `guard` before it compiles. Dynamo's callbacks come too late: it holds its lock."""
+    frames: Any = sys.modules.get("torch._dynamo.convert_frame")
+    if frames and not isinstance(frames.compile_lock, _GuardedLock):
+        frames.compile_lock = _GuardedLock(frames.compile_lock, guard)
+
+
+_fork_rng = torch.random.fork_rng
+
+
+def around_rng_forks(guard: Callable[[], AbstractContextManager[Any]]) -> None:
+    """From now on, a thread enters `guard` before activation checkpointing rewinds the generators to recompute."""
+    if torch.random.fork_rng is _fork_rng:
+
+        @contextmanager
+        def fork_rng(*args: Any, **kwargs: Any) -> Iterator[None]:
+            with guard(), _fork_rng(*args, **kwargs):
+                yield
+
+        torch.random.fork_rng = fork_rng
+
+
+@contextmanager
+def lone_process_group() -> Iterator[None]:
+    """Make this rank the whole default group, so that a model's own collectives wait for nobody."""
+    if not (dist.is_available() and dist.is_initialized()):
+        yield
+        return
+    world = dist.distributed_c10d._world
+    everyone, count = world.default_pg, world.group_count
+    lone = world.default_pg = dist.new_group([dist.get_rank()], backend="gloo", use_local_synchronization=True)
+    try:
+        yield
+    finally:
+        world.default_pg = everyone
+        dist.destroy_process_group(lone)
+        world.group_count = count  # later groups are named by it, and all ranks must agree
 
 
 def in_backward() -> bool:
@@ -265,3 +352,21 @@ def past_selective_checkpointing() -> Iterator[None]:
 def set_priority(node: Any, priority: int) -> None:
     """Of the nodes that are ready, autograd runs the highest first. By default a thread numbers those it makes."""
     node._set_sequence_nr(priority)
+
+
+def named_arguments(op: Any, args: Sequence[Any], kwargs: dict[str, Any]) -> dict[str, Any]:
+    """What a dispatch mode was given for an ATen op, by the names in its schema."""
+    return dict(zip((argument.name for argument in op._schema.arguments), args, strict=False)) | kwargs
+
+
+def written_by(op: Any, args: Sequence[Any], kwargs: dict[str, Any]) -> list[Any]:
+    """The arguments that an ATen op changes. BatchNorm's schemas do not admit to the running statistics."""
+    arguments = op._schema.arguments
+    names = [a.name for a in arguments if a.name.startswith("running_") or (a.alias_info and a.alias_info.is_write)]
+    values = map(named_arguments(op, args, kwargs).get, names)
+    return [each for value in values for each in (value if isinstance(value, list | tuple) else [value])]
+
+
+def as_plain_tensors() -> AbstractContextManager[None]:
+    """Inside, torch takes a subclass of Tensor for a plain one."""
+    return torch._C.DisableTorchFunctionSubclass()

@@ -38,6 +38,7 @@ trainer:
   log_every: 10
   checkpoint_every: 1000
   keep_checkpoints: 3
+  check: true # a short check of the data, model and task before the first step; it only warns
   profile: false # write a trace of a few steps into the run folder
 
 hydra:

@@ -50,6 +50,52 @@ class SinglePrecision(Net):
         return self.layers(x.float())
 
 
+class Initialising(Net):
+    def __init__(self):
+        super().__init__()
+        self.shift, self.ready = nn.Parameter(torch.zeros(6)), nn.Buffer(torch.tensor(False))
+
+    def forward(self, x):
+        if not self.ready:
+            self.shift.data.copy_(-x.mean(0))
+            self.ready.fill_(True)
+        return self.layers(x + self.shift)
+
+
+class Teaching(Net):
+    def __init__(self):
+        super().__init__()
+        self.teacher = nn.Parameter(torch.zeros(3), requires_grad=False)
+
+    def forward(self, x):
+        self.teacher.data.lerp_(self.layers[-1].bias.data, 0.3)
+        return self.layers(x) + self.teacher
+
+
+class Redundant(nn.Sequential):
+    """BatchNorm takes the first bias off again, so its gradient is all rounding."""
+
+    def __init__(self, cast):
+        super().__init__(nn.Linear(6, 16), nn.BatchNorm1d(16), nn.Linear(16, 3))
+        self.cast = cast
+
+    def forward(self, x):
+        if self.cast == "inside":
+            return self[2](self[1](self[0](x).float().double()))
+        return super().forward(x.float() if self.cast == "input" else x)
+
+
+class Normalised(torch.optim.SGD):
+    """It couples tensors: each step has length `lr`."""
+
+    def step(self, closure=None):
+        grads = [w.grad for group in self.param_groups for w in group["params"] if w.grad is not None]
+        length = nn.utils.get_total_norm(grads)
+        for grad in grads:
+            grad.div_(length)
+        super().step()
+
+
 def scripted(**settings):
     return torch.jit.script(Net(**settings).layers)
 
@@ -97,6 +143,8 @@ FAULTS = {
     "mean loss": (["task._target_=test_check.Mean"], "a mean where a sum is due"),
     "functional dropout": (["model._target_=test_check.FunctionalDropout"], "dropout or other randomness"),
     "mean of means": (["parallel.reduction=mean_of_means", UNEVEN], "parallel.reduction=mean_of_means"),
+    "written weight": (["model._target_=test_check.Initialising"], "forward writes the weight shift"),
+    "coupled optimizer": (["optimizer=sgd", "optimizer._target_=test_check.Normalised"], "the optimizer, as all"),
     "buffer": (["model._target_=test_check.Tracking"], "a buffer that forward updates"),
 }
 
@@ -116,6 +164,40 @@ def test_a_scripted_model_passes_unless_it_has_batchnorm(cli):
     assert_passes(cli("check", *settings))
     result = cli("check", *settings, NORM)
     assert result.status == 1 and "Likely cause: model.2 is BatchNorm inside TorchScript" in result.out, result.out
+
+
+@pytest.mark.parametrize(
+    "settings",
+    [
+        ["model._target_=test_check.Teaching", "parallel.gpu0_bsz=0"],
+        ["optimizer=sgd", "optimizer._target_=test_check.Normalised", "parallel.shard_optimizer=false"],
+        ["~optimizer", "+optimizer={_target_:torch.optim.LBFGS,max_iter:2}"],
+        ["trainer.clip_norm=0.01", "optimizer=sgd"],
+        *(["model._target_=test_check.Redundant", f"+model.cast={cast}"] for cast in ("never", "inside", "input")),
+    ],
+    ids=lambda settings: settings[-1],
+)
+def test_sound_optimizer_steps_pass(cli, settings):
+    assert_passes(cli("check", *job(*SMALL, *settings)))
+
+
+@pytest.mark.parametrize("cast", ["never", "input"])
+def test_replicas_that_miss_the_optimizers_step_fail(cli, monkeypatch, cast):
+    monkeypatch.setattr("balanced.step.exchange.Exchange.publish", lambda self: None)
+    result = cli("check", *job(*SMALL, "model._target_=test_check.Redundant", cast=cast))
+    assert result.status == 1 and "weight   2.weight" in result.out and "gradient " not in result.out, result.out
+
+
+@pytest.mark.parametrize("strategy", ["balanced", "balanced_gather"])
+def test_it_counts_the_rows_of_each_device(cli, strategy):
+    assert "2, 3, 3 on the devices, and 8 on one" in cli("check", *job(*SMALL, UNEVEN, f"parallel={strategy}")).out
+
+
+def test_rows_that_every_device_runs_fail_though_the_gradient_is_right(cli, monkeypatch):
+    monkeypatch.setattr("balanced.step.runner.cut", lambda batch, *_: batch)
+    result = cli("check", *job(*SMALL))
+    assert result.status == 1 and "8, 8, 8 on the devices, and 8 on one" in result.out, result.out
+    assert "run twice or never" in result.out and "gradient " not in result.out
 
 
 def test_the_remedy_for_a_coupled_loss_works(cli):

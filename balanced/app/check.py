@@ -1,19 +1,25 @@
-"""`balanced check`: does this model get the one-device gradient under this strategy?"""
+"""`balanced check`: does this model train under this strategy as it does on one device?"""
 
 import argparse
 from collections.abc import Sequence
 from functools import partial
 
 from balanced.app.compose import compose_one
-from balanced.errors import RunError
+from balanced.errors import GraphError, RunError
+from balanced.training.comparison import Difference, Record, differences
 from balanced.training.config import Config
 from balanced.training.group import run_in_ranks
 from balanced.training.launch import Fail
 from balanced.training.layout import Layout, make_layout
-from balanced.training.trial import Difference, Trial, differences, likely_causes
+from balanced.training.preflight import compare_ranks
+from balanced.training.trial import Trial, likely_causes
 from balanced.world import World
 
 _SHOWN = 12
+_OPTIMIZER = (
+    "the optimizer, as all agrees while the weights stay fixed. If it couples tensors or keeps state of its own, use "
+    "parallel.shard_optimizer=false. Otherwise the model keeps something that it derives from its weights."
+)
 
 
 def _listed(found: list[Difference]) -> list[str]:
@@ -21,29 +27,45 @@ def _listed(found: list[Difference]) -> list[str]:
     return lines + [f"  and {len(found) - _SHOWN} more"] * (len(found) > _SHOWN)
 
 
+def _refuse_infinite(expected: Record) -> None:
+    for (kind, name, _), value in expected.items():
+        if kind in ("loss", "gradient") and value is not None and not value.isfinite().all():
+            what = f"gradient of {name}" if name else kind
+            raise RunError(f"The {what} is not finite on one device, so nothing can be compared: fix that first.")
+
+
 def _verdict(config: Config, layout: Layout, world: World, fail: Fail | None = None) -> tuple[list[str], bool]:
     trial = Trial(config, layout, world)
-    got = trial.under_strategy()
-    if world.rank:
-        return [], True
+    compare_ranks(trial.parts, world)
     layout = trial.layout
     lines = [
         f"parallel={layout.strategy} with the split {', '.join(map(str, layout.split))} against one device: "
         f"{trial.steps} batches in {trial.precision}, tolerance {trial.tolerance:.0e}.",
         *trial.notes,
     ]
-    if isinstance(got, str):
-        return [*lines, f"MISMATCH. {got}", "Likely cause: Python branching under a CUDA graph."], False
-    expected = trial.on_one_device()
-    for (kind, name, _), value in expected.items():
-        if kind != "buffer" and value is not None and not value.isfinite().all():
-            what = f"gradient of {name}" if name else kind
-            raise RunError(f"The {what} is not finite on one device, so nothing can be compared: fix that first.")
+    try:
+        got, trained = trial.under_strategy(), trial.trained_under_strategy()
+    except GraphError as error:
+        return [*lines, f"MISMATCH. {error}", "Likely cause: Python branching under a CUDA graph."], False
+    if world.rank:
+        return [], True
+    _refuse_infinite(expected := trial.on_one_device())
     found, largest = differences(got, expected, trial.tolerance)
-    if not found:
-        return [*lines, f"OK: the loss, gradients and buffers agree (largest relative error {largest:.1e})."], True
-    causes = [f"Likely cause: {cause}" for cause in likely_causes(trial, expected, found)]
-    return [*lines, "MISMATCH in:", *_listed(found), *causes], False
+    rows, alone = trial.rows()
+    lines.append(f"Rows of the first batch: {', '.join(f'{n:g}' for n in rows)} on the devices, and {alone:g} on one.")
+    if (error := abs(sum(rows) - alone) / (alone or 1)) > 1e-6:
+        found.insert(0, Difference("rows", "", error))
+    if found:
+        causes = likely_causes(trial, expected, found)
+    else:
+        found, error = trial.training_differences(trained, (got, expected))
+        largest, causes = max(largest, error), [_OPTIMIZER]
+    if found:
+        return [*lines, "MISMATCH in:", *_listed(found), *(f"Likely cause: {cause}" for cause in causes)], False
+    agreed = (
+        f"the rows, loss and gradients agree, and so do the weights and buffers after {trial.steps} optimizer steps"
+    )
+    return [*lines, f"OK: {agreed} (largest relative error {largest:.1e})."], True
 
 
 def _check(config: Config) -> int:
@@ -57,6 +79,8 @@ def _check(config: Config) -> int:
 
 
 def main(arguments: Sequence[str]) -> int:
-    description = "Compare a strategy's loss, gradients and buffers with one device's. It takes train's overrides."
+    description = (
+        "Compare a strategy's rows, loss, gradients and weights with one device's. It takes train's overrides."
+    )
     parser = argparse.ArgumentParser("balanced check", "%(prog)s [overrides]", description, allow_abbrev=False)
     return compose_one(parser.parse_known_args(arguments)[1], _check)

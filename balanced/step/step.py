@@ -9,9 +9,10 @@ from torch import Tensor, nn
 from torch.optim import Optimizer
 
 from balanced import private, tree
-from balanced.batch import count_rows, cut
+from balanced.additivity import find_fault
+from balanced.batch import count_rows, narrow
 from balanced.devices import CPU, DeviceLike, resolve_devices
-from balanced.errors import SettingError, one_of, whole_number
+from balanced.errors import RunError, SettingError, one_of, whole_number
 from balanced.memory.probe import Workload
 from balanced.replicas.batchnorm import POLICIES, scripted_norm
 from balanced.replicas.clone import refuse_nested
@@ -130,7 +131,7 @@ class BalancedStep:
             recover=recover,
             dim=dim,
         )
-        self._dim = dim
+        self._loss_fn, self._dim = loss_fn, dim
         self._planning = None
         if auto or limits:
             workload = Workload(module, loss_fn, optimizer, precision=precision, batchnorm=batchnorm)
@@ -162,6 +163,20 @@ class BalancedStep:
         self._last = self._engine.train(batch, size)
         return self._last.mean_loss()
 
+    def check(self, batch: Any) -> None:
+        """Warn if the loss couples samples, or is a mean where a sum is due. It changes nothing.
+
+        It calls `loss_fn` on a few rows of `batch` on the first device, without dropout or a backward pass.
+        """
+        size = self._rows(batch)
+        table = self._engine.recovery.training.micro_batches(size)
+        try:
+            fault = find_fault(self.module, self._loss_fn, batch, size, table, self._engine.update, dim=self._dim)
+        except RunError as error:
+            fault = str(error)
+        if fault:
+            warnings.warn(fault, stacklevel=2)
+
     def evaluate(self, batches: Iterable[Any]) -> dict[str, float]:
         """The mean loss and metrics over `batches`, such as a DataLoader, in evaluation mode."""
         if isinstance(batches, Tensor | Mapping | tuple):
@@ -174,7 +189,7 @@ class BalancedStep:
             most = sum(self._engine.recovery.evaluation.split or [size])  # a split is for batches of its own size
             for start in range(0, size, most):
                 rows = slice(start, min(start + most, size))
-                part = cut(batch, rows, size, self._dim) if most < size else batch
+                part = narrow(batch, rows, size, self._dim) if most < size else batch
                 parts.append(self._engine.evaluate(part, rows.stop - start))
         if not parts:
             raise ValueError("evaluate() got no batches.")

@@ -1,11 +1,15 @@
 """The configuration's types and limits. The defaults are in conf/config.yaml."""
 
+import copy
 import difflib
+import logging
 import math
+import re
 from collections.abc import Mapping
-from dataclasses import dataclass, fields
+from dataclasses import MISSING, dataclass, fields
 from typing import Any, TypeVar
 
+from hydra.core.hydra_config import HydraConfig
 from omegaconf import DictConfig, OmegaConf
 from omegaconf.errors import OmegaConfBaseException
 
@@ -16,6 +20,8 @@ from balanced.update import PRECISIONS, check_clip_norm
 
 T = TypeVar("T")
 Node = dict[str, Any]  # what Hydra's `instantiate` takes
+_DATA_PARTS = "train", "val", "collate"
+log = logging.getLogger("balanced")
 
 
 def _switch(name: str, value: Any, *also: str) -> None:
@@ -69,6 +75,7 @@ class Trainer:
     log_every: int
     checkpoint_every: int | None
     keep_checkpoints: int
+    check: bool = True  # the settings that earlier releases stored lack it
 
     def __post_init__(self) -> None:
         for name in "batch_size", "accumulate", "log_every", "keep_checkpoints":
@@ -81,7 +88,7 @@ class Trainer:
         whole_number("trainer.workers", self.workers, 0)
         one_of("trainer.precision", self.precision, PRECISIONS)
         check_clip_norm("trainer.clip_norm", self.clip_norm)
-        for name in "shuffle", "compile", "profile":
+        for name in "shuffle", "compile", "profile", "check":
             _switch(f"trainer.{name}", getattr(self, name))
         groups = self.param_groups
         if not isinstance(groups, list) or not all(isinstance(group, dict) and "match" in group for group in groups):
@@ -122,9 +129,48 @@ def _typed(kind: type[T], values: Any, prefix: str) -> T:
     if unknown := next((key for key in values if key not in names), None):
         hint = suggestion(f"{prefix}{unknown}", [prefix + name for name in names])
         raise SettingError(f"{prefix}{unknown}={values[unknown]!r} is not a setting. {hint}")
-    if missing := next((name for name in names if name not in values), None):
+    required = (field.name for field in fields(kind) if field.default is MISSING)  # type: ignore[arg-type]
+    if missing := next((name for name in required if name not in values), None):
         raise SettingError(f"{prefix}{missing} is missing: give it a value, or leave its default in place.")
     return kind(**values)
+
+
+def _is_referred_to(composed: DictConfig, key: str) -> bool:
+    """Whether an interpolation reads `data.KEY`: some other setting changes when that one does."""
+    if HydraConfig.initialized():  # Hydra's own node, with the folder's name, is not part of `composed`
+        folders = OmegaConf.to_yaml(HydraConfig.get().run) + OmegaConf.to_yaml(HydraConfig.get().sweep)
+        if re.search(rf"\bdata\.{re.escape(str(key))}\b", folders):
+            return True
+    edited = copy.deepcopy(composed)
+    OmegaConf.set_readonly(edited, False)
+    edited.data[key] = "<another value>"
+    try:
+        before, after = (OmegaConf.to_container(each, resolve=True) for each in (composed, edited))
+    except OmegaConfBaseException:
+        return True
+    assert isinstance(before, dict) and isinstance(after, dict)
+    return before != after | {"data": after["data"] | {key: before["data"][key]}}
+
+
+def unused_data_keys(composed: DictConfig) -> list[str]:
+    """The keys under `data` that a run does not read and that no other setting refers to."""
+    data: Any = OmegaConf.to_container(composed.data, resolve=True)
+
+    def copied(key: str) -> bool:
+        """A resolved file, or one with YAML anchors, has copies of a value where the references were."""
+        forms = [{key: data[key]}, *([data[key]] if isinstance(data[key], dict) and data[key] else [])]
+        return any(form.items() <= data[part].items() for form in forms for part in ("train", "val"))
+
+    return [key for key in data if key not in _DATA_PARTS and not copied(key) and not _is_referred_to(composed, key)]
+
+
+def warn_of_unused(keys: list[str]) -> None:
+    for key in keys:
+        log.warning(
+            "data.%s has no effect: a run reads only data.train, data.val and data.collate, and no setting refers "
+            "to it. Remove it, or give it to the datasets, as in +data.train.%s=...",
+            *(key, key),
+        )
 
 
 def parse(composed: DictConfig) -> Config:
@@ -136,4 +182,7 @@ def parse(composed: DictConfig) -> Config:
     values["parallel"] = _typed(Parallel, values.get("parallel"), "parallel.")
     values["trainer"] = _typed(Trainer, values.get("trainer"), "trainer.")
     values.setdefault("scheduler", {})
-    return _typed(Config, values, "")
+    config = _typed(Config, values, "")
+    if config.resume is None:  # stored settings may be resolved, and no longer show their references
+        warn_of_unused(unused_data_keys(composed))
+    return config

@@ -22,6 +22,7 @@ from balanced.training.once import sharing
 from balanced.training.order import Order, Source, mix, seed_host
 
 FROM_DATA, TOTAL_STEPS = "from_data", "total_steps"
+_HALF = torch.bfloat16, torch.float16
 log = logging.getLogger("balanced")
 
 
@@ -59,7 +60,8 @@ def _source(config: Config, part: str) -> Source:
     collate = getattr(dataset, "collate", default_collate)
     if config.data.get("collate") is not None:
         collate = _build("data.collate", config.data["collate"])
-    return Source(dataset, collate, torch.float64 if config.trainer.precision == "fp64" else torch.float32)
+    dtype = torch.float64 if config.trainer.precision == "fp64" else torch.float32
+    return Source(dataset, collate, dtype, f"data.{part}")
 
 
 def _fact(key: str, source: Source) -> Any:
@@ -135,6 +137,41 @@ class Parts:
         return _explained("scheduler", node, lambda: make(optimizer))
 
 
+def _set_training_mode(model: nn.Module) -> None:
+    """`from_pretrained` returns a model in evaluation mode. A mix of modes is the user's choice, and stays."""
+    if not any(module.training for module in model.modules()):
+        log.info("The model was built in evaluation mode: it is trained in training mode.")
+        model.train()
+        return
+    for name, part in model.named_modules(prefix="model"):
+        trained_block = any(True for _ in part.children()) and any(w.requires_grad for w in part.parameters())
+        if trained_block and not any(module.training for module in part.modules()):
+            log.info("%s is trained in evaluation mode, without dropout. If that is not meant, call its train().", name)
+            return
+
+
+def _asks_for_dtype(node: Any) -> bool:
+    """Whether a model's settings hold a `torch.dtype`, or name one to a Hugging Face loader."""
+    parts = tree.children(node)
+    loader = str(parts.get("_target_")).endswith((".from_pretrained", ".from_config"))
+    dtypes = [parts[key] for key in ("dtype", "torch_dtype") if parts.get(key) not in (None, "auto")]
+    return any(loader or isinstance(dtype, dict) for dtype in dtypes) or any(map(_asks_for_dtype, parts.values()))
+
+
+def _upcast(model: nn.Module, node: Node) -> None:
+    """Most of an optimizer's updates are too small to change a weight in half precision."""
+    dtype = next((w.dtype for w in model.parameters() if w.requires_grad and w.dtype in _HALF), None)
+    if dtype is None:
+        return
+    if _asks_for_dtype(node):
+        log.info("The weights are trained in %s, as the model's dtype asks: small updates are lost to rounding.", dtype)
+        return
+    log.info("The model was built in %s: its weights are trained in fp32, whatever trainer.precision is.", dtype)
+    for tensor in (*model.parameters(), *model.buffers()):  # frozen ones too, as layers refuse mixed dtypes
+        if tensor.dtype in _HALF:
+            tensor.data = tensor.data.float()
+
+
 def build_parts(config: Config) -> Parts:
     with sharing():
         train, val = _source(config, "train"), _source(config, "val")
@@ -146,6 +183,8 @@ def build_parts(config: Config) -> Parts:
         raise SettingError(f"model ({node['_target_']}) gave a {type(model).__name__}: it must be an nn.Module.")
     if train.dtype == torch.float64:
         model.double()
+    _upcast(model, node)
+    _set_training_mode(model)
     if is_lazy(model):
         with torch.no_grad(), evaluating(list(model.modules())):
             task(model, train.batch([0, 0]))

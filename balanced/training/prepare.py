@@ -26,6 +26,7 @@ from balanced.training.links import check_links
 from balanced.training.loop import Run
 from balanced.training.parts import Parts, build_parts
 from balanced.training.planning import one_device_speed, planned
+from balanced.training.preflight import check_task, compare_ranks
 from balanced.training.state import Progress, check_fits, restore
 from balanced.update import Update
 from balanced.world import World
@@ -40,6 +41,12 @@ def _only_torchs(node: Any) -> bool:
     return str(parts.get("_target_", _TORCHS)).startswith(_TORCHS) and all(map(_only_torchs, parts.values()))
 
 
+def wants_graphs(parts: Parts, layout: Layout) -> bool:
+    setting = parts.config.parallel.graphs
+    wanted = parts.graph_safe if setting == "auto" else bool(setting)
+    return wanted and any(device.type == "cuda" for device in layout.devices)
+
+
 def make_setup(parts: Parts, layout: Layout, world: World) -> Setup:
     parallel, trainer = parts.config.parallel, parts.config.trainer
     split = sum(share > 0 for share in layout.split) > 1
@@ -51,7 +58,6 @@ def make_setup(parts: Parts, layout: Layout, world: World) -> Setup:
         )
     if split and (limit := scripted_norm(parts.model)):
         log.warning("%s", limit)
-    graphs = parts.graph_safe if parallel.graphs == "auto" else bool(parallel.graphs)
     task = parts.task
     if parallel.reduction == "mean_of_means" and layout.strategy in LOSS_IN_REPLICAS:
         task = mean_of_means(task)
@@ -72,7 +78,7 @@ def make_setup(parts: Parts, layout: Layout, world: World) -> Setup:
         Update(trainer.precision, trainer.clip_norm),
         world,
         parallel.batchnorm,
-        graphs and any(device.type == "cuda" for device in layout.devices),
+        wants_graphs(parts, layout),
         None if parallel.shard_optimizer == "auto" else bool(parallel.shard_optimizer),
         parallel.recover,
         left_alone=_only_torchs(parts.config.scheduler),
@@ -116,6 +122,8 @@ def _settled(parts: Parts, layout: Layout, setup: Setup, progress: Progress) -> 
 def prepared(config: Config, layout: Layout, world: World, folder: Path) -> Iterator[Run]:
     """It writes nothing, so a run that is refused here leaves its folder as it was."""
     parts = build_parts(config)
+    if config.trainer.check:
+        compare_ranks(parts, world)
     state = _saved_state(parts, folder)
     progress = Progress(**state["progress"]) if state else Progress()
     if len(set(world.gather(progress.step))) > 1:
@@ -133,6 +141,11 @@ def prepared(config: Config, layout: Layout, world: World, folder: Path) -> Iter
     # Virtual devices are known to be no faster, and under a limit the whole batch may not be tried on one.
     comparable = len(layout.devices) > 1 and layout.devices[0].type == "cuda" and not (layout.virtual or layout.limits)
     alone = one_device_speed(parts, layout) if comparable and world.rank == 0 else None
+
+    if config.trainer.check:  # after the probes, which expect the model on the host
+        if world.rank == 0:
+            check_task(parts, layout, setup.update)
+        world.gather(None)  # or the others would wait in a collective that the watchdog cannot see
 
     if torch.cuda.is_initialized():
         gc.collect()

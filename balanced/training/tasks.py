@@ -75,3 +75,17 @@ class Classification:
             f"task=classification needs samples of (input, target), or dicts with the key task.target={self.target!r}. "
             "Change the data, or give a task of your own."
         )
+
+
+def labels_are_inputs(task: Any, batch: Any) -> bool:
+    """Whether the default task would score each token against itself. Padding aside, masked-LM labels differ."""
+    if type(task).__call__ is not Classification.__call__:
+        return False
+    tokens, labels = task._unpack(batch)
+    if isinstance(tokens, Mapping):  # an encoder-decoder may well be asked to copy
+        tokens = None if "decoder_input_ids" in tokens else tokens.get("input_ids", next(iter(tokens.values()), None))
+    if not isinstance(tokens, Tensor) or tokens.is_floating_point() or tokens.shape != labels.shape or tokens.dim() < 2:
+        return False
+    counted = labels != IGNORED
+    varied = ((labels[:, :-1] != tokens[:, 1:]) & counted[:, :-1]).sum() >= 4  # or shifted labels would look the same
+    return bool(varied and (labels == tokens)[counted].all())

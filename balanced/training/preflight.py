@@ -1,0 +1,133 @@
+"""`trainer.check`: a short look at the data, the model and the task before the first step. It only warns."""
+
+import hashlib
+import logging
+from collections.abc import Iterator
+from itertools import zip_longest
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from balanced import tree
+from balanced.additivity import ROWS, TASK, find_fault
+from balanced.batch import cut
+from balanced.errors import RunError
+from balanced.pulse import pulse
+from balanced.rollback import rolled_back
+from balanced.training.layout import LOSS_IN_REPLICAS, Layout
+from balanced.training.order import Source, mix
+from balanced.training.parts import Parts
+from balanced.training.tasks import labels_are_inputs
+from balanced.update import Update
+from balanced.world import World
+
+log = logging.getLogger("balanced")
+_COMPARED = 16  # samples, between ranks
+_LOADS = 4  # of those, to tell a field that is random from one that differs between ranks
+_SAME_EVERYWHERE = (
+    "Build it alike in every process: sort what comes from a set or a folder's listing, and do not shard it by rank."
+)
+
+
+def _spread(source: Source, count: int, seed: int) -> list[int]:
+    """Indices from all over the dataset, which may be sorted by class."""
+    return [int(i) for i in np.random.default_rng(seed).choice(len(source), min(count, len(source)), replace=False)]
+
+
+def _fields(value: Any, path: str, rows: int) -> Iterator[tuple[str, bytes]]:
+    """The bytes of each value in a batch. The entries of a list with one per sample share their path."""
+    if isinstance(value, Tensor):
+        yield path, value.detach().cpu().to_dense().flatten().contiguous().view(torch.uint8).numpy().tobytes()
+    elif isinstance(value, np.ndarray | np.generic) and not value.dtype.hasobject:
+        yield path, value.tobytes()
+    elif isinstance(value, str | int | float):
+        yield path, repr(value).encode()
+    for key, part in tree.children(value).items():
+        per_sample = isinstance(value, list | tuple) and len(value) == rows
+        yield from _fields(part, f"{path}[i]" if per_sample else tree.child_path(path, value, key), rows)
+
+
+def _digests(source: Source, seed: int, loads: int) -> dict[str, str | None]:
+    """A digest of each field of a few samples, seeded alike in every rank. None where it is random all the same."""
+    indices, found = _spread(source, _COMPARED, seed), dict[str, str | None]()
+    for _ in range(loads):
+        pulse.beat(TASK)
+        hashes: dict[str, Any] = {}
+        with rolled_back([source], seed):
+            for path, data in _fields(source.batch(indices), "batch", len(indices)):
+                hashes.setdefault(path, hashlib.blake2b()).update(data)
+        for path, digest in hashes.items():
+            found[path] = digest.hexdigest() if found.get(path, digest.hexdigest()) == digest.hexdigest() else None
+    return found
+
+
+def _data_difference(parts: Parts, world: World) -> str | None:
+    for name, source in ("data.train", parts.train), ("data.val", parts.val):
+        lengths = world.gather(len(source))
+        if rank := next((rank for rank, length in enumerate(lengths) if length != lengths[0]), 0):
+            return f"{name} has {lengths[0]} samples on rank 0 and {lengths[rank]} on rank {rank}"
+    for loads in 1, _LOADS:
+        try:
+            own = _digests(parts.train, mix(parts.config.seed, "ranks"), loads)
+        except Exception:  # the run names a bad sample when it meets it, and saves first
+            log.debug("The ranks' samples could not be compared", exc_info=True)
+            own = {}
+        first, *_ = ranks = world.gather(own)
+        steady = [path for path in first if all(each.get(path) for each in ranks)]
+        differing = [(path, rank) for path in steady for rank, each in enumerate(ranks) if each[path] != first[path]]
+        if not differing:
+            return None
+    return "the same indices of data.train give another {} on rank {} than on rank 0".format(*differing[0])
+
+
+def compare_ranks(parts: Parts, world: World) -> None:
+    """Warn if the ranks built different data or models. Every rank must call it."""
+    if world.size == 1:
+        return
+    if difference := _data_difference(parts, world):
+        log.warning("The ranks disagree on the data: %s. %s", difference, _SAME_EVERYWHERE)
+    pulse.beat(None)
+    tensors = *parts.model.named_parameters(), *parts.model.named_buffers()
+    first, *others = world.gather([f"{name} {list(t.shape)}{' (trained)' * t.requires_grad}" for name, t in tensors])
+    for rank, other in enumerate(others, 1):
+        if pair := next(((a, b) for a, b in zip_longest(first, other, fillvalue="nothing") if a != b), None):
+            log.warning(
+                "The ranks disagree on the model: where rank 0 has %s, rank %d has %s. %s",
+                *(pair[0], rank, pair[1], _SAME_EVERYWHERE),
+            )
+            break
+
+
+def check_task(parts: Parts, layout: Layout, update: Update) -> None:
+    """Warn of labels that are not shifted, and of a loss that is no sum over samples. The model moves to device 0."""
+    source, seed = parts.train, mix(parts.config.seed, "check")
+    indices = _spread(source, ROWS, seed)
+    size, table = len(indices), layout.splitter.micro_batches(min(layout.batch_size, len(source)))
+    try:
+        pulse.beat(TASK)
+        with rolled_back([source], seed):
+            batch = source.divisible(indices, seed)
+            if labels_are_inputs(parts.task, cut(batch, slice(0, size), size)):
+                log.warning(
+                    "The labels equal the input tokens, and task=classification does not shift them: the model will "
+                    "learn to copy its input. To predict the next token, give tokens[:-1] as the input and "
+                    "tokens[1:] as the labels, or use a task of your own that shifts them."
+                )
+        pulse.beat(None)
+        parts.model.to(layout.devices[0])
+        gathered = layout.strategy not in LOSS_IN_REPLICAS
+        with rolled_back([source], seed):  # its collate function may run again
+            fault = find_fault(parts.model, parts.task, batch, size, table, update, gathered=gathered)
+    except Exception as error:
+        log.debug("The check before the first step failed", exc_info=True)
+        reason = str(error) if isinstance(error, RunError) else f"{type(error).__name__}: {error}"
+        log.info("trainer.check could not finish, and the run goes on. %s", reason.partition("\n")[0])
+        return
+    finally:
+        pulse.beat(None)
+    if fault:
+        remedy = "A loss that needs the whole batch works under parallel=balanced_gather with trainer.accumulate=1. "
+        remedy *= "in-batch negatives" in fault
+        log.warning("%s %s`balanced check` tells more, and trainer.check=false skips this check.", fault, remedy)
