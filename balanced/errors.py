@@ -12,6 +12,14 @@ class GraphError(RunError):
     """The model cannot be replayed as a CUDA graph."""
 
 
+class SampleError(RunError):
+    """A sample cannot be loaded or collated. The message names its dataset and its index."""
+
+
+class SplitError(ValueError):
+    """A batch cannot be divided among devices as it is given."""
+
+
 class SettingError(ValueError):
     """A setting is wrong. The message names it, its value and the way out."""
 
@@ -34,3 +42,11 @@ def whole_number(name: str, value: Any, least: int, also: str = "") -> int:
 def one_of(name: str, value: Any, options: tuple[Any, ...]) -> None:
     if value not in options:
         raise SettingError(f"{name}={value!r} is not valid: use one of {', '.join(map(str, options))}.")
+
+
+class ReplicaWarning(UserWarning):
+    """Something that the model does makes its replicas train differently from one device."""
+
+
+class DeviceError(SettingError, RuntimeError):
+    """A module is on the wrong device. torch raises a RuntimeError for that."""

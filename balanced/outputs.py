@@ -9,7 +9,8 @@ import torch
 from torch import Tensor
 from torch.nn.utils.rnn import PackedSequence, pack_sequence, unpack_sequence
 
-from balanced import tree
+from balanced import geometric, tree
+from balanced.batch import holds_graphs, sample_lists
 from balanced.devices import Lane
 from balanced.transfer import gather
 
@@ -63,6 +64,7 @@ class Joiner:
     shares: list[int]
     target: Lane
     dim: int
+    batch: Any = None  # the inputs, for where the shapes of the outputs leave a doubt
 
     def join(self, parts: Sequence[Any], axes: Any = None, path: str = "output") -> Any:
         """`axes` is the user's word on the batch axis: a number, or numbers laid out like the output."""
@@ -77,6 +79,8 @@ class Joiner:
             return self._tensor(parts, axes, path)
         if isinstance(first, torch.distributions.Distribution):
             raise ValueError(f"{path} is a distribution, which cannot be joined: return its parameters instead.")
+        if geometric.is_batch(first):
+            return geometric.concatenate(tree.map_tensors(lambda t: t.to(self.target.device), list(parts)))
         if self._one_entry_per_row(parts):
             rows = [row for part in parts for row in part]
             return tree.map_tensors(lambda t: t.to(self.target.device), type(first)(rows))
@@ -103,7 +107,12 @@ class Joiner:
         if any(isinstance(entry, Tensor) and not entry.dim() for entry in parts[0]):
             return False
         axis, share = self.dim, self.shares[0]
-        return not any(-t.dim() <= axis < t.dim() and t.size(axis) == share for t in tree.tensors(parts[0]))
+        with_rows = [[-t.dim() <= axis < t.dim() and t.size(axis) == share for t in tree.tensors(p)] for p in parts]
+        if not any(map(all, zip(*with_rows, strict=False))):
+            return True
+        # An image may have as many boxes or channels as a share has images. Feature maps have an axis more than it.
+        ranks = {t.dim() for t in tree.tensors(sample_lists(self.batch, sum(self.shares)))}
+        return bool(ranks) and (isinstance(parts[0][0], Mapping) or tree.tensors(parts[0])[0].dim() <= max(ranks))
 
     def _tensor(self, parts: Sequence[Tensor], axis: int | None, path: str) -> Tensor:
         shapes = [tuple(part.shape) for part in parts]
@@ -133,6 +142,8 @@ class Joiner:
         matching = [axis for axis in range(rank) if columns[axis] == self.shares]
         if len(shapes) == 1 or all(0 in shape for shape in shapes):  # any axis gives the same
             return self.dim if has_dim else 0
+        if matching and has_dim and (holds_graphs(self.batch) or sample_lists(self.batch, sum(self.shares))):
+            return self.dim  # a row per node or per box
         # With equal shares, rows flattened into the usual axis look like a match on another one.
         if matching and has_dim and len(set(self.shares)) == 1 and shapes[0][self.dim] % self.shares[0] == 0:
             warnings.warn(

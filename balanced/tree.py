@@ -10,6 +10,8 @@ from typing import Any
 from torch import Tensor
 from torch.nn.utils.rnn import PackedSequence
 
+from balanced import geometric
+
 _ATOMS = (Tensor, PackedSequence, str, bytes, int, float, type(None), enum.Enum, ModuleType)
 _PLAIN = (Tensor, tuple, list)
 _SEARCH_DEPTH = 4
@@ -21,7 +23,11 @@ def _attributes(value: Any) -> dict[Any, Any]:
 
 
 def _contents(value: Any) -> dict[Any, Any]:
-    if isinstance(value, _ATOMS) or callable(value):
+    if isinstance(value, _ATOMS):
+        return {}
+    if geometric.is_graph(value):
+        return geometric.fields(value)
+    if callable(value):
         return {}
     if isinstance(value, tuple | list):
         return dict(enumerate(value))
@@ -49,6 +55,8 @@ def rebuild(like: Any, parts: dict[Any, Any]) -> Any:
     kind = type(like)
     if isinstance(like, tuple | list):
         return kind(*parts.values()) if hasattr(like, "_fields") else kind(list(parts.values()))
+    if geometric.is_graph(like):
+        return geometric.with_fields(like, parts)
     if isinstance(like, Mapping) and not isinstance(like, MutableMapping):
         return kind(parts)
     new = copy.copy(like)

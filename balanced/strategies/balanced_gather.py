@@ -1,11 +1,26 @@
 """`balanced_gather`: DataParallel's flow with an uneven split, through `BalancedDataParallel`."""
 
-from torch import nn
+import logging
+from contextlib import suppress
+from functools import partial
+from typing import Any
 
+import torch
+from torch import Tensor, nn
+
+from balanced import tree
+from balanced.batch import Samples, unmark
+from balanced.collation import rows_per_sample
+from balanced.errors import RunError, SplitError
+from balanced.memory.probe import untouched_randomness
 from balanced.split import proportional
 from balanced.strategies.base import Setup, Strategy
 from balanced.strategies.central import Central
+from balanced.sums import LossFn, Sums, score
 from balanced.wrapper import BalancedDataParallel
+
+_TRIALS = 8  # samples that the task is tried on
+log = logging.getLogger("balanced")
 
 
 class _Told(BalancedDataParallel):
@@ -24,10 +39,68 @@ class _Told(BalancedDataParallel):
         return proportional(size, self._next)  # a task may call the model with other rows than the batch's
 
 
-def gathered(setup: Setup, batchnorm: str) -> Strategy:
-    net = _Told(setup, batchnorm)
-    return Central(setup, net.told, net.lanes)
+class _CalledError(Exception):
+    """Ends a task at its first call of the model. It holds that call's arguments."""
+
+
+def _stop(net: nn.Module, args: Any, kwargs: Any) -> None:
+    raise _CalledError(args, kwargs)
+
+
+def _scored(task: LossFn, replica: nn.Module, shard: Any) -> tuple[Tensor, dict[str, Tensor]]:
+    loss, sums = score(task(replica, shard))
+    return loss, dict(zip(sums.names, sums.values, strict=True))
+
+
+class Gathered(Central):
+    """The task runs on device 0 and the model's inputs are split. Where those have no rows, it runs in each replica."""
+
+    def __init__(self, setup: Setup, batchnorm: str, net: nn.Module | None = None) -> None:
+        """`net` splits the model's inputs in place of our own wrapper."""
+        self._told = _Told(setup, batchnorm)
+        self.task_in_replicas: bool | None = None  # for batches of `Samples`; None until the first
+        super().__init__(setup, self._told.told if net is None else lambda _: net, () if net else self._told.lanes)
+
+    def _score(self, micro: Any, shares: list[int]) -> tuple[Tensor, Sums]:
+        if isinstance(micro, Samples) and len(shares) > 1:
+            if self.task_in_replicas is None:
+                self.task_in_replicas = not self._inputs_have_rows(micro, shares)
+                if self.task_in_replicas:
+                    log.info("The model's inputs have no row per sample: each device runs the task on its own samples.")
+            if self.task_in_replicas:
+                self._told.told(shares)
+                losses, sums = self._told.call(partial(_scored, self._setup.loss_fn), micro)
+                return losses.sum(), Sums(tuple(sums), torch.stack([each.sum() for each in sums.values()]))
+        try:
+            return super()._score(micro, shares)
+        except SplitError as error:
+            raise RunError(
+                f"dp and balanced_gather cannot split what the task gives the model. {error} Or use "
+                "parallel=balanced or parallel=ddp, which divide the samples before the task and need no mark."
+            ) from None
+
+    def _inputs_have_rows(self, micro: Samples, shares: list[int]) -> bool:
+        """The collate function and the task, up to its call of the model, are tried as one collation."""
+        net, lane = self._net_for(shares), self.lanes[0]
+
+        def inputs(position: int, copies: int, seed: int) -> Any:
+            batch = tree.map_tensors(lane.load, micro.collate([micro.start + position] * copies, seed))
+            with torch.no_grad(), untouched_randomness(lane.device):
+                torch.default_generator.manual_seed(seed)
+                try:
+                    self._setup.loss_fn(net, batch)
+                except _CalledError as call:
+                    return call.args
+            return None
+
+        with net.register_forward_pre_hook(_stop, with_kwargs=True, prepend=True), suppress(Exception):
+            first = inputs(0, 2, 0)
+            if first is None or unmark(first) is not first:  # nothing is split, or the task itself says how
+                return True
+            counts = {rows_per_sample(partial(inputs, position)) for position in range(min(micro.size, _TRIALS))}
+            return len(counts) == 1 and None not in counts
+        return False
 
 
 def build(setup: Setup) -> Strategy:
-    return gathered(setup, setup.batchnorm)
+    return Gathered(setup, setup.batchnorm)

@@ -1,15 +1,15 @@
 """An ordinary loop: the loss and the optimizer are on device 0, whatever the model does in between."""
 
 from collections.abc import Callable, Sequence
-from contextlib import ExitStack
+from contextlib import AbstractContextManager, ExitStack, nullcontext
 from typing import Any
 
 import torch
-from torch import nn
+from torch import Tensor, nn
 
 from balanced import tree
 from balanced.adam import QuickAdam
-from balanced.batch import cut
+from balanced.batch import Samples, cut, narrow
 from balanced.devices import Lane, plain_lane
 from balanced.recovery import Backup, Recovery
 from balanced.replicas.batchnorm import norm_layers
@@ -38,16 +38,22 @@ class Central:
 
     def train(self, batch: Any, size: int) -> Sums:
         try:
-            return take_step(self.optimizer, lambda: self._gradient(batch, size), self._closure, self._quick)
+            with self._on_device():
+                return take_step(self.optimizer, lambda: self._gradient(batch, size), self._closure, self._quick)
         finally:
             self._drop_grads()
 
     def evaluate(self, batch: Any, size: int) -> Sums:
-        with torch.no_grad(), evaluating(self._modules):
+        with self._on_device(), torch.no_grad(), evaluating(self._modules):
             return self.recovery.run(lambda s: self._passes(batch, size, s), lambda: None, size, training=False)
 
     def close(self) -> None:
         pass
+
+    def _on_device(self) -> AbstractContextManager[Any]:
+        """A task or a model that says `.cuda()` means the current GPU."""
+        device = self.lanes[0].device
+        return torch.cuda.device(device) if device.type == "cuda" else nullcontext()
 
     def _gradient(self, batch: Any, size: int) -> tuple[Sums, bool]:
         if self._closure:
@@ -60,18 +66,26 @@ class Central:
     def _passes(self, batch: Any, size: int, splitter: Splitter) -> Sums:
         table = splitter.micro_batches(size)
         micro_batches = zip(table, spans([sum(shares) for shares in table]), strict=True)
-        return total(self._pass(cut(batch, rows, size), shares) for shares, rows in micro_batches)
+        part = narrow if isinstance(batch, Samples) else cut  # those are collated once it is known for whom
+        return total(self._pass(part(batch, rows, size), shares) for shares, rows in micro_batches)
 
     def _pass(self, micro: Any, shares: list[int]) -> Sums:
         with ExitStack() as casts:
             for device in {d.type: d for d in self._setup.devices}.values():
                 casts.enter_context(self._setup.update.autocast(device))
-            loss, sums = score(self._setup.loss_fn(self._net_for(shares), tree.map_tensors(self.lanes[0].load, micro)))
+            loss, sums = self._score(micro, shares)
         # For one device, autograd's own thread would only add a hand-over and a second cuBLAS workspace.
         with torch.autograd.set_multithreading_enabled(len(self.lanes) > 1):
             self._setup.update.backward(loss)
         separate_gradients(self._weights)
         return sums
+
+    def _score(self, micro: Any, shares: list[int]) -> tuple[Tensor, Sums]:
+        if isinstance(micro, Samples):
+            micro = micro.shard(slice(0, micro.size))
+        net = self._net_for(shares)
+        net.training = self._module.training  # a wrapper has a mode of its own, which the task may read
+        return score(self._setup.loss_fn(net, tree.map_tensors(self.lanes[0].load, micro)))
 
     def _drop_grads(self) -> None:
         for weight in self._weights:

@@ -5,12 +5,19 @@ from typing import Any
 import torch
 from torch import nn
 
+from balanced.batch import count_rows
 from balanced.devices import separate_gpus
 from balanced.replicas.batchnorm import DEVICE0
-from balanced.strategies.balanced_gather import gathered
+from balanced.strategies.balanced_gather import Gathered
 from balanced.strategies.base import Setup, Strategy
-from balanced.strategies.central import Central
 from balanced.update import Update
+
+
+def expose_parameters(replica: nn.Module) -> None:
+    """torch's replicas have no `parameters()`, from which models read their own dtype and device."""
+    for module in replica.modules():
+        if not isinstance(module, torch.jit.ScriptModule):
+            module._parameters.update(vars(module).get("_former_parameters", {}))
 
 
 class Recast(nn.Module):
@@ -21,16 +28,23 @@ class Recast(nn.Module):
         self.module, self._update = module, update
 
     def forward(self, *args: Any, **kwargs: Any) -> Any:
+        expose_parameters(self.module)
         with self._update.autocast(torch.device("cuda")):
             return self.module(*args, **kwargs)
 
 
+def _refuse_ambiguous(net: nn.Module, args: Any, kwargs: Any) -> None:
+    """torch would cut a list of images along their channels."""
+    count_rows({"args": args, "kwargs": kwargs}, name="inputs")
+
+
 def torch_dp(setup: Setup) -> Strategy:
     net = nn.DataParallel(Recast(setup.module, setup.update), list(setup.devices))
-    return Central(setup, lambda shares: net)
+    net.register_forward_pre_hook(_refuse_ambiguous, with_kwargs=True)
+    return Gathered(setup, DEVICE0, net)
 
 
 def build(setup: Setup) -> Strategy:
     # Without a GPU torch's class silently runs the bare module, and on one GPU it hides whose memory is whose.
     # With a single device, `Recast` would hide the model's head from the task, and the plan counts on its slices.
-    return torch_dp(setup) if len(setup.devices) > 1 and separate_gpus(setup.devices) else gathered(setup, DEVICE0)
+    return torch_dp(setup) if len(setup.devices) > 1 and separate_gpus(setup.devices) else Gathered(setup, DEVICE0)

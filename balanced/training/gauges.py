@@ -8,6 +8,7 @@ from typing import Any, NamedTuple
 import torch
 
 from balanced import tree
+from balanced.batch import Samples
 from balanced.devices import synchronize
 from balanced.memory.meters import Meter, card_figures, imbalance
 from balanced.world import World
@@ -60,7 +61,7 @@ class Gauges:
             self._book(mark._replace(time=time.perf_counter()) if just_now else mark, self._usual)
 
     def _is_largest(self, batch: Any, training: bool) -> bool:
-        size = sum(tensor.numel() for tensor in tree.tensors(batch))
+        size = sum(tensor.numel() for tensor in tree.tensors(batch.ready if isinstance(batch, Samples) else batch))
         largest, self._largest[training] = size > self._largest[training], max(size, self._largest[training])
         return largest
 

@@ -6,10 +6,17 @@ from typing import Any, NamedTuple
 
 from balanced.errors import RunError
 from balanced.sums import Reading, Sums, add_up, means
+from balanced.training.order import Order
+from balanced.training.source import listed
 from balanced.training.state import Progress
 from balanced.world import World
 
 NOT_FINITE = "Lower optimizer.lr, set trainer.clip_norm or check the data. No such weights were saved."
+
+
+def loss_not_finite(what: str, part: str, order: Order, step: int) -> RunError:
+    [(_, indices)] = order.batches(step, step + 1)
+    return RunError(f"{what}, on {part}'s {listed(indices)}. {NOT_FINITE}")
 
 
 class Page(NamedTuple):
@@ -21,8 +28,8 @@ class Page(NamedTuple):
 
 
 class Ledger:
-    def __init__(self, progress: Progress, world: World, steps_per_epoch: int) -> None:
-        self._progress, self._world, self._steps_per_epoch = progress, world, steps_per_epoch
+    def __init__(self, progress: Progress, world: World, order: Order) -> None:
+        self._progress, self._world, self._order = progress, world, order
         self._unread: list[Sums | None] = []
         self._lr: Any = None
 
@@ -41,9 +48,10 @@ class Ledger:
         for step, parts in enumerate(zip(*ranks, strict=True), page.step - len(ranks[0])):
             sums = add_up(parts)
             if not math.isfinite(sums["loss"]):
-                raise RunError(f"The loss is not finite ({sums['loss']}) at step {step + 1}. {NOT_FINITE}")
+                what = f"The loss is not finite ({sums['loss']}) at step {step + 1}"
+                raise loss_not_finite(what, "data.train", self._order, step)
             progress.window = add_up([progress.window, sums])
-            progress.epoch = add_up([progress.epoch, sums]) if step % self._steps_per_epoch else sums
+            progress.epoch = add_up([progress.epoch, sums]) if step % self._order.steps_per_epoch else sums
 
     def scalars(self, page: Page) -> dict[str, float]:
         """The means since the last call."""

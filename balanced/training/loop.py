@@ -2,7 +2,7 @@
 
 import logging
 import math
-from collections.abc import Callable, Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import suppress
 from dataclasses import dataclass, field
 from pathlib import Path
@@ -17,13 +17,16 @@ from balanced.split import Splitter
 from balanced.strategies.base import Strategy
 from balanced.sums import Reading, add_up, means
 from balanced.training import checkpoints
+from balanced.training.failures import Failures
 from balanced.training.folder import MODEL, write_summary
 from balanced.training.gauges import Gauges, Mark
 from balanced.training.layout import Layout
-from balanced.training.ledger import NOT_FINITE, Ledger, Page
+from balanced.training.ledger import NOT_FINITE, Ledger, Page, loss_not_finite
+from balanced.training.loader import Loader
 from balanced.training.observers import Observer, tell
-from balanced.training.order import Order, Source, make_loader, seed_step
+from balanced.training.order import Order, seed_step
 from balanced.training.parts import Parts
+from balanced.training.source import Source
 from balanced.training.state import Progress, capture
 from balanced.update import Update
 from balanced.world import World
@@ -50,7 +53,8 @@ class Run:
     _owed: tuple[Page, Mark] | None = None  # a log entry
 
     def __post_init__(self) -> None:
-        self._ledger = Ledger(self.progress, self.world, self.parts.order.steps_per_epoch)
+        self._ledger = Ledger(self.progress, self.world, self.parts.order)
+        self._failures = Failures(self.world)
 
     def fit(self) -> dict[str, Any]:
         """Train until the end or a signal. Returns the summary."""
@@ -70,7 +74,7 @@ class Run:
 
     def _train(self) -> str:
         progress, total = self.progress, self.parts.total_steps
-        order = Order(len(self.parts.val), self.layout.batch_size, self.parts.config.seed, False)
+        self._val_order = order = Order(len(self.parts.val), self.layout.batch_size, self.parts.config.seed, False)
         self._val_loader = self._loader(self.parts.val, order, range(order.steps_per_epoch), self.layout.splitter)
         if progress.step >= total or (self._at_epoch_end() and progress.evaluated_at < progress.step):
             self._report()  # the run was stopped in, or just after, an evaluation
@@ -80,25 +84,37 @@ class Run:
                 break
             self._step(batch, size)
             self._report()
+            if self._failures.any or self.world.stopping:
+                break
             pulse.beat(f"loading the batch of step {progress.step + 1}")
+        if failure := self._failures.first():
+            if progress.step:
+                self._save_and_stop()
+                self.world.gather(None)  # the first rank to fail ends the others, so rank 0 must have written
+                log.info("Step %d is saved. Once the fault is mended, go on with resume=%s", progress.step, self.folder)
+            raise failure
         if progress.evaluated_at < total:
-            self._log_owed()
-            with self.gauges.off_the_clock():
-                self._ledger.add(self._ledger.close_page())
-                self.gauges.scalars()
-                self._save(numbered=True)
+            self._save_and_stop()
             return "interrupted"
         pulse.beat(None)
         if self.world.rank == 0:
             checkpoints.save(self.folder / MODEL, checkpoints.on_host(self.parts.model.state_dict()))
         return "finished"
 
+    def _save_and_stop(self) -> None:
+        self._log_owed()
+        with self.gauges.off_the_clock():
+            self._ledger.add(self._ledger.close_page())
+            self.gauges.scalars()
+            self._save(numbered=True)
+
     def _batches(self) -> Iterator[tuple[Any, int]]:
         """Which rows a rank loads depends on the micro-batches, so the loader starts anew after a recovery."""
         parts, recovery = self.parts, self.strategy.recovery
-        while steps := range(self.progress.step, parts.total_steps):
+        guarded = self._failures.in_step if self.world.size == 1 else self._failures.ahead
+        while (steps := range(self.progress.step, parts.total_steps)) and not self._failures.any:
             splitter = recovery.training
-            for batch in self._loader(parts.train, parts.order, steps, splitter):
+            for batch in guarded(self._loader(parts.train, parts.order, steps, splitter)):
                 yield batch
                 if self.world.size > 1 and recovery.training is not splitter:
                     break
@@ -160,31 +176,44 @@ class Run:
             self._write_summary("interrupted")
 
     def _evaluate(self) -> bool:
-        """False if a signal cut it short."""
+        """False if a signal or an error cut it short."""
         progress, parts, samples = self.progress, [], 0
+        if self.world.stopping:
+            return False
         task = f"the evaluation after step {progress.step}"
         pulse.beat(task)
-        for batch, size in self._val_loader:
+        for batch, size in self._failures.in_step(self._val_loader):
             if self.world.stopping:
                 break
-            with self.gauges.evaluating(batch):
-                parts.append(self.strategy.evaluate(batch, size))
+            try:
+                with self.gauges.evaluating(batch):
+                    parts.append(self.strategy.evaluate(batch, size))
+            except Exception as error:
+                self._failures.note(error)
             samples += size
             pulse.beat(task)
-        recovery, own = self.strategy.recovery, add_up(Reading(parts).result())
+        if self._failures.any:
+            return False
+        recovery, own = self.strategy.recovery, Reading(parts).result()
         ranks, counts = zip(*self.world.gather((own, recovery.evaluation.accumulate)), strict=True)
         recovery.keep(max(counts), training=False)  # a rank may have recovered alone, and only rank 0 has the console
         if samples < len(self.parts.val):
             return False
-        val = means(add_up(ranks))
-        if "loss" not in val:
-            raise RunError("data.val has no target that counts, so there is no validation loss: check its targets.")
-        if not math.isfinite(val["loss"]):
-            raise RunError(f"The validation loss is not finite ({val['loss']}) at step {progress.step}. {NOT_FINITE}")
+        val = means(add_up(map(add_up, ranks)))
+        if not math.isfinite(val.get("loss", math.nan)):
+            self._failures.note(self._no_validation_loss([add_up(each) for each in zip(*ranks, strict=True)]))
+            return not self._failures.agree()
         if isinstance(self.scheduler, ReduceLROnPlateau) and progress.evaluated_at < progress.step:
             self.scheduler.step(val["loss"])
         progress.val, progress.val_samples, progress.evaluated_at = val, samples, progress.step
         return True
+
+    def _no_validation_loss(self, batches: list[dict[str, float]]) -> RunError:
+        for number, sums in enumerate(batches):
+            if not math.isfinite(loss := sums["loss"]):
+                what = f"The validation loss is not finite ({loss}) at step {self.progress.step}"
+                return loss_not_finite(what, "data.val", self._val_order, number)
+        return RunError("data.val has no target that counts, so there is no validation loss: check its targets.")
 
     def _save(self, numbered: bool, best: bool = False) -> None:
         pulse.beat(None)
@@ -203,16 +232,9 @@ class Run:
                 log.warning("%s", why)  # now, and not on the day that it is needed
             self._has_saved = True
 
-    def _loader(self, source: Source, order: Order, steps: range, splitter: Splitter) -> Iterable[tuple[Any, int]]:
-        world = self.world
-
-        def own_rows(size: int) -> list[slice]:
-            if world.size == 1:
-                return [slice(size)]
-            return [micro[world.rank] for micro in splitter.for_batch(size).rows(size)]
-
-        pin = self.strategy.lanes[0].device.type == "cuda"
-        return make_loader(source, order, steps, world.rank, own_rows, self.parts.config.trainer.workers, pin)
+    def _loader(self, source: Source, order: Order, steps: range, splitter: Splitter) -> Loader:
+        device, workers = self.strategy.lanes[0].device, self.parts.config.trainer.workers
+        return Loader(source, order, steps, self.world, splitter, workers, device if device.type == "cuda" else None)
 
     def _speed(self) -> float | None:
         return self.gauges.speed() if self.gauges.steady else self.progress.samples_per_s or self.gauges.speed()

@@ -1,0 +1,77 @@
+"""Errors in loading and in validation. They leave the weights whole, so all ranks stop together and save first."""
+
+import signal
+import threading
+from collections.abc import Iterable, Iterator
+from typing import Any
+
+from balanced.errors import RunError, explain
+from balanced.world import World
+
+_PATIENCE_S = 60.0
+Batches = Iterator[tuple[Any, int]]
+
+
+class Failures:
+    """This rank's first such error, and whether any rank has had one."""
+
+    def __init__(self, world: World) -> None:
+        self._world = world
+        self.own: Exception | None = None
+        self.any = False
+
+    def note(self, error: Exception) -> None:
+        self.own = self.own or error
+
+    def agree(self) -> bool:
+        """Whether any rank has failed. Every rank must call it."""
+        if self.own is None or self._world.size == 1:
+            self.any = self._world.agree([self.own is not None])[0]
+            return self.any
+        # The others never come if they wait for this rank inside the model, in a collective.
+        telling = threading.Thread(target=self._world.agree, args=([True],), daemon=True)
+        telling.start()
+        telling.join(_PATIENCE_S)
+        if telling.is_alive():
+            raise self.own
+        self.any = True
+        return True
+
+    def first(self) -> Exception | None:
+        """The error to end the run with. Every rank must call it, and none returns before all have."""
+        if self._world.size == 1:
+            return self.own
+        told = self._world.gather(self.own and explain(self.own, self._world.rank))
+        return next((RunError(message) for message in told if message), None)
+
+    def _next(self, batches: Batches) -> tuple[Any, int] | None:
+        try:
+            return next(batches, None)
+        except Exception as error:
+            self.note(error)
+            return None
+
+    def in_step(self, loader: Iterable[tuple[Any, int]]) -> Batches:
+        """The batches until any rank fails, in loading one or in using it."""
+        batches = iter(loader)
+        while True:
+            batch = None if self.own else self._next(batches)
+            if self.agree() or batch is None:
+                return
+            yield batch
+
+    def ahead(self, loader: Iterable[tuple[Any, int]]) -> Batches:
+        """As `in_step`, with no collective of its own for each batch.
+
+        A rank loads one batch ahead, and tells of a failure as of a signal: in the step that is still to be taken.
+        """
+        batches = iter(loader)
+        batch = self._next(batches)
+        if self.agree():
+            return
+        while batch is not None:
+            following = self._next(batches)
+            if self.own and not self._world.stop_signal:
+                self._world.stop_signal = signal.SIGTERM
+            yield batch
+            batch = following
