@@ -5,18 +5,23 @@ from itertools import count
 from typing import Any
 
 import torch
-from torch import nn
+from torch import Tensor, nn
 
 from balanced import tree
 from balanced.batch import cut
 from balanced.devices import Lane, barrier, make_lanes, plain_lane
-from balanced.errors import SettingError
+from balanced.errors import DeviceError
 from balanced.outputs import Joiner
 from balanced.replicas.batchnorm import Norms, Noted, norm_layers, uses_batch_statistics
-from balanced.replicas.buffers import copy_buffers, pool_running
-from balanced.replicas.clone import clone_modules, saved_buffers
+from balanced.replicas.buffers import pool_running
+from balanced.replicas.checksum import Checksum
+from balanced.replicas.clone import Cloner, Move
 from balanced.replicas.crew import Crew, Seat
 from balanced.replicas.joint import Joint
+from balanced.replicas.per_share import plain
+from balanced.replicas.reconcile import copy_tensors, follow, mover
+from balanced.replicas.state import ModuleState, adds_code
+from balanced.replicas.writes import Watch, WriteTracker
 from balanced.split import spans
 from balanced.transfer import spread
 
@@ -29,6 +34,19 @@ class Fanout:
         self.crew = Crew(devices)
         self._batchnorm, self._dim = batchnorm, dim
         self._nodes = count()
+        self._master: ModuleState | None = None
+        self._cloners: list[Cloner] = []
+        self._tracker = WriteTracker()
+
+    def _state_of(self, module: nn.Module) -> ModuleState:
+        old = self._master
+        if old is not None and old.modules[0] is module and old.unchanged():
+            return old
+        state = self._master = ModuleState(module)
+        self._cloners = [Cloner(state, for_one_call=True) for _ in self.lanes]
+        if old is None or old.modules[0] is not module or adds_code(old.changes()):
+            self._tracker.track(state, self._batchnorm)
+        return state
 
     def _lanes_now(self) -> list[Lane]:
         devices = [lane.device for lane in self.lanes]
@@ -44,15 +62,21 @@ class Fanout:
         output_dim: Any = None,
     ) -> Any:
         lanes = self._lanes_now()
-        home, modules = lanes[0], list(module.modules())
+        home, master = lanes[0], self._state_of(module)
+        modules = master.modules
         active = {lane: share for lane, share in zip(lanes, shares, strict=True) if share}
         pooling = uses_batch_statistics(norm_layers(modules, self._batchnorm))
         meet = pooling and self._batchnorm == "sync" and len(active) >= self._quorum
         joint = Joint(self._nodes)
 
         barrier(lanes)
-        # Layers stay taken over until backward, for checkpointing, so then even device 0 runs a clone.
-        replicas = _replicate(modules, home, list(active), clone_home=pooling)
+        # Checkpointing may run a replica again during backward. So device 0 runs a clone too if its layers stay taken
+        # over until then, or if the module is to get another replica's attributes.
+        clone_home = pooling or max(active, key=active.__getitem__) is not home
+        replicas = _replicate(master, home, list(active), clone_home, self._cloners)
+        watches = [Watch(replicas[lane], lane, share) for lane, share in active.items()]
+        audited = self._tracker.begin_step((torch.is_grad_enabled(), master.modes()))
+        before = Watch(master, home, 0).checksums() if audited else None
         shards = {}
         for lane, rows in zip(lanes, spans(shares), strict=True):
             if lane in active:
@@ -60,33 +84,53 @@ class Fanout:
                     shards[lane] = tree.map_tensors(lane.load, cut(batch, rows, sum(shares), self._dim))
 
         def job(seat: Seat) -> tuple[Any, Noted]:
-            own = replicas[seat.lane]
+            own = replicas[seat.lane].modules
             norms = Norms(norm_layers(own) if pooling else [], joint.at(seat) if meet else None, shares)
             norms.install()
             return function(own[0], shards.pop(seat.lane)), norms.noted()
 
-        lead = next(iter(active))
-        before = [dict(vars(clone)) for clone in replicas[lead]]
         outputs, noted = zip(*self.crew.run(job, active, meet=meet), strict=True)
+        joint.running.clear()
         barrier(lanes)
-        if replicas[lead] is not modules:
-            _keep_changes(replicas[lead], before, modules, lead, home)
-        seen = [(lane, norm_layers(replicas[lane]), each) for lane, each in zip(active, noted, strict=True)]
+        self._keep_writes(watches, Watch(master, home, 0), before)
+        seen = [(w.lane, norm_layers(w.state.modules), each) for w, each in zip(watches, noted, strict=True)]
         pool_running(norm_layers(modules), home, seen)
 
         device = output_device or home.device
         target = next((lane for lane in lanes if lane.device == device), None) or plain_lane(-1, device)
-        joined = Joiner(list(active), list(active.values()), target, self._dim).join(outputs, output_dim)
+        joined = Joiner(list(active), list(active.values()), target, self._dim, batch).join(outputs, output_dim)
         barrier(lanes)
+        self._tracker.warn()
         return joined
+
+    def _keep_writes(self, watches: list[Watch], master: Watch, before: dict[str, Checksum] | None) -> None:
+        """What the forward pass did to the replicas, it did to the module."""
+        tracker, first = self._tracker, watches[0]
+        others = [] if first.state is master.state else [master]
+        if others and tracker.unpooled:
+            copy_tensors(tracker.unpooled, first.state, master.state, first.lane, master.lane)
+        if sum(watch.look() for watch in watches) or before is not None:
+            writes = tracker.compare([*watches, *others], before)
+            follow(writes, watches[writes.lead], others, tracker.named, _keeping_gradients)
+
+
+def _keeping_gradients(start: Lane, end: Lane) -> Move:
+    """The caller may add an attribute that forward left, such as a penalty on the weights, to the loss."""
+
+    def move(tensor: Tensor) -> Tensor:
+        if isinstance(tensor, nn.Parameter):
+            return mover(start, end)(tensor)
+        return plain(tensor).to(end.device if tensor.device == start.device else tensor.device)
+
+    return move
 
 
 def _replicate(
-    modules: list[nn.Module], home: Lane, lanes: list[Lane], clone_home: bool
-) -> dict[Lane, list[nn.Module]]:
-    tensors = [*modules[0].parameters(), *modules[0].buffers()]
+    master: ModuleState, home: Lane, lanes: list[Lane], clone_home: bool, cloners: list[Cloner]
+) -> dict[Lane, ModuleState]:
+    tensors = [*master.modules[0].parameters(), *master.modules[0].buffers()]
     if where := next((t.device for t in tensors if t.device != home.device), None):
-        raise SettingError(
+        raise DeviceError(
             f"The module must be on the first of device_ids, {home.device}, but has a tensor on {where}: "
             f"call .to('{home.device}') on it."
         )
@@ -94,20 +138,8 @@ def _replicate(
     replicas = {}
     for lane, new in zip(away, spread(tensors, home, away), strict=True):
         with lane.scope():
-            replicas[lane] = clone_modules(modules, tensors, new, home.device, lane.device)
+            replicas[lane] = cloners[lane.index](tensors, new, home.device, lane.device)
     if home in lanes:
-        replicas[home] = clone_modules(modules, tensors, tensors, home.device, home.device) if clone_home else modules
+        own = list(master.tensors.values())
+        replicas[home] = cloners[0](own, own, home.device, home.device) if clone_home else master
     return replicas
-
-
-def _keep_changes(
-    clones: list[nn.Module], before: list[dict[str, Any]], modules: list[nn.Module], lead: Lane, home: Lane
-) -> None:
-    """What the forward pass did to the first replica's buffers and attributes, it did to the module."""
-    copy_buffers(saved_buffers(clones), clones, modules, lead, home)
-    for clone, old, module in zip(clones, before, modules, strict=True):
-        if isinstance(module, nn.RNNBase | torch.jit.ScriptModule):  # they only cache their own weights
-            continue
-        for name, value in vars(clone).items():
-            if name != "forward" and (name not in old or value is not old[name]):
-                vars(module)[name] = tree.map_tensors(lambda t: t.to(home.device), value)

@@ -23,10 +23,10 @@ log = logging.getLogger("balanced")
 
 
 class Backup:
-    """Copies of the buffers that a failed forward pass may already have changed."""
+    """Copies of the buffers, and `also` of other tensors, that a forward pass may change before it is run again."""
 
-    def __init__(self, modules: Sequence[nn.Module], enabled: bool = True) -> None:
-        self._modules = modules if enabled else []
+    def __init__(self, modules: Sequence[nn.Module], enabled: bool = True, also: Sequence[Tensor] = ()) -> None:
+        self._modules, self._also = modules if enabled else [], also
         self._places: list[tuple[nn.Module, str, Tensor]] = []
         self._kept: list[Tensor] = []
 
@@ -47,7 +47,7 @@ class Backup:
                 setattr(module, name, buffer)
 
     def _live(self) -> list[Tensor]:
-        return [buffer for *_, buffer in self._places if buffer.layout == torch.strided]
+        return [t for t in (*(buffer for *_, buffer in self._places), *self._also) if t.layout == torch.strided]
 
     @staticmethod
     def _copy(targets: list[Tensor], sources: list[Tensor]) -> None:

@@ -11,13 +11,18 @@ from torch import Tensor, nn
 from balanced import tree
 from balanced.batch import count_rows, cut, unmark
 from balanced.devices import DeviceLike, all_gpus, parse_device, resolve_devices
-from balanced.errors import SettingError, one_of
+from balanced.errors import ReplicaWarning, SettingError, one_of
 from balanced.fanout import Fanout
 from balanced.replicas.batchnorm import POLICIES, scripted_norm
 from balanced.replicas.clone import evaluating, is_lazy, refuse_nested
 from balanced.split import make_splitter
 from balanced.sums import divisor, score
 
+_TRAINER = (
+    "The Trainer of transformers is not supported with uneven shares: with num_items_in_batch each replica returns a "
+    "part of the loss, and Trainer's mean of those parts gives a wrong gradient. Use BalancedStep or balanced train, "
+    "or in a loop of your own take .sum() of the parts."
+)
 _STAGES = ("replicate", "scatter", "parallel_apply", "gather")
 
 
@@ -144,6 +149,8 @@ class BalancedDataParallel(nn.DataParallel[nn.Module]):
             raise ValueError(f"No input has an axis {self.dim} to split: set dim to the batch axis.")
         if not size:
             return _moved(apply(self.module, _moved(unmark(batch), next(iter(self._devices), None))), self._output)
+        if "num_items_in_batch" in kwargs and len(set(self._shares(size))) > 1:
+            warnings.warn(_TRAINER, ReplicaWarning, stacklevel=2)
         if is_lazy(self.module):
             with torch.no_grad(), evaluating(list(self.module.modules())):
                 apply(self.module, _moved(cut(batch, slice(0, min(size, 2)), size, self.dim), self._devices[0]))

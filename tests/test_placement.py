@@ -9,13 +9,14 @@ import pytest
 import simulated
 import streams
 import torch
-from scenarios import SCENARIOS, assert_matches, images, run
+from scenarios import SCENARIOS, Scenario, assert_matches, images, run, tokens
 from torch import nn
 from torch.optim import LBFGS, SGD
 from wrapper_cases import check_random_case
 
 from balanced import BalancedStep, transfer
 from balanced.devices import Lane
+from balanced.replicas.audit import AuditSchedule
 from balanced.training.launch import run_in_children
 from balanced.training.tasks import Classification
 
@@ -74,9 +75,11 @@ def streams_are_ordered(rank, fail):
         assert not races(SCENARIOS[name], devices, room), (name, devices, streams.races)
     assert not races(images(optimizer=partial(LBFGS, lr=0.1, max_iter=1)), [a, b], None), streams.races
     waits = "step.engine.fork", "step.engine.barrier", "step.engine.join", "update.fork", "step.post._wait"
-    for wait in waits:
-        with mock.patch(f"balanced.{wait}"):
-            assert races(SCENARIOS["even"], [a, a, b]), wait
+    with mock.patch.object(AuditSchedule, "due", return_value=False):  # an audit has barriers of its own
+        assert not races(Scenario(tokens), [a, a, b]), streams.races
+        for wait in waits:
+            with mock.patch(f"balanced.{wait}"):
+                assert races(Scenario(tokens), [a, a, b]), wait
     return len(waits)
 
 

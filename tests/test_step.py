@@ -2,7 +2,9 @@
 
 import copy
 import io
+import math
 from functools import partial
+from types import SimpleNamespace
 
 import pytest
 import torch
@@ -158,6 +160,10 @@ CHANGES = {
     "mode": lambda model, _: model[2].eval(),
     "attribute": lambda model, _: setattr(model[2], "eps", 0.5),
     "hook": lambda model, _: model[1].register_forward_hook(lambda _, args, out: 2 * out),
+    "hook removed": lambda model, _: model.handle.remove(),
+    "list": lambda model, _: model.factors.append(2.0),
+    "object": lambda model, _: setattr(model.settings, "shift", 0.5),
+    "tensor in place": lambda model, _: model.settings.table.add_(1),
     "layer": _new_head,
     "zero_grad": lambda model, optimizer: (model.zero_grad(), optimizer.zero_grad()),
 }
@@ -166,7 +172,12 @@ CHANGES = {
 @pytest.mark.parametrize("name", CHANGES)
 def test_changes_to_the_module_between_steps_reach_every_device(name):
     bare, optimizer, step = pair()
-    assert_steps_alike(bare, optimizer, step, batches(2))
+    for model in bare, step.module:
+        model.factors, model.settings = [1.5], SimpleNamespace(shift=0.0, table=torch.ones(4))
+        model.handle = model.register_forward_hook(
+            lambda own, args, out: out * math.prod(own.factors) * (own.settings.table + own.settings.shift)
+        )
+    assert_steps_alike(bare, optimizer, step, batches(6))
     CHANGES[name](bare, optimizer), CHANGES[name](step.module, step.optimizer)
     assert_steps_alike(bare, optimizer, step, batches(2))
 
@@ -329,6 +340,6 @@ def test_an_attribute_reaches_every_device_after(interlude, monkeypatch):
         model.factor = 1
     else:
         with monkeypatch.context() as patch, pytest.raises(ZeroDivisionError):
-            patch.setattr("balanced.step.replica.Replica.mirror", lambda *_: 1 / 0)
+            patch.setattr("balanced.step.coherence.copy_entries", lambda *_: 1 / 0)
             step(x)
     assert float(step(x)) == model.factor

@@ -292,8 +292,11 @@ class Ops(private.TorchDispatchMode):
 def test_what_a_batchnorm_layer_costs_the_host(batchnorm, most):
     def ops(layers):
         module = nn.Sequential(*(each for _ in range(layers) for each in (nn.BatchNorm1d(4), nn.Tanh())))
+        net = BalancedDataParallel(None, module, CPUS, batchnorm=batchnorm)
+        for _ in range(4):  # the first calls also compare the replicas
+            net(torch.randn(9, 4))
         with private.dispatching([seen := Ops()]):
-            BalancedDataParallel(None, module, CPUS, batchnorm=batchnorm)(torch.randn(9, 4)).sum().backward()
+            net(torch.randn(9, 4)).sum().backward()
         return seen.count
 
     assert 0 < ops(3) - ops(2) <= most
@@ -506,6 +509,25 @@ def test_replicas_are_freed_without_the_collector():
 def test_wrong_arguments(arguments, message):
     with pytest.raises(ValueError, match=message):
         BalancedDataParallel(*arguments)
+
+
+def test_a_module_on_the_wrong_device_raises_what_torch_does():
+    with pytest.raises(RuntimeError, match=r"has a tensor on meta: call \.to\('cpu'\)") as raised:
+        BalancedDataParallel(1, nn.Linear(4, 4, device="meta"), CPUS)(torch.randn(6, 4))
+    assert isinstance(raised.value, ValueError)
+
+
+def test_a_gradient_through_whole_batch_batchnorm_inside_a_replica_is_refused():
+    def penalty(model, x):
+        return torch.autograd.grad(model(x).square().sum(), x, create_graph=True)[0].square().sum(), len(x)
+
+    with pytest.raises(RuntimeError, match=r"create_graph=True.*on the output of net"):
+        BalancedDataParallel(1, normed(nn.BatchNorm1d(4)), CPUS).loss(penalty, torch.randn(7, 4, requires_grad=True))
+
+
+def test_the_trainer_of_transformers_is_told_that_uneven_shares_are_not_supported():
+    with pytest.warns(UserWarning, match="Trainer of transformers is not supported"):
+        wrap(lambda _, x, num_items_in_batch: x.sum() / num_items_in_batch, 0)(torch.ones(6), num_items_in_batch=6)
 
 
 def test_scripts_can_unwrap_it_but_not_replace_its_stages():

@@ -118,13 +118,19 @@ class _Layer(torch.autograd.Function):
                 outputs.append(normalised(x, mean, variance, share.weight, share.bias, eps))
         seen += [(each, Moments(size, *whole[:2])) for each, whole in zip(own, wholes, strict=True)]
         ctx.lanes, ctx.eps, ctx.wholes, ctx.one = lanes, eps, wholes, joint.one
-        ctx.keepers = [share.keeper for share in shares.values()]
+        ctx.running, ctx.keepers = joint.running, [share.keeper for share in shares.values()]
         ctx.save_for_backward(*(t for s in shares.values() for t in (None if s.keeper else s.x, s.weight)))
         return tuple(outputs)
 
     @staticmethod
     def backward(ctx: Any, *grads: Tensor) -> tuple[Tensor | None, ...]:
         """Autograd gives the node one stream, so the lanes start from that stream and end by joining it."""
+        if ctx.running:
+            raise RunError(
+                "A gradient cannot be taken through whole-batch BatchNorm inside a replica, as autograd.grad with "
+                "create_graph=True does for a gradient penalty. Take it outside, on the output of net(x), or use "
+                "batchnorm=local."
+            )
         fork(ctx.lanes)
         saved, shares = ctx.saved_tensors, []
         for lane, keeper, x, weight in zip(ctx.lanes, ctx.keepers, saved[::2], saved[1::2], strict=True):
@@ -185,6 +191,7 @@ class Joint:
     def __init__(self, numbers: Iterator[int]) -> None:
         """`numbers` counts the nodes of all passes."""
         self._numbers = numbers
+        self.running = [True]  # emptied once all replicas have returned; the nodes hold it, and must not hold all this
         self._calls: defaultdict[tuple[Lane, int], list[_Call]] = defaultdict(list)
         self.fractions = cache(_fractions)
         self.one = cache(lambda lane: count_of_one(lane.device))

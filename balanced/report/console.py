@@ -3,6 +3,7 @@
 import logging
 import sys
 import time
+import warnings
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from pathlib import Path
@@ -10,6 +11,7 @@ from typing import Any
 
 from tqdm import tqdm
 
+from balanced.errors import ReplicaWarning
 from balanced.training.folder import SOURCES
 from balanced.training.loop import Run
 from balanced.units import format_bytes
@@ -33,13 +35,30 @@ class _ToConsole(logging.Handler):
 
 
 @contextmanager
+def _replica_warnings_in_the_log() -> Iterator[None]:
+    usual = warnings.showwarning
+
+    def show(message: Warning | str, category: type[Warning], *where: Any) -> None:
+        if category is ReplicaWarning:
+            log.warning("%s", message)
+        else:
+            usual(message, category, *where)
+
+    with warnings.catch_warnings():
+        warnings.simplefilter("always", ReplicaWarning)
+        warnings.showwarning = show  # type: ignore[assignment]
+        yield
+
+
+@contextmanager
 def logging_to(handler: logging.Handler) -> Iterator[None]:
     level, propagate = log.level, log.propagate
     log.setLevel(logging.DEBUG)
     log.propagate = False
     log.addHandler(handler)
     try:
-        yield
+        with _replica_warnings_in_the_log():
+            yield
     finally:
         log.removeHandler(handler)
         handler.close()

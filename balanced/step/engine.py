@@ -61,55 +61,66 @@ class Engine:
 
     def place(self, room: Sequence[int] | None) -> None:
         """Spread the optimizer's state in proportion to `room`. With None, the next step finds the room."""
-        self.room, self._groups = room, [len(group["params"]) for group in self.optimizer.param_groups]
+        self.room = room
         barrier(self.lanes)
         self.optimizer.place(self.team.replicas, room or [1] * len(self.lanes))
 
-    def catch_up(self, force: bool = False) -> None:
-        if rebuilt := self.team.follow_master(force):
+    def refresh(self, force: bool = False) -> None:
+        """Follow what the user did to the module and the optimizer. What is refused is refused again the next time."""
+        modules = self.team.master.modules
+        self.team.follow_master(force)
+        if self.team.master.modules is not modules:
             self._backup = Backup(self.team.master.modules, self.recovery.enabled)
-        if rebuilt or self._groups != [len(group["params"]) for group in self.optimizer.param_groups]:
+        if not self.optimizer.is_placed_on(self.team.replicas):
             self.place(self.room)
 
-    def refresh(self, force: bool = False) -> None:
-        """`catch_up` outside a step, whose end would otherwise note the module's state."""
-        self.catch_up(force)
-        self.team.note_state()
-
     @contextmanager
-    def _stepping(self) -> Iterator[None]:
-        if not self._left_alone:
-            self.catch_up()
+    def _stepping(self, training: bool) -> Iterator[None]:
+        if not self._left_alone or self.team.coherence.unsettled:
+            self.refresh()
+        coherence = self.team.coherence
+        coherence.begin_step(training)
         try:
             yield
+        except BaseException:  # it may have come between two devices' updates
+            coherence.mistrust()
+            raise
         finally:
             join(self.lanes)  # and each lane's next work follows a fork, so what is freed from here is no longer read
-            if not self._left_alone:
-                self.team.note_state()
+        if not self._left_alone or coherence.unsettled:
+            coherence.end_step()
+        coherence.tracker.warn()
 
     def train(self, batch: Any, size: int) -> Sums:
         try:
-            with self._stepping():
+            with self._stepping(training=True):
                 if self.optimizer.closure:  # it runs on device 0's lane, where a fork would miss the caller's stream
                     fork(self.lanes)
-                return take_step(self.optimizer, lambda: self._gradient(batch, size), self.optimizer.closure)
+                sums = take_step(self.optimizer, lambda: self._gradient(batch, size), self.optimizer.closure)
+                if self.optimizer.has_own_hooks():  # they may have changed the module's weights
+                    self.team.coherence.realign()
+                return sums
         finally:
             self.optimizer.zero_grad()
             self.team.release_grads()
 
     def _gradient(self, batch: Any, size: int) -> tuple[Sums, bool]:
         if self.optimizer.closure:  # the optimizer has moved the weights since the last call
-            self.team.realign()
+            self.team.coherence.realign()
+            self.team.coherence.begin_step(training=True)
         self._backup.save()
         passes = self.recovery.run(lambda s: self._attempt(batch, size, s), self._undo, size, training=True)
         barrier(self.lanes)
         sums = self.team.add_up(passes)
-        self.team.share_buffers(passes)
+        self.team.share_statistics(passes)
         active = [replica for replica in self.team.replicas if any(replica in micro for micro in passes)]
         if self._finale and self._finale.replay(active, sums.count):
             return sums, False
         marks = {replica.lane: outcome.marks for micro in passes for replica, outcome in micro.items()}  # the last's
-        return sums, self.update.finish(self.optimizer.exchange.collect(active, marks), sums.count)
+        due = self.update.finish(self.optimizer.exchange.collect(active, marks), sums.count)
+        if due and self.optimizer.has_own_hooks():
+            self.optimizer.show_gradients(self.team.coherence.realign)
+        return sums, due
 
     def _attempt(self, batch: Any, size: int, splitter: Splitter) -> Passes:
         fork(self.lanes)
@@ -135,10 +146,10 @@ class Engine:
         self.team.release_grads()
         if training:
             self._backup.restore()
-            self.team.realign()
+            self.team.coherence.realign()
 
     def evaluate(self, batch: Any, size: int) -> Sums:
-        with self._stepping():
+        with self._stepping(training=False):
             fork(self.lanes)
             passes = self.recovery.run(
                 lambda s: self._runner.evaluate(batch, size, s), lambda: self._undo(False), size, training=False

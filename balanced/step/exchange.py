@@ -9,11 +9,11 @@ import torch
 from torch import Tensor, nn
 
 from balanced import private
-from balanced.devices import Lane
+from balanced.devices import Lane, barrier
 from balanced.step.ownership import Part
 from balanced.step.post import Marks, Parcel, Post
 from balanced.step.replica import Grads, Replica
-from balanced.transfer import fetch
+from balanced.transfer import copies, fetch
 
 
 @dataclass
@@ -87,6 +87,41 @@ class Exchange:
             summed[owner.lane] = [total for total in totals if total is not None]
         return summed
 
+    @torch.no_grad()
+    def gather_gradients(self) -> None:
+        """Give the master's weights the gradients that their owners hold."""
+        master, lanes = self.replicas[0], [replica.lane for replica in self.replicas]
+        barrier(lanes)
+        for owner, piece in self._pieces():
+            if (grad := piece.tensor.grad) is not None:
+                weight = master.weights[piece.weight]
+                with master.lane.scope():
+                    if piece.part.span is None:
+                        weight.grad = copies([grad], owner, master.lane)[0]
+                        continue
+                    if weight.grad is None:
+                        weight.grad = torch.zeros_like(weight)
+                    view(weight.grad, piece.part.span).copy_(fetch(grad, owner, master.lane))
+        barrier(lanes)
+
+    @torch.no_grad()
+    def scatter_gradients(self) -> None:
+        """The reverse of `gather_gradients`."""
+        master, lanes = self.replicas[0], [replica.lane for replica in self.replicas]
+        barrier(lanes)
+        for owner, piece in self._pieces():
+            with master.lane.scope():
+                grad = master.weights[piece.weight].grad
+                piece.tensor.grad = (
+                    None if grad is None else copies([view(grad, piece.part.span)], master.lane, owner)[0]
+                )
+        barrier(lanes)
+
+    def _pieces(self) -> Iterator[tuple[Lane, Piece]]:
+        return (
+            (owner.lane, piece) for owner, pieces in zip(self.replicas, self.owned, strict=True) for piece in pieces
+        )
+
     def forget(self) -> None:
         self._sums.clear()
 
@@ -103,8 +138,8 @@ class Exchange:
             found, copied = {}, False
             for replica in active:
                 with (replica if replica.lane.apart_from(owner.lane) else owner).lane.scope():
-                    found[replica], copies = _gradients(replica, pieces)
-                copied |= copies
+                    found[replica], fresh = _gradients(replica, pieces)
+                copied |= fresh
             totals.append(own := found.pop(owner, [None] * len(pieces)))
             if not all(map(_dense, (own, *found.values()))):
                 with owner.lane.scope():

@@ -1,7 +1,6 @@
 """A copy of the model that stays on its device."""
 
 from collections.abc import Sequence
-from operator import attrgetter
 from typing import Any, NamedTuple
 
 import torch
@@ -9,7 +8,8 @@ from torch import Tensor, nn
 
 from balanced.devices import Lane
 from balanced.replicas.batchnorm import Norms, Noted, norm_layers
-from balanced.replicas.clone import clone_modules
+from balanced.replicas.clone import Cloner
+from balanced.replicas.state import ModuleState
 from balanced.replicas.whole_batch import Normalise
 from balanced.step.bands import marking
 from balanced.step.post import Marks
@@ -32,17 +32,20 @@ class Replica:
     def __init__(
         self, lane: Lane, home: Lane, module: nn.Module, loss_fn: LossFn, update: Update, batchnorm: str
     ) -> None:
-        self._batchnorm = batchnorm
-        self.lane, self._home, self._loss_fn, self._update = lane, home, loss_fn, update
-        self.modules: list[nn.Module] = list(module.modules())
+        self.lane, self._loss_fn, self._update = lane, loss_fn, update
+        self.state = ModuleState(module)
         self.weights: list[Tensor] = list(module.parameters())
         if lane is not home:
-            masters, self.weights = self.weights, []
+            masters, self.weights, buffers = self.weights, [], list(module.buffers())
             for master, copy in zip(masters, copies(masters, home, lane), strict=True):
                 self.weights.append(nn.Parameter(copy, master.requires_grad))
                 vars(self.weights[-1]).update(vars(master))
-            self.mirror(self.modules)
-        self.layers = norm_layers(self.modules, self._batchnorm)
+            new = [*self.weights, *copies(buffers, home, lane)]
+            with lane.scope(), torch.no_grad():
+                self.state = Cloner(self.state)([*masters, *buffers], new, home.device, lane.device)
+        self.modules = self.state.modules
+        self.layers = norm_layers(self.modules, batchnorm)
+        self.written: list[Tensor] = []  # what its passes have been seen to write
         self.bands = [0] * len(self.weights)
         with lane.scope():
             self._scale = torch.ones((), device=lane.device)
@@ -51,16 +54,8 @@ class Replica:
         self.grads: Grads = [None] * len(self.weights)
         self.derived: dict[Any, Any] = {}  # what others keep of `grads`: it must not outlive them
 
-    def mirror(self, master: list[nn.Module]) -> None:
-        """Take over the master's attributes and buffers, keeping this replica's weights."""
-        buffers = list(master[0].buffers())
-        old, new = [*master[0].parameters(), *buffers], [*self.weights, *copies(buffers, self._home, self.lane)]
-        with self.lane.scope(), torch.no_grad():
-            self.modules = clone_modules(master, old, new, self._home.device, self.lane.device)
-        self.layers = norm_layers(self.modules, self._batchnorm)
-
-    def modes(self) -> tuple[bool, ...]:
-        return tuple(map(attrgetter("training"), self.modules))
+    def renew_state(self) -> None:
+        self.state = ModuleState(self.modules[0])
 
     def addresses(self) -> list[int]:
         return [weight.data_ptr() for weight in self.weights]

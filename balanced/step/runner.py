@@ -36,7 +36,7 @@ class Runner:
     def train(self, batch: Any, size: int, splitter: Splitter) -> Passes:
         for replica in self._team.replicas:
             replica.follow_scale()
-        modes = self._team.master.modes()
+        modes = self._team.master.state.modes()
         for graphs in self._team.graphs.values():
             graphs.follow_modes(modes)
         return self._run(batch, size, splitter, training=True)
@@ -50,12 +50,16 @@ class Runner:
     def _run(self, batch: Any, size: int, splitter: Splitter, training: bool) -> Passes:
         passes: Passes = []
         whole_batch = self._team.batchnorm == "sync" and uses_batch_statistics(self._team.master.layers)
-        fresh = set(self._team.replicas)
+        fresh, coherence = set(self._team.replicas), self._team.coherence
         for rows in splitter.rows(size):
             shares = [span.stop - span.start for span in rows]
             shards = {r: cut(batch, rows[i], size, self._dim) for i, r in enumerate(self._team.replicas) if shares[i]}
             micro = _Micro(shards, shares, whole_batch and len(shards) > 1, fresh & shards.keys())
-            outcomes = (self._replay(micro) if training else None) or self._in_crew(micro, training)
+            watches = coherence.watch(shares) if coherence.auditing else []
+            if not (outcomes := self._replay(micro) if training else None):
+                watches = watches or coherence.watch(shares)
+                outcomes = self._in_crew(micro, training)
+            coherence.reconcile(watches, shares, replayed=training and bool(self._team.graphs))
             passes.append(dict(zip(shards, outcomes, strict=True)))
             fresh -= micro.firsts
         return passes

@@ -1,6 +1,9 @@
 """One optimizer whose state is spread over the devices."""
 
-from collections.abc import Callable, Hashable, Iterator, Sequence
+import operator
+import weakref
+from collections import defaultdict
+from collections.abc import Callable, Hashable, Iterator, MutableMapping, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass
 from typing import Any
@@ -11,9 +14,10 @@ from torch.optim import Optimizer
 
 from balanced import private, tree
 from balanced.adam import QuickAdam, quick_options
-from balanced.devices import CPU, Lane, barrier
+from balanced.devices import CPU, Lane, barrier, fork, join
 from balanced.errors import SettingError
 from balanced.memory.state import corner
+from balanced.separable import holds_optimizers, is_per_tensor
 from balanced.step.exchange import Exchange, Piece, view
 from balanced.step.ownership import assign, can_cut
 from balanced.step.replica import Replica
@@ -49,6 +53,34 @@ class _Shard:
                 self.optimizer.step(*closure)
 
 
+class _StateView(MutableMapping[Tensor, State]):
+    """`optimizer.state` of a sharded optimizer. It gathers the state only when it is used."""
+
+    def __init__(self, gathered: Callable[[], dict[Tensor, State]]) -> None:
+        self._gathered = weakref.WeakMethod(gathered)  # a cycle would keep the optimizer's memory until a collection
+
+    def _state(self) -> dict[Tensor, State]:
+        return self._gathered()()  # type: ignore[misc]
+
+    def __getitem__(self, param: Tensor) -> State:
+        return self._state()[param]
+
+    def __setitem__(self, param: Tensor, state: State) -> None:
+        self._state()[param] = state
+
+    def __delitem__(self, param: Tensor) -> None:
+        del self._state()[param]
+
+    def __contains__(self, param: object) -> bool:
+        return param in self._state()
+
+    def __iter__(self) -> Iterator[Tensor]:
+        return iter(self._state())
+
+    def __len__(self) -> int:
+        return len(self._state())
+
+
 class ShardedOptimizer(Optimizer):
     """Looks like the user's optimizer over the module's parameters, to schedulers and checkpoints alike.
 
@@ -56,28 +88,69 @@ class ShardedOptimizer(Optimizer):
     """
 
     def __init__(self, template: Optimizer, shard: bool) -> None:
+        self._shards: list[_Shard] = []
+        self._unplaced: dict[int, State] = {}
+        self._view = _StateView(self._check_out)
         super().__init__(template.param_groups, template.defaults)
         self.template = template
         self.closure = needs_closure(template)
-        self.nested = any(isinstance(value, Optimizer) for value in vars(template).values())
-        self.whole = not shard or self.closure or self.nested  # these look at all parameters at once
-        self._shards: list[_Shard] = []
+        self.nested = holds_optimizers(template)
+        self.whole = not shard or not is_per_tensor(template)
+        if not self.whole:
+            private.move_step_hooks(template, self)  # so that they run once in a step, and see whole tensors
+        self._placed: tuple[Sequence[Replica], list[Tensor]] = [], []
+        self._checked_out: defaultdict[Tensor, State] | None = None
+        self._realign: Callable[[], None] | None = None  # set while the module's weights hold the gradients
         self._loads = 0
         self.awaits_plan = False  # meanwhile loaded state stays on the host, as a device may have no room for it
-        self._unplaced = {i: template.state[p] for i, p in enumerate(self._params()) if p in template.state}
         if not self.whole:  # state that its constructor made: only its form is still needed, by `measure_state`
+            self._unplaced = {i: template.state[p] for i, p in enumerate(self._params()) if p in template.state}
             template.state.update({p: tree.map_tensors(corner, state) for p, state in template.state.items()})
+
+    @property
+    def state(self) -> Any:
+        return self.template.state if self.whole else self._view
+
+    @state.setter
+    def state(self, value: Any) -> None:
+        if self._shards:  # and not for the base class's constructor
+            kept = dict(value)
+            self.state.clear()
+            self.state.update(kept)
+
+    def _check_out(self) -> defaultdict[Tensor, State]:
+        """The unsharded state on the CPU, for the user to read or change. The next step takes it back."""
+        if self._checked_out is None:
+            params = self._placed[1]
+            self._checked_out = defaultdict(dict, {params[i]: state for i, state in self._states().items()})
+        return self._checked_out
+
+    def is_placed_on(self, replicas: Sequence[Replica]) -> bool:
+        (placed, params), now = self._placed, self._params()
+        same = len(params) == len(now) and all(map(operator.is_, params, now))
+        return placed is replicas and same and self._checked_out is None
+
+    def has_own_hooks(self) -> bool:
+        return private.has_own_step_hooks(self) or private.has_own_step_hooks(self.template)
+
+    def show_gradients(self, realign: Callable[[], None]) -> None:
+        """Put the whole gradient on the module's weights, for step hooks. `realign` spreads what they change."""
+        if not self.whole:
+            self.exchange.gather_gradients()
+            self._realign = realign
+        join(replica.lane for replica in self.exchange.replicas)
 
     def _params(self) -> list[Tensor]:
         return [p for group in self.param_groups for p in group["params"]]
 
     def place(self, replicas: Sequence[Replica], room: Sequence[int]) -> None:
         """Divide the parameters among `replicas` in proportion to `room`, keeping any state so far."""
-        states = self._unplaced or self._states()
         params = self._params()
         bands = dict(zip(replicas[0].weights, replicas[0].bands, strict=True))
         if not all(param in bands for param in params):
             raise SettingError("The optimizer has a parameter that is not the module's: register it in the module.")
+        held = {} if self.whole else {(self._placed[1] or params)[i]: state for i, state in self._states().items()}
+        states = {i: held[param] for i, param in enumerate(params) if param in held}
         parts = assign(
             [p.numel() if p.requires_grad else 0 for p in params],
             can_cut(self.template, params, replicas[0].modules),
@@ -91,6 +164,7 @@ class ShardedOptimizer(Optimizer):
             optimizer = self.template if self.whole else self._optimizer_of(pieces)
             self._shards.append(_Shard(replica.lane, pieces, optimizer))
         self.template.param_groups = self.param_groups
+        self._placed, self._room = (replicas, params), room
         self._load_states(states)
 
     def _optimizer_of(self, pieces: list[Piece]) -> Optimizer:
@@ -105,11 +179,21 @@ class ShardedOptimizer(Optimizer):
         return shard
 
     def step(self, closure: Callable[[], Any] | None = None) -> Any:
-        if self.whole:
-            self._shards[0].step(*([closure] if closure else []))
-        else:
-            self._step_shards()
-        self.exchange.publish()
+        lanes, hooked = [replica.lane for replica in self.exchange.replicas], self.has_own_hooks()
+        if hooked:  # hooks run on the caller's stream
+            fork(lanes)
+        if self._realign:
+            self._realign()
+            self.exchange.scatter_gradients()
+        try:
+            if self.whole:
+                self._shards[0].step(*([closure] if closure else []))
+            else:
+                self._step_shards()
+        finally:  # after Ctrl-C too, or the parts that were stepped would be lost
+            self.exchange.publish()
+        if hooked:
+            join(lanes)
 
     def _step_shards(self) -> None:
         stepped = None
@@ -146,12 +230,18 @@ class ShardedOptimizer(Optimizer):
         return any(shard.optimizer.state for shard in self._shards)
 
     def zero_grad(self, set_to_none: bool = True) -> None:
+        for param in self._params() if self._realign else ():
+            param.grad = None
+        self._realign = None
         for shard in self._shards:
             for piece in shard.pieces:
                 piece.tensor.grad = None
 
     def _states(self) -> dict[int, State]:
         """The unsharded state, gathered on the CPU so that no GPU has to hold it."""
+        params = self._placed[1]
+        if (own := self._checked_out) is not None:
+            return {i: _on_host(own[param]) for i, param in enumerate(params) if own.get(param)}
         if self._unplaced:
             return {i: _on_host(state) for i, state in self._unplaced.items()}
         found: dict[int, list[State]] = {}
@@ -159,17 +249,16 @@ class ShardedOptimizer(Optimizer):
             for piece in shard.pieces:
                 if state := shard.optimizer.state.get(piece.tensor):
                     found.setdefault(piece.part.tensor, []).append(_on_host(state))
-        params = self._params()
         return {i: _join_states(found[i], params[i]) for i in sorted(found)}
 
     def _load_states(self, states: dict[int, State]) -> None:
         lanes, self._loads = [shard.lane for shard in self._shards], self._loads + 1
-        self._unplaced = {}
+        self._unplaced, self._checked_out = {}, None
         if self.awaits_plan and not self.whole:
             self._unplaced, states = {i: _on_host(state) for i, state in states.items()}, {}
         self.exchange.forget()  # so that the next step is no replay: it may have to make state
         barrier(lanes)
-        for shard in self._shards:
+        for shard in () if self.whole else self._shards:
             own = {
                 i: tree.map_tensors(lambda t, span=piece.part.span: (view(t, span) if t.dim() else t).clone(), state)  # type: ignore[misc]
                 for i, piece in enumerate(sorted(shard.pieces, key=lambda piece: piece.part.tensor))
@@ -177,7 +266,7 @@ class ShardedOptimizer(Optimizer):
             }
             optimizer, groups = shard.optimizer, shard.optimizer.param_groups
             optimizer.state.clear()
-            shard.quick = None if self.whole else QuickAdam(optimizer)  # the user may change their own one's state
+            shard.quick = QuickAdam(optimizer)
             with shard.lane.scope():
                 optimizer.load_state_dict({**optimizer.state_dict(), "state": own})
             optimizer.param_groups = groups
@@ -185,12 +274,31 @@ class ShardedOptimizer(Optimizer):
 
     def state_dict(self) -> State:
         """What the user's optimizer would give on one device, on the CPU."""
-        return {**super().state_dict(), "state": self._states()}
+        if self.whole:
+            return _on_host(self.template.state_dict())
+        return self._without_state().state_dict() | {"state": self._states()}
+
+    def _without_state(self) -> Optimizer:
+        """The base class's methods would gather the state to list it."""
+        bare = object.__new__(Optimizer)
+        vars(bare).update(vars(self), state=defaultdict(dict))
+        return bare
 
     def load_state_dict(self, state_dict: State) -> None:
+        if self.whole and "param_groups" not in state_dict:  # a format of the user's own
+            self.template.load_state_dict(state_dict)
+            return
+        if not self.is_placed_on(self._placed[0]):
+            self.place(self._placed[0], self._room)  # for a group that was added since the last step
         groups = keep_kernel_choice(state_dict["param_groups"], self.param_groups)
         order = [key for group in groups for key in group["params"]]
-        super().load_state_dict({"param_groups": groups, "state": {}})
+        loader = self.template if self.whole else self._without_state()
+        with self._shards[0].lane.scope():
+            loader.load_state_dict(
+                _on_host(state_dict | {"param_groups": groups} | ({} if self.whole else {"state": {}}))
+            )
+        for group, loaded in zip(self.param_groups, loader.param_groups, strict=True):
+            group.update(loaded)  # in place, as inner optimizers hold the same groups
         self.template.param_groups = self.param_groups
         self._load_states({i: state_dict["state"][key] for i, key in enumerate(order) if key in state_dict["state"]})
 

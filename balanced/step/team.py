@@ -1,4 +1,4 @@
-"""The replicas of one module: keeping them like the master, and pooling what their passes gave."""
+"""The replicas of one module: making them, and pooling what their passes gave."""
 
 from collections.abc import Sequence
 from typing import Any
@@ -6,17 +6,18 @@ from typing import Any
 import torch
 from torch import nn
 
-from balanced import private
 from balanced.devices import Lane, barrier
 from balanced.replicas.batchnorm import Noted
 from balanced.replicas.buffers import copy_buffers, pool_running
 from balanced.replicas.clone import saved_buffers
+from balanced.replicas.reconcile import copy_tensors
+from balanced.replicas.writes import WriteTracker
 from balanced.step.bands import make_bands
+from balanced.step.coherence import Coherence
 from balanced.step.graphs import Graphs
 from balanced.step.replica import Outcome, Replica
-from balanced.step.snapshot import Snapshot
 from balanced.sums import LossFn, Sums, total
-from balanced.transfer import copy_into, fetch
+from balanced.transfer import fetch
 from balanced.update import Update
 
 _CAPTURES_ON = "cuda"
@@ -32,6 +33,7 @@ class Team:
         self._module, self._loss_fn, self._update = module, loss_fn, update
         self._use_graphs = graphs
         self.graphs: dict[Lane, Graphs] = {}
+        self._tracker = WriteTracker()
         self._build()
 
     def _build(self) -> None:
@@ -48,8 +50,19 @@ class Team:
             bands = make_bands([w.nbytes * w.requires_grad for w in self.master.weights], len(self.lanes))
             for replica in self.replicas:
                 replica.bands = bands
+        self._statistics = saved_buffers(self.master.layers)
         self.drop_graphs()
-        self.note_state()
+        self._tracker.track(self.master.state, self.batchnorm, self._loss_fn)
+        self.coherence = Coherence(self.replicas, self._tracker, self._forget_graphs)
+
+    def follow_master(self, force: bool = False) -> None:
+        """Bring the replicas up to date with what the user did to the module. They may be built anew."""
+        if not self.coherence.follow_master(force):
+            self._build()
+
+    def _forget_graphs(self, lane: Lane) -> None:
+        if lane in self.graphs:
+            self.graphs[lane].follow_modes(None)
 
     def drop_graphs(self, renew: bool = True) -> None:
         while self.graphs:
@@ -66,53 +79,6 @@ class Team:
             graphs.may_have_grown = False
         return devices
 
-    def note_state(self) -> None:
-        """Changes up to here were the step's own. Any later one is the user's."""
-        self._noted = Snapshot(self.master.modules, self.master.weights)
-
-    def follow_master(self, force: bool = False) -> bool:
-        """Bring the replicas up to date with what the user did to the module. True if they were built anew."""
-        now = Snapshot(self.master.modules, self.master.weights)
-        if not now.same_structure(self._noted):
-            self._build()
-            return True
-        if not now.same_attributes(self._noted):
-            self._mirror()
-            force = True
-        if force or not now.same_values(self._noted):
-            self._copy_master()
-        modes = self.master.modes()
-        for replica in self.replicas[1:]:
-            if replica.modes() != modes:
-                for module, mode in zip(replica.modules, modes, strict=True):
-                    module.training = mode
-        return False
-
-    def realign(self) -> None:
-        """Within a step: make the replicas like the master, whose pass may have given it new buffers or attributes."""
-        noted = self._noted
-        self.note_state()
-        if not self._noted.same_attributes(noted):
-            self._mirror()
-        self._copy_master()
-
-    def _mirror(self) -> None:
-        self.drop_graphs()
-        barrier(self.lanes)
-        for replica in self.replicas[1:]:
-            replica.mirror(self.master.modules)
-
-    @torch.no_grad()
-    def _copy_master(self) -> None:
-        master = self.master
-        places = [(i, name) for i, module in enumerate(master.modules) for name in private.own_buffers(module).keys()]  # noqa: SIM118
-        barrier(self.lanes)
-        for replica in self.replicas[1:]:
-            with replica.lane.scope():
-                copy_into(replica.weights, master.weights, master.lane, replica.lane)
-            copy_buffers(places, master.modules, replica.modules, master.lane, replica.lane)
-        barrier(self.lanes)
-
     def release_grads(self) -> None:
         for replica in self.replicas:
             if replica.lane not in self.graphs:
@@ -127,19 +93,17 @@ class Team:
         with home.scope():
             return Sums(names, torch.stack([fetch(sums.values, lane, home) for lane, sums in outcomes]).sum(0))
 
-    def share_buffers(self, passes: Passes) -> None:
-        """Buffers follow the first replica that ran most often, except BatchNorm's, which are pooled.
-
-        Call it between barriers.
-        """
-        master, lead = self.master, max(self.replicas, key=lambda replica: sum(replica in micro for micro in passes))
-        if not (places := saved_buffers(lead.modules)):
+    def share_statistics(self, passes: Passes) -> None:
+        """Pool BatchNorm's running statistics, and give them to every replica. Call it between barriers."""
+        master, unpooled = self.master, self._tracker.unpooled
+        if not (self._statistics or unpooled):
             return
-        if lead is not master:
-            copy_buffers(places, lead.modules, master.modules, lead.lane, master.lane)
+        lead = max(self.replicas, key=lambda replica: sum(replica in micro for micro in passes))
+        for replica in self.replicas if unpooled else ():
+            copy_tensors(unpooled, lead.state, replica.state, lead.lane, replica.lane)
         for micro in passes:
             seen: list[tuple[Lane, Any, Noted]] = [(r.lane, r.layers, outcome.noted) for r, outcome in micro.items()]
             pool_running(master.layers, master.lane, seen)
         barrier(self.lanes)
         for replica in self.replicas[1:]:
-            copy_buffers(places, master.modules, replica.modules, master.lane, replica.lane)
+            copy_buffers(self._statistics, master.layers, replica.layers, master.lane, replica.lane)

@@ -18,8 +18,9 @@ from balanced.replicas.clone import evaluating
 from balanced.replicas.whole_batch import meeting_both_ways
 from balanced.split import Splitter, spans
 from balanced.strategies.base import Setup
-from balanced.strategies.ddp_buffers import RankMeeting, share_buffers
+from balanced.strategies.ddp_buffers import RankMeeting, pool_statistics
 from balanced.strategies.ddp_reducer import Reducer
+from balanced.strategies.ddp_writes import RankCoherence
 from balanced.strategies.ddp_zero import sharded
 from balanced.sums import Sums, score, total
 from balanced.update import fuse, needs_closure, separate_gradients, take_step
@@ -44,6 +45,7 @@ class Distributed:
         self._quick = QuickAdam(self.optimizer) if setup.left_alone else None
         self.recovery = Recovery(setup.splitter, [device], setup.recover, bool(self._layers))
         self._backup = Backup(self._modules, setup.recover)
+        self._coherence = RankCoherence(self._module, setup.loss_fn, self.lanes[0], self._world, setup.batchnorm)
         self._habit: Any = None  # this rank's used weights and BatchNorm calls in the last step
         self._habits: list[Any] = []
 
@@ -54,6 +56,7 @@ class Distributed:
         def gradient() -> tuple[Sums, bool]:
             self._reducer.begin()
             self._backup.save()
+            self._coherence.begin_step(self.recovery.training.shares(size)[self._world.rank])
             sums, noted = self.recovery.run(lambda s: self._attempt(batch, size, s), self._undo, size, training=True)
             own.append(sums)
             return self._finish(sums, noted)
@@ -72,6 +75,7 @@ class Distributed:
                 raise failure or torch.OutOfMemoryError("Another rank ran out of memory.")
             return sums
 
+        self._coherence.audit()
         with torch.no_grad(), evaluating(self._modules):
             return self.recovery.run(attempt, lambda: None, size, training=False)
 
@@ -126,13 +130,13 @@ class Distributed:
         self._reducer.complete(failed=failure is not None)
         # The ranks compare notes only when one of them did something other than last time.
         habit = self._reducer.used(), [each.calls for each in noted]
-        failed, changed = self._world.agree([failure is not None, habit != self._habit])
+        failed, changed, wrote = self._world.agree([failure is not None, habit != self._habit, self._coherence.wrote()])
         if failed:
             raise failure or torch.OutOfMemoryError("Another rank ran out of memory.")
         if changed:
             self._habit, self._habits = habit, self._world.gather(habit)
         passes = [min(share, splitter.accumulate) for share in splitter.shares(size)]
-        self._lead = passes.index(max(passes))
+        self._coherence.reconcile(wrote, max(passes), passes.index(max(passes)))
         return sums, noted
 
     def _finish(self, sums: Sums | None, noted: list[Noted]) -> tuple[Sums, bool]:
@@ -142,7 +146,7 @@ class Distributed:
         if ranks > 1:
             with pulse.wait():
                 dist.all_reduce(whole)
-                share_buffers(self._modules, self._layers, self._lead, noted, [calls for _, calls in self._habits])
+                pool_statistics(self._layers, noted, [calls for _, calls in self._habits])
         grads = [p.grad for group in self.optimizer.param_groups for p in group["params"] if p.grad is not None]
         pulse.waiting = ranks > 1  # from here on, whatever blocks is waiting for a collective
         return Sums(("loss", "count"), whole), self._setup.update.finish({lane: grads}, whole[1], averaged_over=ranks)

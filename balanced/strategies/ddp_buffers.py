@@ -1,20 +1,17 @@
-"""BatchNorm and other buffers across ranks. torch's SyncBatchNorm takes neither the CPU nor an idle rank."""
+"""BatchNorm across ranks. torch's SyncBatchNorm takes neither the CPU nor an idle rank."""
 
 from collections.abc import Hashable, Sequence
 
 import torch
 import torch.distributed as dist
-from torch import Tensor, nn
+from torch import Tensor
 
-from balanced import private
 from balanced.errors import RunError
 from balanced.private import BatchNorm
 from balanced.pulse import pulse
 from balanced.replicas.batchnorm import Call, Noted, aligned, update_running
-from balanced.replicas.clone import saved_buffers
 from balanced.replicas.crew import DIFFERENT_PATHS
 from balanced.replicas.whole_batch import Reduce
-from balanced.transfer import by_dtype
 
 
 def _all_gather(tensor: Tensor) -> Tensor:
@@ -53,21 +50,10 @@ class RankMeeting:
 
 
 @torch.no_grad()
-def share_buffers(
-    modules: Sequence[nn.Module],
-    layers: Sequence[BatchNorm],
-    lead: int,
-    noted: Sequence[Noted],
-    calls_by_rank: Sequence[Sequence[Sequence[Call]]],
+def pool_statistics(
+    layers: Sequence[BatchNorm], noted: Sequence[Noted], calls_by_rank: Sequence[Sequence[Sequence[Call]]]
 ) -> None:
-    """Buffers follow rank `lead`, except those of `layers`, which are pooled. `noted` has an entry per micro-batch."""
-    others = [m for m in modules if not (layers and isinstance(m, BatchNorm))]
-    buffers = [getattr(others[index], name) for index, name in saved_buffers(others)]
-    for group in by_dtype(buffers):
-        parts = [buffers[i] for i in group]
-        flat = private.flatten(parts).contiguous()
-        dist.broadcast(flat, lead)
-        private.copy_all(parts, private.unflatten(flat, parts))
+    """Update the running statistics from all ranks' moments. `noted` has an entry per micro-batch."""
     for own, *by_rank in zip(noted, *calls_by_rank, strict=True):
         if calls := sorted(set().union(*by_rank)):
             update_running(layers, calls, _all_gather(aligned(own, calls, layers)))

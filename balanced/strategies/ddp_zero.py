@@ -8,7 +8,8 @@ from torch.optim import Optimizer
 from balanced import tree
 from balanced.devices import CPU
 from balanced.errors import SettingError
-from balanced.update import needs_closure, optimizer_like
+from balanced.separable import is_per_tensor
+from balanced.update import optimizer_like
 from balanced.world import World
 
 
@@ -17,7 +18,7 @@ def sharded(template: Optimizer, world: World) -> Optimizer:
         warnings.simplefilter("ignore")
         from torch.distributed.optim import ZeroRedundancyOptimizer
 
-    if needs_closure(template):
+    if not is_per_tensor(template):
         raise SettingError(
             f"parallel.shard_optimizer=true cannot work with {type(template).__name__}, "
             "which looks at all parameters at once: set it to false."
