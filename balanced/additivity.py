@@ -5,7 +5,7 @@ import warnings
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import AbstractContextManager, contextmanager, nullcontext
 from dataclasses import dataclass
-from functools import partial
+from functools import cached_property, partial
 from typing import Any
 
 import torch
@@ -18,9 +18,8 @@ from balanced.devices import current_gpu
 from balanced.errors import RunError
 from balanced.pulse import pulse
 from balanced.replicas.batchnorm import norm_layers, scripted_norm
-from balanced.rollback import rolled_back
+from balanced.rollback import Rollback
 from balanced.sums import LossFn, score
-from balanced.training.generators import own_generators
 from balanced.update import Update
 
 TASK = "the check before the first step"  # for the watchdog
@@ -51,9 +50,9 @@ class DtypesSeen(private.TorchDispatchMode):
 
 
 class _WithoutNoise(DtypesSeen):
-    """Turns off dropout in all its forms, and Gaussian noise. It refuses collectives, as one rank runs alone."""
+    """Turns off dropout in all its forms and Gaussian noise, and refuses collectives, as one rank runs alone."""
 
-    draws = 0
+    draws, samples = 0, False
 
     def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         if "c10d" in func.namespace:
@@ -62,12 +61,15 @@ class _WithoutNoise(DtypesSeen):
             return super().__torch_dispatch__(func, types, args, kwargs)
         self.draws += 1
         named, aten = private.named_arguments(func, args, kwargs or {}), torch.ops.aten
+        self.samples |= func.overloadpacket in (aten.randperm, aten.multinomial)
         rates = ("p",) if func is aten.native_dropout.default else ("dropout", "dropout_p")
         values = [0.0 if name in rates else value for name, value in named.items()]
         options = dict(zip(list(named)[len(args) :], values[len(args) :], strict=True))
         result = super().__torch_dispatch__(func, types, values[: len(args)], options)
         if func in (aten.bernoulli_.float, aten.bernoulli.p) and result.is_floating_point():
             return result.fill_(named.get("p", 0.5))  # the mask's mean, by which dropout then divides
+        if func.overloadpacket is aten.rand and result.numel() == 1:
+            return result.fill_(0.75)  # LayerDrop keeps a layer if its draw is above the rate
         return result.fill_(0.5) if func.overloadpacket in (aten.randn, aten.randn_like) else result
 
 
@@ -78,9 +80,9 @@ def _set_per_sample(module: nn.Module) -> None:
         if layer.running_mean is None:
             like = next(module.parameters()) if layer.weight is None else layer.weight
             layer.running_mean, layer.running_var = (like.new_full([layer.num_features], x) for x in (0, 1))
-    for layer in module.modules():
-        if isinstance(layer, nn.RNNBase):  # cuDNN would keep a dropout state that this pass seeded
-            layer.dropout = 0.0
+    for inner in module.modules():
+        if isinstance(inner, nn.RNNBase):  # cuDNN would keep a dropout state that this pass seeded
+            inner.dropout = 0.0
 
 
 @dataclass(frozen=True)
@@ -98,12 +100,15 @@ class _Passes:
         self._module, self._loss_fn, self._batch, self._size, self._dim = module, loss_fn, batch, size, dim
         self.device = next(module.parameters()).device
         self.autocast: Callable[[], AbstractContextManager[Any]] = nullcontext
-        self._roots = [*module.modules(), loss_fn]
-        self._generators, self._mode = own_generators(*self._roots), _WithoutNoise()
+        self._mode = _WithoutNoise()
         self._results: dict[tuple[Rows, int, bool], dict[str, float]] = {}
 
-    def undone(self, seed: int) -> AbstractContextManager[None]:
-        return rolled_back(self._roots, seed, self.device, self._generators)
+    def state(self) -> Rollback:
+        return Rollback([*self._module.modules(), self._loss_fn], self.device)
+
+    @cached_property
+    def _start(self) -> Rollback:
+        return self.state()
 
     def batch(self, rows: Rows, seed: int = 0) -> Any:
         if isinstance(self._batch, Samples):  # a collate function may draw, as for a masked language model
@@ -128,7 +133,7 @@ class _Passes:
     def _result(self, rows: Rows, seed: int, key: str) -> float:
         outputs = key.startswith("output")
         if (rows, seed, outputs) not in self._results:
-            with self.undone(seed):
+            with self._start.trial(seed):
                 self._results[rows, seed, outputs] = self.run(rows, seed, outputs)
         return self._results[rows, seed, outputs].get(key, math.nan)
 
@@ -139,7 +144,9 @@ class _Passes:
     @property
     def _tolerance(self) -> float:
         tf32 = self.device.type != "cpu" and torch.float32 in self._mode.dtypes
-        return max(*map(_ROUNDING.__getitem__, self._mode.dtypes), _TF32_ROUNDING * tf32)
+        return max(
+            *map(_ROUNDING.__getitem__, self._mode.dtypes), _TF32_ROUNDING * tf32, _SAMPLING * self._mode.samples
+        )
 
     def gap(self, identity: _Identity, key: str) -> float:
         """By what fraction `key` is larger in the large batches. It is 0 if rounding or chance may explain it."""
@@ -236,7 +243,7 @@ def find_fault(
     split = len(shares) > 1 and not scripted_norm(module)  # which couples, and has a warning of its own
     with _traceless(passes.device):
         try:
-            with passes.undone(0):
+            with passes.state().trial(0):
                 shapes = [[t.shape for t in tree.tensors(passes.batch((i,)))] for i in range(min(size, ROWS))]
                 identities, calls = _identities(shapes, max(shares)), list[Any]()
                 first = identities[0].large[0]

@@ -6,7 +6,7 @@ import random
 import sys
 from collections import deque
 from collections.abc import Callable, Iterable, Iterator, Sequence
-from contextlib import ExitStack, contextmanager
+from contextlib import contextmanager
 from itertools import islice
 from types import FunctionType, MethodType, ModuleType, SimpleNamespace
 from typing import Any
@@ -123,35 +123,43 @@ class _CopyOnWrite(private.TorchDispatchMode):
                 raw.copy_(values)
 
 
-@contextmanager
-def rolled_back(
-    roots: Sequence[Any], seed: int, device: torch.device = CPU, own: Sequence[Any] | None = None
-) -> Iterator[None]:
-    """Seed all generators, and afterwards restore them and the attributes, containers and tensors under `roots`.
+class Rollback:
+    """The state of `roots` now: their attributes, containers, tensors and generators, and the global generators.
 
-    Only tensors that are written are copied, and to the host, so a large model needs no more memory.
-    `own` are the generators of `roots`, if they have been searched for already.
+    Large tensors are copied only when written, and to the host, so a large model needs no more memory.
     """
-    objects = _reachable(roots)
-    tensors = [each for each in objects if _is_dense(each) and each.is_leaf and not each.is_inference()]
-    generators: list[Any] = [random, np.random, torch.default_generator]
-    generators += [torch.cuda.default_generators[device.index]] if device.type == "cuda" else []
-    generators += [x for x in (own_generators(*roots) if own is None else own) if type(x) is not random.SystemRandom]
-    writes = _CopyOnWrite(tensors)
-    for tensor in tensors:
-        if tensor.is_cpu and tensor.untyped_storage().nbytes() <= _SMALL:
-            writes.save(tensor)
-    arrays = [each for each in objects if type(each) is np.ndarray and each.flags.writeable and each.nbytes <= _SMALL]
-    with ExitStack() as undo:
-        undo.callback(writes.restore)
-        for restore in (
-            *(_keep_container(each) for each in objects if isinstance(each, _CONTAINERS)),
+
+    def __init__(self, roots: Sequence[Any], device: torch.device = CPU) -> None:
+        objects = _reachable(roots)
+        tensors = [each for each in objects if _is_dense(each) and each.is_leaf and not each.is_inference()]
+        arrays = [x for x in objects if type(x) is np.ndarray and x.flags.writeable and x.nbytes <= _SMALL]
+        containers = [each for each in objects if isinstance(each, _CONTAINERS)]
+        self._empty = [each for each in containers if not each]  # most are: a module has a dozen tables of hooks
+        self._generators: list[Any] = [random, np.random, torch.default_generator]
+        self._generators += [torch.cuda.default_generators[device.index]] if device.type == "cuda" else []
+        self._generators += [each for each in own_generators(*roots) if type(each) is not random.SystemRandom]
+        self._writes = _CopyOnWrite(tensors)
+        for tensor in tensors:
+            if tensor.is_cpu and tensor.untyped_storage().nbytes() <= _SMALL:
+                self._writes.save(tensor)
+        self._restorers: list[Callable[[], None]] = [
+            *map(_keep_container, filter(None, containers)),
             *(functools.partial(np.copyto, array, array.copy()) for array in arrays),
             *map(_keep_tensor, tensors),
-            *map(_keep_generator, generators),
-        ):
-            undo.callback(restore)
-        for number, generator in enumerate(generators):
-            reseed(generator, (seed * len(generators) + number) % 2**32)
-        with writes:
-            yield
+            *map(_keep_generator, self._generators),
+            self._writes.restore,
+        ]
+
+    @contextmanager
+    def trial(self, seed: int) -> Iterator[None]:
+        """Seed all generators, and afterwards put everything back. It can be used again."""
+        try:
+            for number, generator in enumerate(self._generators):
+                reseed(generator, (seed * len(self._generators) + number) % 2**32)
+            with self._writes:
+                yield
+        finally:
+            for container in filter(None, self._empty):
+                container.clear()
+            for restore in self._restorers:
+                restore()

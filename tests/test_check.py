@@ -144,7 +144,6 @@ FAULTS = {
     "functional dropout": (["model._target_=test_check.FunctionalDropout"], "dropout or other randomness"),
     "mean of means": (["parallel.reduction=mean_of_means", UNEVEN], "parallel.reduction=mean_of_means"),
     "written weight": (["model._target_=test_check.Initialising"], "forward writes the weight shift"),
-    "coupled optimizer": (["optimizer=sgd", "optimizer._target_=test_check.Normalised"], "the optimizer, as all"),
     "buffer": (["model._target_=test_check.Tracking"], "a buffer that forward updates"),
 }
 
@@ -170,7 +169,7 @@ def test_a_scripted_model_passes_unless_it_has_batchnorm(cli):
     "settings",
     [
         ["model._target_=test_check.Teaching", "parallel.gpu0_bsz=0"],
-        ["optimizer=sgd", "optimizer._target_=test_check.Normalised", "parallel.shard_optimizer=false"],
+        ["optimizer=sgd", "optimizer._target_=test_check.Normalised"],
         ["~optimizer", "+optimizer={_target_:torch.optim.LBFGS,max_iter:2}"],
         ["trainer.clip_norm=0.01", "optimizer=sgd"],
         *(["model._target_=test_check.Redundant", f"+model.cast={cast}"] for cast in ("never", "inside", "input")),
@@ -179,6 +178,12 @@ def test_a_scripted_model_passes_unless_it_has_batchnorm(cli):
 )
 def test_sound_optimizer_steps_pass(cli, settings):
     assert_passes(cli("check", *job(*SMALL, *settings)))
+
+
+def test_an_optimizer_that_is_wrongly_sharded_fails(cli, monkeypatch):
+    monkeypatch.setattr("balanced.step.shards.is_per_tensor", lambda optimizer: True)
+    result = cli("check", *job(*SMALL, "optimizer=sgd", "optimizer._target_=test_check.Normalised"))
+    assert result.status == 1 and "Likely cause: the optimizer" in result.out, result.out
 
 
 @pytest.mark.parametrize("cast", ["never", "input"])

@@ -144,6 +144,13 @@ def sampled(model, batch):
     return sum(loss * torch.randperm(9)[:3].sum() for loss in losses), len(losses)
 
 
+def few_proposals(model, batch):
+    """As a detector's second stage: a mean over sampled terms, of which a sample may have a few less."""
+    losses = F.cross_entropy(model(batch[0]), batch[1], reduction="none")
+    terms = torch.cat([loss.expand(64)[torch.randperm(64 - int(y))] for loss, y in zip(losses, batch[1], strict=True)])
+    return terms.mean() * len(losses), len(losses)
+
+
 def gradient_penalty(model, batch):
     x = batch[0].clone().requires_grad_()
     return torch.autograd.grad(model(x).sum(), x, create_graph=True)[0].square().sum(), len(x)
@@ -170,6 +177,7 @@ SOUND = {
     "bf16 weights": (lambda: Through(torch.Tensor.bfloat16).bfloat16(), summed),
     "state that forward writes": (Habits, summed),
     "sampled terms": (Net, sampled),
+    "a mean over sampled proposals": (Net, few_proposals),
     "a gradient penalty": (Net, gradient_penalty),
     "a mean over tokens times their count": (Net, per_token),
 }
@@ -241,6 +249,41 @@ def test_on_a_gpu_it_tells_faults_from_rounding_and_copies_no_weights(precision)
     step.check(rows())
     assert torch.cuda.max_memory_allocated() == torch.cuda.memory_allocated()
     assert "a mean" in said(model, mean, rows(), [0, 0], precision=precision)[0]
+
+
+def test_steps_after_a_check_are_the_same_bit_for_bit():
+    def trained(check):
+        torch.manual_seed(0)
+        step, batch = BalancedStep(Net(dropout=0.5, norm=True), summed, SGD, ["cpu"] * 3, 2), rows()
+        for _ in range(3):
+            if check:
+                step.check(batch)
+            step(batch)
+        return step.module.state_dict()
+
+    torch.testing.assert_close(trained(True), trained(False), rtol=0, atol=0)
+
+
+@pytest.mark.parametrize(("kind", "options"), [("llama", {}), ("opt", {"layerdrop": 0.5, "ffn_dim": 8})])
+def test_a_hugging_face_loss_must_be_counted_by_tokens(kind, options):
+    transformers = pytest.importorskip("transformers")
+    sizes = {
+        "vocab_size": 30,
+        "hidden_size": 8,
+        "intermediate_size": 8,
+        "num_hidden_layers": 2,
+        "num_attention_heads": 2,
+    }
+    config = transformers.AutoConfig.for_model(kind, **sizes, **options, initializer_range=0.5, init_std=0.5)
+    model, mask = transformers.AutoModelForCausalLM.from_config(config), torch.arange(9) < torch.arange(2, 10)[:, None]
+    ids = torch.randint(3, 30, (8, 9))
+    batch = {"input_ids": ids, "attention_mask": mask, "labels": ids.masked_fill(~mask, -100)}
+
+    def times(count):
+        return lambda model, batch: (model(**batch).loss * count(batch), count(batch))
+
+    assert not said(model, times(lambda batch: batch["attention_mask"][:, 1:].sum()), batch)
+    assert "couples samples" in said(model, times(lambda batch: len(batch["labels"])), batch)[0]
 
 
 def test_nothing_is_compiled():
@@ -363,7 +406,7 @@ def test_ranks_that_disagree_are_named(train, disagree):
     model = ["model._target_=test_preflight.heads_by_rank"] * disagree
     log = log_of(train(*short(*data, *model, "parallel=ddp", "parallel.devices=[cpu,cpu]")))
     assert ("another batch[1] on rank 1" in log) == ("rank 1 has heads.b.weight" in log) == disagree
-    assert log.count("disagree") == 2 * disagree
+    assert log.count("ranks disagree") == 2 * disagree
 
 
 def loaded(dtype="float32", frozen_norm=False):
@@ -410,6 +453,11 @@ def test_a_run_that_trained_in_bf16_resumes_in_fp32(train, monkeypatch):
     assert first.weights["layers.0.weight"].dtype == torch.bfloat16
     second = train(f"resume={first.folder}", "trainer.max_steps=3", folder=first.folder)
     assert second.summary["steps"] == 3 and second.weights["layers.0.weight"].dtype == torch.float32
+
+
+def test_settings_without_the_key_still_load(train):
+    assert "couples samples" in log_of(train(*short("~trainer.check", *task("contrastive"))))
+    train(*short("trainer.check=3"), ok=False).refused("trainer.check=3")
 
 
 def test_a_data_key_that_nothing_uses_is_named(train):

@@ -1,7 +1,9 @@
 """`balanced check`: does this model train under this strategy as it does on one device?"""
 
 import argparse
-from collections.abc import Sequence
+import logging
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
 from functools import partial
 
 from balanced.app.compose import compose_one
@@ -34,6 +36,24 @@ def _refuse_infinite(expected: Record) -> None:
             raise RunError(f"The {what} is not finite on one device, so nothing can be compared: fix that first.")
 
 
+@contextmanager
+def _each_message_once() -> Iterator[None]:
+    """The model and the strategy are built more than once, and would repeat what they have to say."""
+    log, said = logging.getLogger("balanced"), set[str]()
+
+    def is_new(record: logging.LogRecord) -> bool:
+        new = record.getMessage() not in said
+        said.add(record.getMessage())
+        return new
+
+    log.addFilter(is_new)
+    try:
+        yield
+    finally:
+        log.removeFilter(is_new)
+
+
+@_each_message_once()
 def _verdict(config: Config, layout: Layout, world: World, fail: Fail | None = None) -> tuple[list[str], bool]:
     trial = Trial(config, layout, world)
     compare_ranks(trial.parts, world)
@@ -45,8 +65,8 @@ def _verdict(config: Config, layout: Layout, world: World, fail: Fail | None = N
     ]
     try:
         got, trained = trial.under_strategy(), trial.trained_under_strategy()
-    except GraphError as error:
-        return [*lines, f"MISMATCH. {error}", "Likely cause: Python branching under a CUDA graph."], False
+    except GraphError as refusal:
+        return [*lines, f"MISMATCH. {refusal}", "Likely cause: Python branching under a CUDA graph."], False
     if world.rank:
         return [], True
     _refuse_infinite(expected := trial.on_one_device())

@@ -11,7 +11,7 @@ from torch.optim import Optimizer
 from balanced import private, tree
 from balanced.additivity import find_fault
 from balanced.batch import count_rows, narrow
-from balanced.devices import CPU, DeviceLike, resolve_devices
+from balanced.devices import CPU, DeviceLike, emulated_bf16, resolve_devices
 from balanced.errors import RunError, SettingError, one_of, whole_number
 from balanced.memory.probe import Workload
 from balanced.replicas.batchnorm import POLICIES, scripted_norm
@@ -109,6 +109,8 @@ class BalancedStep:
             )
         one_of("batchnorm", batchnorm, POLICIES)
         resolved = resolve_devices(devices)
+        if precision == "bf16" and (slow := emulated_bf16(resolved, "precision")):
+            warnings.warn(slow, stacklevel=2)
         if len(resolved) > 1 and (limit := scripted_norm(module)):
             warnings.warn(limit, stacklevel=2)
         if (auto := gpu0_bsz == "auto") and split is not None:

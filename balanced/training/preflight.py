@@ -15,7 +15,7 @@ from balanced.additivity import ROWS, TASK, find_fault
 from balanced.batch import cut
 from balanced.errors import RunError
 from balanced.pulse import pulse
-from balanced.rollback import rolled_back
+from balanced.rollback import Rollback
 from balanced.training.layout import LOSS_IN_REPLICAS, Layout
 from balanced.training.order import Source, mix
 from balanced.training.parts import Parts
@@ -55,7 +55,7 @@ def _digests(source: Source, seed: int, loads: int) -> dict[str, str | None]:
     for _ in range(loads):
         pulse.beat(TASK)
         hashes: dict[str, Any] = {}
-        with rolled_back([source], seed):
+        with Rollback([source]).trial(seed):
             for path, data in _fields(source.batch(indices), "batch", len(indices)):
                 hashes.setdefault(path, hashlib.blake2b()).update(data)
         for path, digest in hashes.items():
@@ -107,7 +107,7 @@ def check_task(parts: Parts, layout: Layout, update: Update) -> None:
     size, table = len(indices), layout.splitter.micro_batches(min(layout.batch_size, len(source)))
     try:
         pulse.beat(TASK)
-        with rolled_back([source], seed):
+        with Rollback([source]).trial(seed):
             batch = source.divisible(indices, seed)
             if labels_are_inputs(parts.task, cut(batch, slice(0, size), size)):
                 log.warning(
@@ -118,7 +118,7 @@ def check_task(parts: Parts, layout: Layout, update: Update) -> None:
         pulse.beat(None)
         parts.model.to(layout.devices[0])
         gathered = layout.strategy not in LOSS_IN_REPLICAS
-        with rolled_back([source], seed):  # its collate function may run again
+        with Rollback([source]).trial(seed):  # its collate function may run again
             fault = find_fault(parts.model, parts.task, batch, size, table, update, gathered=gathered)
     except Exception as error:
         log.debug("The check before the first step failed", exc_info=True)
