@@ -99,6 +99,7 @@ def test_a_torchvision_detector(run, strategy):
     result = run("zipped", *settings, "parallel.gpu0_bsz=1", samples="scenes", task="detection")
     double = [(x.double(), {**y, "boxes": y["boxes"].double()}) for x, y in collated.scenes()]
     compare(result, collated.detector, [collated.zipped(double[:6]), collated.zipped(double[6:])], collated.detection)
+    assert result.err.count("Warning") == (strategy == "dp")  # which cannot honour gpu0_bsz
 
 
 def mixup(samples):
@@ -156,7 +157,7 @@ def test_a_dataset_that_returns_whole_batches(size):
 def loaded(source, workers=0, rank=0, ranks=1, start=0):
     order = Order(len(source), 6, 0, shuffle=False)
     steps = range(start, order.steps_per_epoch)
-    return [batch for batch, _ in Loader(source, order, steps, World(rank, ranks), Splitter(2), workers, None)]
+    return [batch for batch, _ in Loader(source, order, steps, World(rank, ranks), Splitter(2), workers, False)]
 
 
 def test_a_random_shard_is_the_same_whether_it_was_collated_ahead_or_not():

@@ -1,7 +1,7 @@
 """An ordinary loop: the loss and the optimizer are on device 0, whatever the model does in between."""
 
 from collections.abc import Callable, Sequence
-from contextlib import AbstractContextManager, ExitStack, nullcontext
+from contextlib import ExitStack
 from typing import Any
 
 import torch
@@ -10,7 +10,7 @@ from torch import Tensor, nn
 from balanced import tree
 from balanced.adam import QuickAdam
 from balanced.batch import Samples, cut, narrow
-from balanced.devices import Lane, plain_lane
+from balanced.devices import Lane, current_gpu, plain_lane
 from balanced.recovery import Backup, Recovery
 from balanced.replicas.batchnorm import norm_layers
 from balanced.replicas.clone import evaluating
@@ -38,22 +38,17 @@ class Central:
 
     def train(self, batch: Any, size: int) -> Sums:
         try:
-            with self._on_device():
+            with current_gpu(self.lanes[0].device):  # for a task or a model that says `.cuda()`
                 return take_step(self.optimizer, lambda: self._gradient(batch, size), self._closure, self._quick)
         finally:
             self._drop_grads()
 
     def evaluate(self, batch: Any, size: int) -> Sums:
-        with self._on_device(), torch.no_grad(), evaluating(self._modules):
+        with current_gpu(self.lanes[0].device), torch.no_grad(), evaluating(self._modules):
             return self.recovery.run(lambda s: self._passes(batch, size, s), lambda: None, size, training=False)
 
     def close(self) -> None:
         pass
-
-    def _on_device(self) -> AbstractContextManager[Any]:
-        """A task or a model that says `.cuda()` means the current GPU."""
-        device = self.lanes[0].device
-        return torch.cuda.device(device) if device.type == "cuda" else nullcontext()
 
     def _gradient(self, batch: Any, size: int) -> tuple[Sums, bool]:
         if self._closure:

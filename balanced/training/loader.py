@@ -10,7 +10,6 @@ import time
 import traceback
 from collections import deque
 from collections.abc import Callable, Iterator, Sequence
-from contextlib import nullcontext
 from dataclasses import dataclass, replace
 from typing import Any, NamedTuple
 
@@ -94,10 +93,9 @@ class Loader:
     """This rank's part of each step's batch (None if it has none), with the size of the whole batch."""
 
     def __init__(
-        self, source: Source, order: Order, steps: range, world: World, splitter: Splitter, workers: int, gpu: Any
+        self, source: Source, order: Order, steps: range, world: World, splitter: Splitter, workers: int, pin: bool
     ) -> None:
-        """Batches are pinned for `gpu`, unless that is None."""
-        self._source, self._order, self._steps, self._gpu = source, order, steps, gpu
+        self._source, self._order, self._steps, self._pin = source, order, steps, pin
         self._world, self._splitter, self._workers = world, splitter, workers
         self._pending: deque[_Request] = deque()  # asked for and not yet handed over
         self._served = 0
@@ -147,10 +145,7 @@ class Loader:
         """A DataLoader with no workers, less its own cost: a tenth of the host's time in a replayed step."""
         for request in self._requests():
             batch = self._batches[request]
-            if self._gpu is not None:
-                with torch.cuda.device(self._gpu):
-                    batch = tree.map_tensors(_pinned, batch)
-            yield batch
+            yield tree.map_tensors(_pinned, batch) if self._pin else batch
 
     def _from_workers(self) -> Iterator[Any]:
         if self._torchs is None:
@@ -160,15 +155,14 @@ class Loader:
                 sampler=_Sampler(self._requests),
                 collate_fn=_as_is,
                 num_workers=self._workers,
-                pin_memory=self._gpu is not None,
+                pin_memory=self._pin,
                 persistent_workers=True,
                 worker_init_fn=_start_worker,
                 generator=torch.Generator(),  # or it would draw from the global one
             )
         watches = hasattr(signal, "SIGCHLD") and threading.current_thread() is threading.main_thread()
         handler = signal.getsignal(signal.SIGCHLD) if watches else None
-        with nullcontext() if self._gpu is None else torch.cuda.device(self._gpu):  # its thread pins for this GPU
-            batches = iter(self._torchs)
+        batches = iter(self._torchs)
         if handler is not None:
             # torch's handler raises as a worker dies, in the middle of a step. Without it, the next wait does.
             signal.signal(signal.SIGCHLD, handler)

@@ -233,8 +233,8 @@ class Run:
             self._has_saved = True
 
     def _loader(self, source: Source, order: Order, steps: range, splitter: Splitter) -> Loader:
-        device, workers = self.strategy.lanes[0].device, self.parts.config.trainer.workers
-        return Loader(source, order, steps, self.world, splitter, workers, device if device.type == "cuda" else None)
+        pin, workers = self.strategy.lanes[0].device.type == "cuda", self.parts.config.trainer.workers
+        return Loader(source, order, steps, self.world, splitter, workers, pin)
 
     def _speed(self) -> float | None:
         return self.gauges.speed() if self.gauges.steady else self.progress.samples_per_s or self.gauges.speed()
