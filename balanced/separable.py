@@ -34,7 +34,7 @@ def is_per_tensor(optimizer: Optimizer) -> bool:
     """torch's own are known. Any other is tried on small stand-ins, with and without a second tensor."""
     if needs_closure(optimizer) or holds_optimizers(optimizer):
         return False
-    if type(optimizer).__module__.startswith("torch.optim"):
+    if type(optimizer).__module__.startswith(("torch.optim", "balanced.")):
         return True
     # Copies of the optimizer would share such things, or go on using the tensors of the original.
     if alone := not any(isinstance(v, Tensor | nn.Module | list | dict | set) for v in _own_values(optimizer)):

@@ -36,8 +36,6 @@ _DROPOUTS = (nn.Dropout, nn.Dropout1d, nn.Dropout2d, nn.Dropout3d, nn.AlphaDropo
 class _Recorder(torch.optim.Optimizer):
     """Keeps each gradient as its state, and moves nothing."""
 
-    _per_tensor = True  # so that it is sharded, and gets its gradients as the real one does
-
     def __init__(self, weights: list[nn.Parameter]) -> None:
         super().__init__(weights, {})
 
