@@ -1,11 +1,13 @@
 """Testing on a few rows that a loss is a sum over samples, which every split of a batch relies on."""
 
 import math
+import operator
 import warnings
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import AbstractContextManager, contextmanager, nullcontext
 from dataclasses import dataclass
 from functools import cached_property, partial
+from itertools import chain, combinations
 from typing import Any
 
 import torch
@@ -18,6 +20,7 @@ from balanced.devices import current_gpu
 from balanced.errors import RunError
 from balanced.pulse import pulse
 from balanced.replicas.batchnorm import norm_layers, scripted_norm
+from balanced.returned_losses import coupling_losses, may_couple
 from balanced.rollback import Rollback
 from balanced.sums import LossFn, score
 from balanced.update import Update
@@ -141,6 +144,24 @@ class _Passes:
         self._result(rows, 0, "output")
         return [key for key in self._results[rows, 0, True] if key.startswith("output")]
 
+    def known_coupling(self, rows: Rows) -> str | None:
+        """The message for a library's loss that couples samples, if the loss of `rows` depends on one."""
+        if not (suspects := list(filter(may_couple, self._module.modules()))):
+            return None
+        calls: list[list[tuple[Tensor, str]]] = []
+        with self._start.trial(0), self.autocast(), torch.enable_grad():
+            for each in suspects:
+                each.register_forward_hook(lambda inner, _, output: calls.append(coupling_losses(inner, output)))
+            batch = tree.map_tensors(lambda t: t.to(self.device, copy=True), self.batch(rows))
+            with self._mode:
+                loss = score(self._loss_fn(self._module, batch))[0]
+        if len(calls) >= len(rows) * len(suspects) or not loss.requires_grad:  # a call for each sample is sound
+            return None
+        for part, message in chain.from_iterable(calls):
+            if torch.autograd.grad(loss, part, retain_graph=True, materialize_grads=True)[0].any():
+                return message
+        return None
+
     @property
     def _tolerance(self) -> float:
         tf32 = self.device.type != "cpu" and torch.float32 in self._mode.dtypes
@@ -161,12 +182,24 @@ class _Passes:
         return 0.0 if varies and abs(mean) < _SAMPLING else mean * math.copysign(1, sum(small))
 
 
-def _identities(shapes: Sequence[Any], most: int) -> list[_Identity]:
+def _least_alike(samples: Sequence[list[Tensor]]) -> Iterator[Rows]:
+    """Disjoint pairs of samples. A loss that divides by their boxes or tokens shows it only where those differ."""
+    sizes = [
+        [(t.shape, t.dtype == torch.long and not t.is_sparse and int((t > 0).sum())) for t in sample]
+        for sample in samples
+    ]
+    pairs = sorted(combinations(range(len(sizes)), 2), key=lambda p: -sum(map(operator.ne, sizes[p[0]], sizes[p[1]])))
+    while pairs:
+        yield (first := pairs[0])
+        pairs = [pair for pair in pairs if not set(pair) & set(first)]
+
+
+def _identities(samples: Sequence[list[Tensor]], most: int) -> list[_Identity]:
     """The first two use batches of the same two samples, which any padding to the longest sample treats alike."""
-    count = len(shapes)
-    a, b, c, d = (i % count for i in range(4))
+    shapes = [[t.shape for t in sample] for sample in samples]
+    (a, b), *others = _least_alike(samples)
     found = [_Identity([(a, a, b), (a, b, b)], [(a, b)] * 3)]
-    if count >= 4:
+    for c, d in others[:1]:
         found.append(_Identity([(c, c, c, d), (c, d, d, d)], [(c, d)] * 4))
     alike = tuple(i for i, shape in enumerate(shapes) if shape == shapes[0])[: max(most, 4)]
     if len(alike) >= 4:
@@ -189,6 +222,8 @@ def _fault(passes: _Passes, identities: list[_Identity], split: bool, gathered: 
                 "The model couples samples: its output for one depends on the others in the batch, and each device "
                 "sees only its share, so training will differ from one device. Move that part into the loss."
             )
+    elif split and (known := passes.known_coupling(identities[0].small[0])):
+        return known
     elif split and (gap := next(filter(None, (passes.gap(each, "loss") for each in identities)), 0)):
         return (
             f"The loss or the model couples samples: the losses of a batch's parts miss the whole batch's by "
@@ -244,8 +279,8 @@ def find_fault(
     with _traceless(passes.device):
         try:
             with passes.state().trial(0):
-                shapes = [[t.shape for t in tree.tensors(passes.batch((i,)))] for i in range(min(size, ROWS))]
-                identities, calls = _identities(shapes, max(shares)), list[Any]()
+                samples = [tree.tensors(passes.batch((i,))) for i in range(min(size, ROWS))]
+                identities, calls = _identities(samples, max(shares)), list[Any]()
                 first = identities[0].large[0]
                 _set_per_sample(module)
                 if gathered and split:

@@ -22,6 +22,7 @@ from balanced.replicas.per_share import plain
 from balanced.replicas.reconcile import copy_tensors, follow, mover
 from balanced.replicas.state import ModuleState, adds_code
 from balanced.replicas.writes import Watch, WriteTracker
+from balanced.returned_losses import ReturnedLosses
 from balanced.split import spans
 from balanced.transfer import spread
 
@@ -36,7 +37,7 @@ class Fanout:
         self._nodes = count()
         self._master: ModuleState | None = None
         self._cloners: list[Cloner] = []
-        self._tracker = WriteTracker()
+        self._tracker, self._losses = WriteTracker(), ReturnedLosses()
 
     def _state_of(self, module: nn.Module) -> ModuleState:
         old = self._master
@@ -96,6 +97,8 @@ class Fanout:
         seen = [(w.lane, norm_layers(w.state.modules), each) for w, each in zip(watches, noted, strict=True)]
         pool_running(norm_layers(modules), home, seen)
 
+        if isinstance(batch, dict):
+            self._losses.watch(module, batch.get("kwargs", {}), list(active.values()), outputs[0])
         device = output_device or home.device
         target = next((lane for lane in lanes if lane.device == device), None) or plain_lane(-1, device)
         joined = Joiner(list(active), list(active.values()), target, self._dim, batch).join(outputs, output_dim)
