@@ -9,8 +9,10 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
+from balanced.errors import one_of
+
 from .pixels import Pixels
-from .settings import check_part, check_switch, existing
+from .settings import check_part, existing
 
 MAX_BYTES = 64 * 2**20  # a real batch file has 30 MiB
 _CLASSES, _SIDE, _SHIFT = 10, 32, 4
@@ -23,7 +25,7 @@ _WANTED = (
 
 def cifar10(part: str, root: str | None = None, augment: bool = True) -> Pixels:
     check_part(part)
-    check_switch("data.augment", augment)
+    one_of("data.augment", augment, (True, False))
     folder = existing("data.root", root, _WANTED)
     folders = folder, folder / "cifar-10-batches-bin", folder / "cifar-10-batches-py"
     batches = []

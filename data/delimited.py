@@ -1,6 +1,7 @@
 """Texts and labels from CSV and TSV files."""
 
 import csv
+import logging
 import re
 from collections.abc import Iterator, Sequence
 from contextlib import suppress
@@ -16,6 +17,7 @@ _SEPARATORS = "\t,;|"
 _TOP = 100  # lines in which the header is looked for
 _WIDEST = 20_000  # characters of each, so that a file of one endless line is refused quickly
 _QUOTED = re.compile(r'"[^"]*(?:""[^"]*)*"')
+log = logging.getLogger(__name__)
 Row = tuple[int, list[str]]  # the line on which it starts, and its cells
 
 
@@ -133,6 +135,8 @@ def _records(path: Path, lines: list[str], layout: _Layout) -> Iterator[Record]:
     text, label = layout.positions
     usual = len(layout.header) if layout.header else layout.width
     spilled: Row | None = None
+    labels: set[str] = set()
+    multiline: list[Row] = []
     padded = True  # every row so far ends in a spare separator, as some programs write them
     for number, cells in _rows(path, lines, layout.separator, layout.skip):
         filled = _filled(cells)
@@ -146,7 +150,36 @@ def _records(path: Path, lines: list[str], layout: _Layout) -> Iterator[Record]:
             spilled = number, cells
         if spilled and not padded:
             raise _misfit(path, layout, spilled)
+        labels.add(cells[label].strip())
+        if any("\n" in cell for cell in cells):
+            multiline.append((number, cells))
         yield Record(number, cells[text], cells[label])
+    _warn_of_swallowed_rows(path, lines, layout, multiline, labels)
+
+
+def _warn_of_swallowed_rows(path: Path, lines: list[str], layout: _Layout, rows: list[Row], labels: set[str]) -> None:
+    """A stray quote that a later one happens to close is valid CSV, and makes one cell of all the rows between.
+
+    Such lines have the table's columns and a known label, which the lines of a long text seldom have.
+    """
+    label, found = layout.positions[1], []
+    for number, cells in rows:
+        spanned = lines[number - 1 : number + sum(cell.count("\n") for cell in cells)]
+        split = [line.split(layout.separator) for line in spanned if line.strip()]
+        whole = [parts for parts in split if len(parts) >= layout.width]
+        # Counted from the end too, as an unquoted text may hold separators.
+        known = sum(not labels.isdisjoint({p[label].strip(), p[label - layout.width].strip()}) for p in whole)
+        regular = sum(len(parts) == layout.width and not parts[label].startswith(" ") for parts in whole)
+        repeated = len({parts[label] for parts in whole}) <= len(whole) / 4  # a class may lie wholly inside
+        if (known >= 2 and known > 0.6 * len(split)) or (repeated and regular >= max(10, 0.9 * len(split))):
+            found.append(f"line {number} (to line {number + len(spanned) - 1})")
+    if found:
+        log.warning(
+            "%s, %s: one quoted cell spans lines that look like rows, and they are read as one sample. "
+            'If a text only starts with a quote, put it in quotes and write each " inside it as "".',
+            path,
+            some(found),
+        )
 
 
 def _misfit(path: Path, layout: _Layout, row: Row) -> ValueError:

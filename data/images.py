@@ -9,10 +9,12 @@ from typing import Any
 from torch import Tensor
 from torch.utils.data import Dataset
 
+from balanced.errors import one_of, whole_number
+
 from .folders import entries, name_of, some, walk
 from .holdout import held_out
 from .pixels import scaled
-from .settings import check_count, check_part, check_switch, existing
+from .settings import check_part, existing
 
 MAX_FILES = 2_000_000
 _OPENED_AT_START = 20_000  # opening every file of a huge set would hold up each run for minutes
@@ -29,8 +31,8 @@ class Images(Dataset[tuple[Tensor, int]]):
     def __init__(self, part: str, root: str | None = None, size: int = 224, augment: bool = False) -> None:
         pictures = _pictures()
         check_part(part)
-        check_count("data.size", size)
-        check_switch("data.augment", augment)
+        whole_number("data.size", size, 1)
+        one_of("data.augment", augment, (True, False))
         self.size, self.augment = size, augment and part == "train"
         top = existing("data.root", root, _WANTED)
         train, val = _part_folders(top)

@@ -8,12 +8,13 @@ import torch
 from torch import Tensor
 from torch.utils.data import Dataset
 
+from balanced.errors import whole_number
 from balanced.training.once import once
 
 from .folders import some
 from .holdout import held_out
 from .records import Column
-from .settings import check_count, check_part, existing
+from .settings import check_part, existing
 from .table import class_names, read_table
 
 _WANTED = "a CSV, TSV or JSON Lines file of texts and labels"
@@ -36,7 +37,7 @@ class Sentences(Dataset[tuple[str, int]]):
         encoding: str | None = None,
     ) -> None:
         check_part(part)
-        check_count("data.max_length", max_length, 3)  # a token between the two special ones
+        whole_number("data.max_length", max_length, 3)  # a token between the two special ones
         table = once(read_table, existing("data.path", path, _WANTED), text, label, separator, encoding)
         self.classes = class_names(table, report=part == "train")
         numbers = {name: number for number, name in enumerate(self.classes)}

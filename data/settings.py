@@ -3,20 +3,11 @@
 from pathlib import Path
 from typing import Any
 
+from balanced.errors import one_of
+
 
 def check_part(part: str) -> None:
-    if part not in ("train", "val"):
-        raise ValueError(f"part={part!r} must be train or val")
-
-
-def check_count(setting: str, value: Any, least: int = 1) -> None:
-    if type(value) is not int or value < least:
-        raise ValueError(f"{setting}={value!r} must be a whole number of {least} or more")
-
-
-def check_switch(setting: str, value: Any) -> None:
-    if not isinstance(value, bool):
-        raise ValueError(f"{setting}={value!r} must be true or false")
+    one_of("part", part, ("train", "val"))
 
 
 def existing(setting: str, value: Any, wanted: str) -> Path:

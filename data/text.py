@@ -14,11 +14,12 @@ import torch
 from torch import Tensor
 from torch.utils.data import Dataset
 
+from balanced.errors import one_of, whole_number
 from balanced.training.once import once
 
-from .decoding import check_size, read_text, tidy, why_not_text
+from .decoding import check_size, is_text, read_text, tidy
 from .folders import some, walk
-from .settings import check_count, check_part, existing
+from .settings import check_part, existing
 
 IGNORED = -100
 UNKNOWN = "<unk>"
@@ -39,9 +40,9 @@ class Windows(Dataset[tuple[Tensor, Tensor]]):
 
     def __init__(self, tokens: Iterable[str], part: str, context: int, max_vocab: int | None = None) -> None:
         check_part(part)
-        check_count("data.context", context)
+        whole_number("data.context", context, 1)
         if max_vocab is not None:
-            check_count("data.max_vocab", max_vocab, 2)
+            whole_number("data.max_vocab", max_vocab, 2)
         self.tokens, self.ids = _numbered(tokens, max_vocab)
         self.vocab, self.context = len(self.tokens), context
         if len(self.ids) < (least := 9 * context + 2):
@@ -104,10 +105,9 @@ def corpus(
 ) -> Windows:
     """A text file, or the text files of a folder one after another."""
     check_part(part)
-    if unit not in ("words", "characters"):
-        raise ValueError(f"data.unit={unit!r} must be words or characters")
+    one_of("data.unit", unit, ("words", "characters"))
     source = existing("data.path", path, "a text file or a folder of them")
-    files = _text_files(source, encoding, report=part == "train") if source.is_dir() else [source]
+    files = once(_text_files, source) if source.is_dir() else [source]
     windows = once(_training_windows, files, unit, context, max_vocab, encoding)
     if part == "val":
         return windows._as_val()
@@ -125,19 +125,19 @@ def _training_windows(
     return Windows(chain.from_iterable(map(_words, texts) if unit == "words" else texts), "train", context, max_vocab)
 
 
-def _text_files(folder: Path, encoding: str | None, report: bool) -> list[Path]:
+def _text_files(folder: Path) -> list[Path]:
     files, skipped, size = [], [], 0
     for number, path in enumerate(walk(folder), 1):
         if number > MAX_FILES:
             raise ValueError(f"data.path={folder} has over {MAX_FILES:,} files, the limit: join them, or use fewer")
-        if not path.is_file() or why_not_text(path, encoding):
+        if not path.is_file() or not is_text(path):
             skipped.append(str(path.relative_to(folder)))
         else:
             files.append(path)
             check_size(folder, size := size + path.stat().st_size)
     if not files:
         raise ValueError(f"data.path={folder} holds no plain text file: unpack or convert its files, or give another")
-    if skipped and report:
+    if skipped:
         log.warning("Skipped in %s, as not plain text: %s.", folder, some(skipped))
     return files
 

@@ -12,6 +12,7 @@ from balanced.data.sentences import Sentences
 from balanced.data.table import class_names, read_table
 from balanced.models.encoder import encoder as classifier
 from test_data_samples import REVIEWS, write_encoder, write_reviews
+from test_data_text import office_document
 
 from balanced.training.once import sharing
 
@@ -86,6 +87,36 @@ def test_a_bare_quote_in_tsv_swallows_no_row(tmp_path):
     assert list(zip(found.texts, found.labels, strict=True)) == expected
 
 
+@pytest.mark.parametrize("form", ["{text},{label}", "{label};{text}", "7,{text},{label},web"])
+@pytest.mark.parametrize("count", [3, 300])
+def test_a_quoted_cell_that_swallows_rows_is_pointed_out(tmp_path, caplog, form, count):
+    texts = ["fine", "dull", '"Never again', *(f"review {i}" for i in range(count)), 'a screen of 12"', "good"]
+    lines = [form.format(text=text, label=i % 2) for i, text in enumerate(texts)]
+    assert len(rows(tmp_path, "\n".join([form.format(text="text", label="label"), *lines]))) == 4
+    assert len(caplog.records) == 1 and f"a.csv, line 4 (to line {count + 5})" in caplog.text
+
+
+def test_a_swallowed_class_is_pointed_out_too(tmp_path, caplog):
+    table(tmp_path, 'text,label\na,good\n"b,bad\n' + "so so,fair\n" * 50 + 'c",bad\nd,good\n')
+    assert "line 3 (to line 54)" in caplog.text
+
+
+@pytest.mark.parametrize(
+    "text",
+    [
+        "Dear Sir,\n\nIt broke, twice.\nYours,\nAnn",
+        "Roses are red, they say,\nand violets, blue\n" * 100,
+        "I came, I saw\n" * 100,
+        "My log:\n" + "".join(f"{i},{i * i}\n" for i in range(100)),
+        "Out of five,1\nor rather less,\nif I could\ngive less",
+    ],
+    ids=range(5),
+)
+def test_a_text_of_many_lines_draws_no_warning(tmp_path, caplog, text):
+    expected = [*ROWS, (text.strip(), "1")]
+    assert rows(tmp_path, delimited(expected)) == expected and not caplog.records
+
+
 def test_a_long_document(tmp_path):
     long = "word, " * 50_000 + "end"
     assert rows(tmp_path, delimited([(long, "1")])) == [(long, "1")]
@@ -115,7 +146,7 @@ def test_a_long_document(tmp_path):
         (CSV, {"label": "text"}, "both text"),
         ("text,label\n", {}, "no rows"),
         (" \n", {}, "is empty"),
-        (b"PK\x03\x04", {}, "save it as text or CSV"),
+        (office_document(), {}, "save it as text or CSV"),
         (JSONL + '\n{"text": "a", "label": 1\n', {}, "line 6: .*not valid JSON"),
         (JSONL + '{"body": "a", "label": 1}', {}, "line 5: there is no key data.text=text, only body, label"),
         (JSONL + '{"text": "a", "label": [0, 1]}', {}, "line 5: .*not one class"),

@@ -1,5 +1,9 @@
+import io
 import pickle
+import re
+import shlex
 import unicodedata
+import zipfile
 from collections import Counter
 from unittest import mock
 
@@ -10,6 +14,12 @@ from balanced.data.text import IGNORED, Windows, corpus
 from balanced.training.once import sharing
 
 STORY = "The café opened, at last.\n\n  It's good: 天地玄黄。\n" * 3
+
+
+def office_document():
+    with zipfile.ZipFile(saved := io.BytesIO(), "w", zipfile.ZIP_DEFLATED) as archive:
+        archive.writestr(zipfile.ZipInfo("word/document.xml"), STORY, zipfile.ZIP_DEFLATED)
+    return saved.getvalue()
 
 
 def read(path, unit="characters", **settings):
@@ -69,6 +79,46 @@ def test_an_unknown_encoding_names_the_line_and_the_setting(train, tmp_path):
     assert "".join(read(tmp_path / "a.txt", encoding="gb18030")) == story.replace("\r", "")
 
 
+@pytest.mark.parametrize(
+    ("line", "encoding"),
+    [
+        ("Größe und Maße, déjà vu.", "cp1252"),
+        ("Привет, как дела сегодня?", "cp1251"),
+        ("Привет, как дела сегодня?", "utf-16-le"),
+        ("今日はとても良い天気ですね。", "cp932"),
+        ("오늘 날씨가 좋습니다.", "cp949"),
+        ("今天天氣很好。我們去散步。", "big5"),
+        ("Größe und Maße, déjà vu.", "latin-1"),
+        ("Größe und Maße, déjà vu.", "utf-32-le"),
+        ("lol 😂😂 @you #tag :-) 你好!!!", "gb18030"),
+    ],
+)
+def test_a_named_encoding_is_read_and_utf_8_stays_what_it_is(tmp_path, line, encoding):
+    for saved_as in encoding, "utf-8":
+        (tmp_path / "a").write_bytes((f"{line}\n" * 8).encode(saved_as))
+        assert "".join(read(tmp_path / "a", encoding=encoding)) == f"{line}\n" * 8
+
+
+def test_a_folders_file_in_an_encoding_that_was_not_named_is_refused_and_not_skipped(tmp_path):
+    (tmp_path / "a.txt").write_bytes(STORY.encode())
+    (tmp_path / "b.txt").write_bytes("Title\nThe café opened, at last.\n".encode("cp1252") * 5)
+    with pytest.raises(ValueError, match=r"b.txt, line 2: byte 0xe9.*data.encoding"):
+        read(tmp_path)
+
+
+@pytest.mark.parametrize("name", ["诗.txt", "café (2).txt", "it's.txt", "a,b.txt", "a=b.txt", "[1] $x!.txt"])
+def test_a_path_that_hydra_refuses_is_shown_as_it_must_be_typed(train, tmp_path, name):
+    (tmp_path / name).write_text("a b c " * 20)
+    settings = "data=text", "model=lstm", "model.width=4", "data.context=2", "parallel=single", "trainer.max_steps=1"
+    refusal = train(*settings, f"data.path={name}", ok=False)
+    refusal.refused(f"data.path={name}")
+    shown = shlex.shlex(
+        refusal.err[re.search("[\"']data.path='(?!a b)|'data.path=", refusal.err).start() :], posix=True
+    )
+    shown.whitespace, shown.whitespace_split = " ;\n", True
+    assert train(*settings, shown.get_token()).summary["train_samples"] == 27
+
+
 def test_a_folder_is_its_text_files_in_order(tmp_path, caplog):
     (tmp_path / "b").mkdir()
     (tmp_path / "c.md").write_bytes("déjà trois".encode("cp1252"))
@@ -91,7 +141,7 @@ def test_rare_tokens_share_one_id(tmp_path):
     [
         (b"", {}, "0 tokens"),
         (b"word " * 500, {}, "500 tokens, but data.context=64 needs 578"),
-        (b"PK\x03\x04word", {}, "Office document"),
+        (office_document(), {}, "Office document"),
         (b"word", {"unit": "chars"}, "data.unit='chars'"),
         (b"word", {"context": 0}, "data.context=0"),
         (b"word", {"max_vocab": 1}, "data.max_vocab=1"),
@@ -108,7 +158,7 @@ def test_too_much_is_refused_before_any_of_it_is_read(tmp_path, monkeypatch):
     for name in "a", "b":
         with (tmp_path / name).open("wb") as file:
             file.truncate(decoding.MAX_BYTES // 2 + 1)
-    monkeypatch.setattr(decoding, "_decode", None)
+    monkeypatch.setattr(decoding, "from_bytes", None)
     with pytest.raises(ValueError, match="over 256 MiB"):
         corpus("train", tmp_path)
     with (tmp_path / "a").open("wb") as file:
