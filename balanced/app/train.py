@@ -3,23 +3,24 @@
 import gc
 import logging
 import os
-from collections.abc import Sequence
-from contextlib import ExitStack, nullcontext
+from collections.abc import Iterator, Sequence
+from contextlib import ExitStack, contextmanager, nullcontext
 from pathlib import Path
 
 from hydra.core.hydra_config import HydraConfig
 from hydra.types import RunMode
 from omegaconf import DictConfig, OmegaConf
 
-from balanced.app.compose import compose_again, drop_if_empty, run_hydra, user_config_dirs, users_parts
+from balanced.app.compose import drop_if_empty, quoted, run_hydra, users_parts, with_overrides
 from balanced.app.job import JobFailedError, Request, run_job, run_worker
-from balanced.app.resume import HYDRA_CONFIG, OVERRIDES, stored_settings, with_stored_overrides
+from balanced.app.resume import RESUMED, resumed_settings, resuming, working_as
+from balanced.app.stored import HYDRA_CONFIG, OVERRIDES, UNRESOLVED, read_stored
 from balanced.app.tether import Tether
 from balanced.errors import RunError, SettingError
 from balanced.report.console import console_handler, logging_to
 from balanced.report.sweep import reporting_sweeps
 from balanced.training import torchrun
-from balanced.training.folder import HYDRA
+from balanced.training.folder import CONFIG, check_resumable
 
 log = logging.getLogger("balanced")
 
@@ -29,22 +30,31 @@ def _is_later_rank() -> bool:
     return torchrun.is_worker() and os.environ["RANK"] != "0"
 
 
-def _request(composed: DictConfig, tether: Tether) -> Request:
+@contextmanager
+def _requested(composed: DictConfig, tether: Tether) -> Iterator[Request]:
     hydra = HydraConfig.get()
     resume = composed.get("resume")
     folder = (
         Path(hydra.runtime.output_dir) if resume is None else Path(hydra.runtime.cwd, Path(str(resume)).expanduser())
     )
-    overrides = list(hydra.overrides.task)
-    stored, config_dirs = ([], []) if resume is None else stored_settings(folder, overrides)
-    records = {}
-    if stored:  # one of a sweep over folders. Its record of Hydra's settings stays, for the --config-dir in it
-        overrides = [*stored, *overrides]
-        composed = compose_again(overrides, user_config_dirs() or config_dirs)
+    if stored := None if resume is None else read_stored(folder):
+        composed, records = resumed_settings(stored, folder)
+    elif hydra.job.config_name == RESUMED:  # `composed` holds another folder's settings
+        check_resumable(folder)
+        raise SettingError(f"resume={folder} has no {CONFIG}: resume it alone, with its settings on the command line.")
     else:
-        records[HYDRA_CONFIG] = OmegaConf.to_yaml({"hydra": OmegaConf.to_container(hydra)})
-    records |= {f"{HYDRA}/config.yaml": OmegaConf.to_yaml(composed), OVERRIDES: OmegaConf.to_yaml(overrides)}
-    return Request(composed, folder, records, hydra.mode == RunMode.MULTIRUN, tether.is_cut)
+        contents = {HYDRA_CONFIG: {"hydra": OmegaConf.to_container(hydra)}, OVERRIDES: list(hydra.overrides.task)}
+        records = {name: OmegaConf.to_yaml(content) for name, content in {**contents, UNRESOLVED: composed}.items()}
+    with working_as(stored) if stored else nullcontext():
+        yield Request(composed, folder, records, hydra.mode == RunMode.MULTIRUN, tether.is_cut)
+
+
+def _after_restart(arguments: Sequence[str]) -> Sequence[str]:
+    """A worker that torchrun restarts goes on with the stored settings too, whatever has become of the YAML files."""
+    folder = torchrun.earlier_folder() if torchrun.is_worker() else None
+    if folder is None or any(argument.startswith("resume=") for argument in arguments):
+        return arguments
+    return with_overrides(arguments, [f"resume={quoted(folder)}"])
 
 
 def job(composed: DictConfig, tether: Tether) -> float | None:
@@ -60,8 +70,8 @@ def job(composed: DictConfig, tether: Tether) -> float | None:
                 raise SystemExit(1)
             if tether.is_cut():
                 raise JobFailedError
-            request = _request(composed, tether)
-            summary = run_worker(request) if torchrun.is_worker() else run_job(request)
+            with _requested(composed, tether) as request:
+                summary = run_worker(request) if torchrun.is_worker() else run_job(request)
         except (JobFailedError, SettingError, RunError) as error:
             if not isinstance(error, JobFailedError):
                 log.error("%s", error)
@@ -94,7 +104,8 @@ def main(arguments: Sequence[str]) -> int:
     try:
         with nullcontext() if _is_later_rank() else reporting_sweeps(lambda config: tether.tie(config, tied)), tied:
             try:
-                run_hydra(task, with_stored_overrides(arguments))
+                with resuming(_after_restart(arguments)) as adapted:
+                    run_hydra(task, adapted)
             finally:
                 stopped = tether.is_cut()
     except JobFailedError:

@@ -12,11 +12,13 @@ from torch.optim import Optimizer
 from torch.optim.lr_scheduler import ReduceLROnPlateau
 
 from balanced.errors import SettingError
+from balanced.training import fingerprint
 from balanced.training.checkpoints import on_host, plain
 from balanced.training.parts import TOTAL_STEPS, Parts
 from balanced.update import Update, keep_kernel_choice
 
 log = logging.getLogger("balanced")
+_DATASETS = {"train": "the rest of the run trains on the new data", "val": "best.pt was chosen on other data"}
 _ORDER_SETTINGS = {
     "seed": "seed",
     "batch_size": "trainer.batch_size",
@@ -43,6 +45,8 @@ class Progress:
     predicted: list[int] | None = None
     peaks: list[int] = field(default_factory=list)
     samples_per_s: float | None = None
+    # Taken at each process's first save, and stored beside `progress`, whose keys earlier releases must know.
+    fingerprints: dict[str, fingerprint.Fingerprint] = field(default_factory=dict)
 
 
 def _schedule(parts: Parts) -> dict[str, Any]:
@@ -54,6 +58,10 @@ def _schedule(parts: Parts) -> dict[str, Any]:
 
 def capture(parts: Parts, optimizer: Optimizer, scheduler: Any, update: Update, progress: Progress) -> dict[str, Any]:
     """Every rank must call it, as a sharded optimizer is collected. Nothing is allocated on a GPU."""
+    if not progress.fingerprints:
+        workers = parts.config.trainer.workers > 0
+        progress.fingerprints = {name: fingerprint.take(getattr(parts, name).dataset, workers) for name in _DATASETS}
+    fields = asdict(progress)
     return {
         "step": progress.step,
         "model": on_host(parts.model.state_dict()),
@@ -63,7 +71,8 @@ def capture(parts: Parts, optimizer: Optimizer, scheduler: Any, update: Update, 
         "scaler": update.state_dict(),
         "schedule": _schedule(parts),
         "order": asdict(parts.order),  # with the step, this is every random state and the place in the data
-        "progress": asdict(progress),
+        "data": fields.pop("fingerprints"),
+        "progress": fields,
     }
 
 
@@ -92,6 +101,18 @@ def check_fits(path: Path, state: Mapping[str, Any], parts: Parts) -> None:
     for name, (then, today) in pairs.items():
         if then != today:
             raise SettingError(f"resume: {path} was trained with {name}={then}, and this run has {today}. {way_out}")
+    _warn_of_changed_data(path, state.get("data", {}), parts)
+
+
+def _warn_of_changed_data(path: Path, fingerprints: Mapping[str, fingerprint.Fingerprint], parts: Parts) -> None:
+    for name, then in fingerprints.items():
+        now = fingerprint.take(getattr(parts, name).dataset, parts.config.trainer.workers > 0, then["samples"])
+        if how := fingerprint.difference(then, now):
+            log.warning(
+                "The data has changed since %s was saved: data.%s is not the same (%s), so %s. "
+                "If you did not mean that, stop the run and put the old data back.",
+                *(path.name, name, how, _DATASETS[name]),
+            )
 
 
 def restore(state: Mapping[str, Any], parts: Parts, optimizer: Optimizer, scheduler: Any, update: Update) -> None:

@@ -64,11 +64,15 @@ def _note() -> Path | None:
     return error_file.parents[2] / f"balanced_folder_{error_file.parent.name}" if error_file.suffix == ".json" else None
 
 
+def earlier_folder() -> str | None:
+    """The run's folder, if torchrun has restarted this worker."""
+    note = _note()
+    return note.read_text() if note and note.exists() else None
+
+
 def common_folder(world: World, proposed: Path) -> tuple[Path, bool]:
     """The one folder of all ranks, and whether an earlier attempt of this launch began it."""
-    note = _note()
-    known = note.read_text() if note and note.exists() else None
-    earlier = next((folder for folder in world.gather(known) if folder), None)
+    earlier = next((folder for folder in world.gather(earlier_folder()) if folder), None)
     return Path(earlier or world.gather(str(proposed))[0]), earlier is not None
 
 
