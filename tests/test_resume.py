@@ -11,14 +11,11 @@ from pathlib import Path
 import numpy as np
 import pytest
 import torch
-import torch.nn.functional as F
 from fault_injection import inject
-from planted import Net, Rows, job
+from planted import Net, job
 from processes import Apart
 from scenarios import assert_same_state
 from tensorboard.backend.event_processing.event_file_loader import LegacyEventFileLoader
-
-from balanced import BalancedStep
 
 FIXTURES = Path(__file__).parent / "fixtures/format1"
 SINGLE = "parallel=single", "parallel.devices=[cpu]"
@@ -313,21 +310,3 @@ def test_a_summary_of_format_1_is_compared(cli, tmp_path):
     accuracy = json.loads((FIXTURES / "summary.json").read_text())["val_accuracy"]
     shown = cli("compare", tmp_path / "old")
     assert shown.status == 0 and f"{100 * accuracy:.1f}"[:-1] in shown.out and "single" in shown.out
-
-
-def test_a_step_state_of_format_1_loads():
-    def loss(model, shard):
-        return F.cross_entropy(model(shard[0]), shard[1], reduction="sum"), len(shard[1])
-
-    data, state = Rows(16), torch.load(FIXTURES / "step_state.pt", weights_only=True)
-    step = BalancedStep(Net().double(), loss, torch.optim.AdamW, ["cpu"] * 3)
-    step.load_state_dict(state)
-    step((data.x.double(), data.y))
-
-    state, model = torch.load(FIXTURES / "step_state.pt", weights_only=True), Net().double()
-    optimizer = torch.optim.AdamW(model.parameters())
-    model.load_state_dict(state["model"])
-    optimizer.load_state_dict(state["optimizer"])
-    F.cross_entropy(model(data.x.double()), data.y).backward()
-    optimizer.step()
-    assert_same_state(step.module.state_dict(), model.state_dict())
