@@ -3,8 +3,9 @@
 import platform
 import threading
 from collections.abc import Iterable, Iterator, Sequence
-from contextlib import contextmanager
+from contextlib import AbstractContextManager, contextmanager, nullcontext
 from dataclasses import dataclass
+from functools import cache
 from typing import Any
 
 import torch
@@ -75,6 +76,40 @@ def hardware_name(device: torch.device) -> str:
     return torch.cuda.get_device_name(device) if device.type == "cuda" else f"{device.type} ({platform.machine()})"
 
 
+@cache
+def require_kernels(device: torch.device) -> None:
+    """Refuse a GPU that this build of torch has no code for, by running some."""
+    if device.type != "cuda":
+        return
+    try:
+        torch.ones(1, device=device)
+    except RuntimeError as error:
+        if "no kernel image" not in str(error):
+            raise
+        major, minor = torch.cuda.get_device_capability(device)
+        raise SettingError(
+            f"torch {torch.__version__} has no kernels for {device} ({hardware_name(device)}, sm_{major}{minor}), only "
+            f"for {', '.join(torch.cuda.get_arch_list())}. Leave that GPU out, or install a build that has them: for "
+            "cards up to the V100, the one for CUDA 12.6 (+cu126). ./run takes it as TORCH=."
+        ) from None
+
+
+def emulated_bf16(devices: Iterable[torch.device], setting: str) -> str | None:
+    """What to tell a user who trains in bf16, if a GPU is older than Ampere. `setting` is the name of the precision."""
+    for device in devices:
+        if device.type == "cuda" and not torch.version.hip and torch.cuda.get_device_capability(device) < (8, 0):
+            return (
+                f"{setting}=bf16 is slow on {device} ({hardware_name(device)}), which has no bf16 arithmetic: "
+                f"use {setting}=fp16."
+            )
+    return None
+
+
+def current_gpu(device: torch.device) -> AbstractContextManager[Any]:
+    """Inside, `.cuda()` and torch's helper threads use `device`, if it is a GPU."""
+    return torch.cuda.device(device) if device.type == "cuda" else nullcontext()
+
+
 def is_virtual(devices: Sequence[torch.device]) -> bool:
     return len(set(devices)) < len(devices)
 
@@ -127,6 +162,8 @@ def plain_lane(index: int, device: torch.device) -> Lane:
 
 def make_lanes(devices: Sequence[torch.device], *, own_streams: bool) -> list[Lane]:
     """Without `own_streams`, the first lane of each GPU stays on the caller's stream."""
+    for device in devices:
+        require_kernels(device)
     return [
         Lane(i, device, torch.cuda.Stream(device))
         if device.type == "cuda" and (own_streams or device in devices[:i])

@@ -255,6 +255,13 @@ def compiler_suspended() -> bool:
     return frames._stance.stance == "force_eager" and any(map(callable, frames.cached_backends.values()))
 
 
+class AnyDeviceDDP(nn.parallel.DistributedDataParallel):
+    """Without torch's refusal of SyncBatchNorm on the CPU, for a caller that takes those layers over."""
+
+    def _passing_sync_batchnorm_handle(self, module: nn.Module) -> None:
+        pass
+
+
 class _GuardedLock:
     """A lock that is taken inside another context."""
 

@@ -100,6 +100,11 @@ def _add_to(totals: dict[int, Tensor], arrived: dict[int, Tensor]) -> None:
 
 
 class _Spread(torch.autograd.Function):
+    """Autograd runs a node on the stream of its first output, and warns if that is not the stream of a leaf it feeds.
+
+    So the first output is an empty tensor on the source's device.
+    """
+
     @staticmethod
     def forward(ctx: Any, source: Lane, targets: Sequence[Lane], *tensors: Tensor) -> tuple[Tensor, ...]:
         ctx.source, ctx.targets = source, targets
@@ -109,10 +114,10 @@ class _Spread(torch.autograd.Function):
         barrier([source, *targets])
         wanted = ctx.needs_input_grad[2:] * len(targets)
         ctx.mark_non_differentiable(*(copy for copy, needed in zip(results, wanted, strict=True) if not needed))
-        return tuple(results)
+        return torch.empty(0, device=source.device), *results
 
     @staticmethod
-    def backward(ctx: Any, *grads: Tensor | None) -> tuple[Tensor | None, ...]:
+    def backward(ctx: Any, _: Tensor | None, *grads: Tensor | None) -> tuple[Tensor | None, ...]:
         count = len(grads) // len(ctx.targets)
         totals: dict[int, Tensor] = {}
         for target, span in zip(ctx.targets, spans([count] * len(ctx.targets)), strict=True):
@@ -127,7 +132,7 @@ class _Spread(torch.autograd.Function):
 
 def spread(tensors: Sequence[Tensor], source: Lane, targets: Sequence[Lane]) -> list[list[Tensor]]:
     """A copy of `tensors` on each target. Their gradients come back summed, in the targets' order."""
-    flat = _Spread.apply(source, targets, *tensors) if tensors and targets else ()
+    flat = _Spread.apply(source, targets, *tensors)[1:] if tensors and targets else ()
     return [list(flat[span]) for span in spans([len(tensors)] * len(targets))]
 
 

@@ -60,6 +60,11 @@ def _call(func, args, kwargs):
 
 
 class _Recorder(private.TorchDispatchMode):
+    @classmethod
+    def ignore_compile_internals(cls):
+        """Or torch.compile would compile nothing under it."""
+        return True
+
     def __torch_dispatch__(self, func, types, args=(), kwargs=None):
         kwargs, tape = kwargs or {}, getattr(_thread, "tape", None)
         if tape is None or func.is_view:
@@ -77,10 +82,11 @@ class _Recorder(private.TorchDispatchMode):
 def _capturing(tape, pool, device):
     assert pool.tapes or not pool.used, "torch refuses a pool that has lost its last graph"
     pool.tapes.add(tape)
-    pool.used, _thread.tape = True, tape
+    pool.used, _thread.tape, compiled = True, tape, private.graphs_compiled()
     try:
         with _using(pool, device):
             yield
+        assert private.graphs_compiled() == compiled, "the compiler cannot run in a capture"
     finally:
         _thread.tape = None
         for tensor, before in reversed(tape.overwritten):

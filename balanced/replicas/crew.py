@@ -19,6 +19,7 @@ from balanced.devices import CPU, Lane
 from balanced.errors import RunError
 from balanced.pulse import pulse
 from balanced.replicas.dice import Dice, thrown
+from balanced.replicas.thread_safety import Permit, SharedLock, guard_torch
 from balanced.replicas.whole_batch import Reduce
 from balanced.transfer import pool
 
@@ -43,6 +44,7 @@ class _Modes:
         self._casts = {k: torch.get_autocast_dtype(k) for k in ("cpu", "cuda") if torch.is_autocast_enabled(k)}
         self._cache = torch.is_autocast_cache_enabled()
         self._dispatch = private.dispatch_modes()
+        self._streams = private.side_streams()  # a copy from a GPU waits only for the current stream there
 
     @contextmanager
     def worn(self) -> Iterator[None]:
@@ -52,6 +54,8 @@ class _Modes:
             for kind, dtype in self._casts.items():
                 stack.enter_context(torch.autocast(kind, dtype, cache_enabled=self._cache))
             stack.enter_context(private.dispatching(self._dispatch))
+            for stream in self._streams:
+                stack.callback(private.switch_stream(stream))
             yield
 
 
@@ -79,15 +83,16 @@ class Seat:
 
     def __init__(self, lane: Lane, dice: Dice, table: "_Table") -> None:
         self.lane, self.dice, self._table = lane, dice, table
+        self._permit = Permit(dice, table.running)
 
     def _sit(self) -> None:
         self._table.await_turn(self.lane)
-        self.dice.take()
+        self._permit.acquire()
         pulse.working[self.lane.index] = str(self.lane)
 
     def _stand(self) -> None:
         pulse.working.pop(self.lane.index, None)
-        self.dice.put_back()
+        self._permit.release()
         self._table.hand_over(self.lane)
 
     def run(self, job: Callable[["Seat"], T]) -> T:
@@ -127,6 +132,7 @@ class _Table:
         self._lock = threading.Lock()
         self._present = list(lanes)
         self._queues = {_hardware(lane): deque[Lane]() for lane in lanes}  # the first of each has the turn
+        self.running = SharedLock() if len(self._queues) > 1 else None
         self._bells = {lane: threading.Lock() for lane in lanes}  # released to wake that lane
         for bell in self._bells.values():
             bell.acquire()
@@ -200,6 +206,8 @@ class Crew:
         if any(device.type == "cuda" for device in devices):
             torch.cuda.init()
         self._dice = [Dice(device) for device in devices]
+        self._draws_on_cpu = False  # whether a replica on a GPU has, as LayerDrop does
+        self._tried: set[Hashable] = set()  # the kinds of pass that have been watched for that
         # A lane keeps its thread: cuBLAS holds a workspace for each pair of thread and stream.
         self._threads = [ThreadPoolExecutor(1, f"balanced-device{i}", _bind, (d,)) for i, d in enumerate(devices)]
         self._has_met = False
@@ -213,8 +221,29 @@ class Crew:
         """New random streams for one pass of `lanes`."""
         return thrown([self._dice[lane.index] for lane in lanes])
 
+    @contextmanager
+    def _seeded_for_jobs(self, lanes: Sequence[Lane], kind: Hashable, parallel: bool) -> Iterator[None]:
+        """Replicas on GPUs get CPU streams in the first pass of a `kind`, and from then on if they use them."""
+        dice = [self._dice[lane.index] for lane in lanes]
+        on_gpus = [die for die in dice if die.on_gpu] if len(dice) > 1 else []
+        on_cpu = bool(on_gpus) and (self._draws_on_cpu or kind not in self._tried)
+        if parallel:
+            guard_torch(cpu_generator=on_cpu or len(on_gpus) < len(dice))
+        with thrown(dice, on_cpu):
+            before = torch.get_rng_state() if on_gpus and not self._draws_on_cpu else None
+            yield
+            if before is not None:
+                self._tried.add(kind)
+                self._draws_on_cpu = any(map(Dice.used_cpu, on_gpus)) or not before.equal(torch.get_rng_state())
+
     def run(
-        self, job: Callable[[Seat], T], shares: Mapping[Lane, int], *, meet: bool = False, inline: bool = False
+        self,
+        job: Callable[[Seat], T],
+        shares: Mapping[Lane, int],
+        *,
+        meet: bool = False,
+        inline: bool = False,
+        training: bool = True,
     ) -> list[T]:
         """Run `job` on each lane of `shares`. With `meet` the jobs may `exchange`.
 
@@ -238,7 +267,7 @@ class Crew:
                     table.abandon()
                 table.leave(lane)
 
-        with self._busy, self.seeded(lanes):
+        with self._busy, self._seeded_for_jobs(lanes, (training, torch.is_grad_enabled()), len(hardware) > 1):
             self._has_met |= meet
             if self._has_met:
                 self._in_threads(work, [[lane] for lane in lanes], table)

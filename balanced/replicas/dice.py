@@ -1,5 +1,6 @@
 """A random stream per replica, so that dropout masks differ and do not depend on thread timing."""
 
+import threading
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 
@@ -7,18 +8,24 @@ import torch
 
 
 class Dice:
-    """Stands in for its device's default generator between `take` and `put_back`."""
+    """A replica's generators, which stand in for the default ones between `take` and `put_back`."""
 
     def __init__(self, device: torch.device) -> None:
-        on_gpu = device.type == "cuda"
-        self._own = torch.Generator(device if on_gpu else "cpu")
-        self._default = torch.cuda.default_generators[device.index] if on_gpu else torch.default_generator
-        self._on_gpu = on_gpu
-        self._seed = 0
+        self.on_gpu = device.type == "cuda"
+        self._cpu = torch.Generator()
+        self._own = torch.Generator(device) if self.on_gpu else self._cpu
+        self._default = torch.cuda.default_generators[device.index] if self.on_gpu else torch.default_generator
+        self._seed, self._on_cpu = 0, False
 
-    def seed(self, seed: int) -> None:
-        self._seed = seed
+    def seed(self, seed: int, on_cpu: bool, cpu_lock: threading.Lock) -> None:
+        """With `on_cpu`, a replica on a GPU has its own stream on the CPU too.
+
+        The process has one default generator for the CPU, so only the holder of `cpu_lock` may replace or rewind it.
+        """
+        self._seed, self._on_cpu, self._cpu_lock = seed, on_cpu or not self.on_gpu, cpu_lock
         self._own.manual_seed(seed)
+        if on_cpu:
+            self._cpu.manual_seed(seed)
 
     def state(self) -> torch.Tensor:
         """The position of a GPU's stream, for `restore`."""
@@ -27,25 +34,46 @@ class Dice:
     def restore(self, state: torch.Tensor) -> None:
         self._own.set_state(state)
 
+    def used_cpu(self) -> bool:
+        if not self._on_cpu:
+            return False
+        return not torch.equal(self._cpu.get_state(), torch.Generator().manual_seed(self._seed).get_state())
+
     def used(self) -> bool:
-        if self._on_gpu:
-            return self._own.get_offset() > 0
-        return not torch.equal(self._own.get_state(), torch.Generator().manual_seed(self._seed).get_state())
+        return (self.on_gpu and self._own.get_offset() > 0) or self.used_cpu()
 
     def take(self) -> None:
-        if self._on_gpu:  # by reference, so that a captured graph draws from this stream too
+        self._switch_cpu(False, self._on_cpu)
+        if self.on_gpu:  # by reference, so that a captured graph draws from this stream too
             self._outer = self._default.graphsafe_get_state()
             self._default.graphsafe_set_state(self._own)
-        else:
-            self._outer = self._default.clone_state()
-            self._default.set_state(self._own.get_state())
 
     def put_back(self) -> None:
-        if self._on_gpu:
+        if self.on_gpu:
             self._default.graphsafe_set_state(self._outer)
-        else:
-            self._own.set_state(self._default.get_state())
-            self._default.set_state(self._outer.get_state())
+        self._switch_cpu(self._on_cpu, False)
+
+    @contextmanager
+    def holding_cpu(self, hold: bool) -> Iterator[None]:
+        """Between `take` and `put_back`: have the CPU's generator for a while, or leave it to the other replicas."""
+        self._switch_cpu(before := self._on_cpu, hold)
+        self._on_cpu = hold
+        try:
+            yield
+        finally:
+            self._switch_cpu(hold, before)
+            self._on_cpu = before
+
+    def _switch_cpu(self, held: bool, hold: bool) -> None:
+        default = torch.default_generator
+        if hold and not held:
+            self._cpu_lock.acquire()
+            self._outer_cpu = default.clone_state()
+            default.set_state(self._cpu.get_state())
+        elif held and not hold:
+            self._cpu.set_state(default.get_state())
+            default.set_state(self._outer_cpu.get_state())
+            self._cpu_lock.release()
 
 
 def _draw(count: int, generator: torch.Generator) -> list[int]:
@@ -53,13 +81,14 @@ def _draw(count: int, generator: torch.Generator) -> list[int]:
 
 
 @contextmanager
-def thrown(dice: Sequence[Dice]) -> Iterator[None]:
+def thrown(dice: Sequence[Dice], on_cpu: bool = False) -> Iterator[None]:
     """Seed `dice` from the CPU's generator, so that `torch.manual_seed` governs them.
 
     That generator moves on only if a replica drew a number, as it would with the bare module.
     """
+    cpu_lock = threading.Lock()  # a new one, as Ctrl-C may have left the last one held
     for die, seed in zip(dice, _draw(len(dice), torch.default_generator.clone_state()), strict=True):
-        die.seed(seed)
+        die.seed(seed, on_cpu, cpu_lock)
     yield
     if any(die.used() for die in dice):
         _draw(len(dice), torch.default_generator)

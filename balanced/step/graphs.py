@@ -1,7 +1,7 @@
 """Which of a replica's forward and backward passes are replayed as CUDA graphs.
 
 A shape runs eagerly the first time, is captured the second, and is checked against an eager pass the
-third, on data that the capture has not seen.
+third, on data that the capture has not seen. With `torch.compile`, those three follow the passes that compile.
 """
 
 import gc
@@ -21,6 +21,7 @@ from balanced.errors import GraphError
 from balanced.recovery import Backup
 from balanced.replicas.batchnorm import Noted
 from balanced.replicas.crew import Seat
+from balanced.replicas.thread_safety import exclusively
 from balanced.replicas.whole_batch import Exchange, Reduce
 from balanced.step.chain import Chain
 from balanced.step.replica import Outcome, Replica
@@ -29,7 +30,6 @@ from balanced.sums import Sums
 _MOST_GRAPHS = 8
 _MOST_SHAPES = 1024
 _WAY_OUT = "Train without graphs (parallel.graphs=false, or graphs=False)"
-alone = threading.Lock()  # while one thread captures, no other may wait for a GPU
 Pass = Callable[[Any, Exchange], Outcome]  # of a shard on its device, and with a way to meet the other replicas
 
 
@@ -145,19 +145,29 @@ class Graphs:
         key = meet, _signature(shard), first
         sight = key, threading.get_ident()  # a thread cannot make its cuDNN and cuBLAS handles while it captures
         graph = self._graphs.get(key)
-        if graph is None and sight in self._seen and len(self._graphs) < _MOST_GRAPHS and (first or self._graphs):
-            with alone:
+        suspended = private.compiler_suspended()  # the pass would run other code than the graph's
+        if graph is not None and not graph.checked:
+            if not suspended:
+                return self._check(graph, run, shard, seat, first)
+            graph = None
+        elif graph is None and sight in self._seen and not suspended and self._has_room(first):
+            with exclusively():
                 graph = self._graphs[key] = self._capture(run, shard, writes=not self._graphs)
-        elif graph is not None and not graph.checked:
-            return self._check(graph, run, shard, seat, first)
-        elif len(self._seen) < _MOST_SHAPES:
-            self._seen.add(sight)
         self.prepare(graph, first)
         if graph is None:
-            return self.eagerly(run, shard, seat.exchange)
+            compiled = private.graphs_compiled()
+            outcome = self.eagerly(run, shard, seat.exchange)
+            # Nothing can be compiled in a capture, and a pass that compiled may have changed what its guards look at.
+            if not suspended and compiled == private.graphs_compiled() and len(self._seen) < _MOST_SHAPES:
+                self._seen.add(sight)
+            return outcome
         graph.load(shard)
         graph.chain.replay(seat.exchange)
         return graph.outcome()
+
+    def _has_room(self, first: bool) -> bool:
+        """The first graph must be of a step's first pass, as it replaces the gradients."""
+        return len(self._graphs) < _MOST_GRAPHS and (first or bool(self._graphs))
 
     def _reaching_the_same_weights(self, run: Pass, loaded: Any, exchange: Exchange) -> Outcome:
         """Or a weight that a step did not use would keep an old gradient, or get zeros where one device has none."""
@@ -209,9 +219,8 @@ class Graphs:
     def _check(self, graph: Graph, run: Pass, shard: Any, seat: Seat, first: bool) -> Outcome:
         """Run both ways from the same state. The replay meets nobody: it gets the eager pass's results."""
         grads, meetings = self._grads(), iter(graph.chain.meetings)
-        with alone:
-            earlier = [] if first else [grad.to("cpu", copy=True) for grad in grads]
-        buffers, random_state = Backup(self._replica.modules), seat.dice.state()
+        earlier = [] if first else [grad.to("cpu", copy=True) for grad in grads]
+        buffers, random_state = Backup(self._replica.modules, also=self._replica.written), seat.dice.state()
         buffers.save()
 
         def noting(key: Hashable, offer: Tensor, reduce: Reduce) -> Tensor:
@@ -225,20 +234,19 @@ class Graphs:
 
         private.zero_all(grads)
         outcome = self.eagerly(run, shard, noting)
-        with alone:
-            self._drop_if_overlapped()
-            if self._graphs and (eager := fingerprint(outcome)).isfinite().all():  # else the check must wait
-                buffers.restore()
-                seat.dice.restore(random_state)
-                private.zero_all(grads)
-                graph.load(shard)
-                graph.chain.replay(None)
-                replayed = fingerprint(outcome := graph.outcome())
-                if not ((replayed - eager).abs() <= self._tolerance * (eager.abs() + eager[2:].max())).all():
-                    raise _differs(f"loss {replayed[0]:.6g} against {eager[0]:.6g}")
-                graph.checked = True
-            for grad, before in zip(grads, earlier, strict=False):
-                grad.add_(before.to(grad.device))
+        self._drop_if_overlapped()
+        if self._graphs and (eager := fingerprint(outcome)).isfinite().all():  # else the check must wait
+            buffers.restore()
+            seat.dice.restore(random_state)
+            private.zero_all(grads)
+            graph.load(shard)
+            graph.chain.replay(None)
+            replayed = fingerprint(outcome := graph.outcome())
+            if not ((replayed - eager).abs() <= self._tolerance * (eager.abs() + eager[2:].max())).all():
+                raise _differs(f"loss {replayed[0]:.6g} against {eager[0]:.6g}")
+            graph.checked = True
+        for grad, before in zip(grads, earlier, strict=False):
+            grad.add_(before.to(grad.device))
         return outcome._replace(marks={})  # the gradients were not final at them
 
 
