@@ -14,7 +14,7 @@ from pathlib import Path
 import torch
 import torch.distributed as dist
 
-from balanced.devices import hardware_name, is_virtual, resolve_devices
+from balanced.devices import emulated_bf16, hardware_name, is_virtual, require_kernels, resolve_devices
 from balanced.errors import SettingError
 from balanced.memory.budget import available
 from balanced.training import links
@@ -58,6 +58,9 @@ def main(arguments: Sequence[str]) -> int:
     print(_versions())
     for i, device in enumerate(devices):
         print(f"device {i}: {device}, {hardware_name(device)}, {format_bytes(available(device))} free")
+        require_kernels(device)
+    if warning := emulated_bf16(devices, "trainer.precision"):
+        print(warning)
     if is_virtual(devices):
         print("These devices are virtual: the figures below say nothing of links between separate GPUs.")
     with watched(

@@ -14,6 +14,7 @@ from typing import Any
 
 from omegaconf import OmegaConf
 
+from balanced.devices import current_gpu, emulated_bf16, require_kernels
 from balanced.report.board import Board
 from balanced.report.console import Console, console_handler, file_handler, logging_to
 from balanced.training import checkpoints
@@ -84,6 +85,19 @@ def _stopping_on_signals(world: World) -> Iterator[None]:
         yield
 
 
+@contextmanager
+def _using_gpus(job: Job, world: World) -> Iterator[None]:
+    """Check this process's GPUs, and make the first one current: torch's default, GPU 0, may be someone else's."""
+    devices = job.layout.own_devices(world)
+    for device in devices:
+        require_kernels(device)
+    if job.config.trainer.precision == "bf16":
+        for warning in dict.fromkeys(filter(None, world.gather(emulated_bf16(devices, "trainer.precision")))):
+            log.warning("%s", warning)
+    with current_gpu(next((device for device in devices if device.type == "cuda"), devices[0])):
+        yield
+
+
 def run_rank(job: Job, world: World, fail: Fail) -> dict[str, Any]:
     """Train, and return the summary. `fail` reports a stall, after which the process ends."""
     layout, folder = job.layout, job.folder
@@ -92,6 +106,7 @@ def run_rank(job: Job, world: World, fail: Fail) -> dict[str, Any]:
     where = str(devices[0]) if world.size > 1 else f"device 0 ({devices[0]})"
     with (
         watched(job.config.parallel.timeout_s, world, where, folder, fail),
+        _using_gpus(job, world),
         prepared(job.config, layout, world, folder) as run,
     ):
         if run.progress.step >= run.parts.total_steps and (folder / MODEL).exists():

@@ -13,9 +13,10 @@ import numpy as np
 import torch
 from torch import Tensor, nn
 
-from balanced import tree
+from balanced import private, tree
 from balanced.batch import count_rows
-from balanced.devices import CPU, make_lanes, synchronize
+from balanced.devices import CPU, current_gpu, make_lanes, synchronize
+from balanced.errors import SplitError
 from balanced.fanout import Fanout
 from balanced.memory.planner import Curve
 from balanced.memory.state import StateCost, measure_state
@@ -130,6 +131,19 @@ def untouched_weights(module: nn.Module, device: torch.device) -> Iterator[None]
             weight.data.copy_(values)
 
 
+@contextmanager
+def probing(module: nn.Module, device: torch.device) -> Iterator[None]:
+    """Around a `Probe`. Its passes leave no trace, and wait for no other rank, as the others do not run them."""
+    with (
+        current_gpu(device),
+        private.lone_process_group(),
+        untouched_randomness(device),
+        untouched_weights(module, device),
+        torch.enable_grad(),
+    ):
+        yield
+
+
 def _bytes(tensors: Sequence[Tensor | None]) -> int:
     return sum(tensor.numel() * tensor.element_size() for tensor in tensors if tensor is not None)
 
@@ -191,7 +205,7 @@ class Probe:
     def _curve(self, run: Callable[[Any], None], batches: Callable[[int], Any], fresh: bool) -> Curve:
         return Curve.of(line for line, _ in self._lines(run, batches, fresh).values())
 
-    def _gathered(self, share: int) -> list[Sides]:
+    def _gathered(self, share: int, once: Curve) -> list[Sides]:
         """With no share for device 0, all that it holds is what gathering costs."""
         flow, module = Fanout([self._device] * 2, self._work.batchnorm, quorum=1), self._replica.modules[0]
 
@@ -207,7 +221,10 @@ class Probe:
             loss.backward()
             module.zero_grad()
 
-        run(self._work.training(self._rows[1]))
+        try:
+            run(self._work.training(self._rows[1]))
+        except SplitError:  # the task then runs inside the replicas, and nothing is gathered
+            return [((0, 0), (self._weights + fixed, per_row)) for fixed, per_row in once.lines]
         lines = self._lines(run, self._work.training, fresh=True)
         return [*lines.values(), *self._summing_biases(lines, share)]
 
@@ -239,7 +256,7 @@ class Probe:
         evaluation = self._curve(self._evaluate, work.evaluation, fresh=True) if work.evaluation else Curve(((0, 0),))
         optimizer = work.make_optimizer(list(replica.modules[0].parameters()))
         state = measure_state(optimizer, [*replica.modules, *work.module.modules()], self._device)
-        lines = self._gathered(gathered_share) if gathered_share else ()
+        lines = self._gathered(gathered_share, once) if gathered_share else ()
         return Costs(self._weights, grads, max(workspace, 0), state, once, repeated, evaluation, lines, pass_rows)
 
     def seconds(self, rows: int) -> float:

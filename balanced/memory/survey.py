@@ -12,7 +12,7 @@ from balanced.devices import hardware_name
 from balanced.errors import RunError
 from balanced.memory.budget import available
 from balanced.memory.forecast import Speed
-from balanced.memory.probe import Costs, Probe, Workload, untouched_randomness, untouched_weights
+from balanced.memory.probe import Costs, Probe, Workload, probing
 from balanced.pulse import pulse
 from balanced.recovery import cannot_fit
 from balanced.world import World
@@ -36,7 +36,7 @@ def _probe(
         most = costs.once.rows_within(available(device) / 2 - costs.weights, workload.batch)
         return costs, Speed(*probe.speed(most)) if timed else Speed(0, 0)
 
-    with untouched_randomness(device), untouched_weights(workload.module, device), torch.enable_grad():
+    with probing(workload.module, device):
         for rows in 4, 2:
             with suppress(torch.OutOfMemoryError):
                 return measure(rows)

@@ -2,6 +2,7 @@
 
 import os
 import socket
+import sys
 import time
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
@@ -23,11 +24,15 @@ _PATIENCE = timedelta(days=7)
 _START_UP = timedelta(minutes=10)
 
 
+def _tcp_store(port: int, **options: Any) -> Any:
+    return dist.TCPStore(LOOPBACK, port, use_libuv=sys.platform != "win32", **options)  # its Windows builds have none
+
+
 def host_store() -> Any:
     """A store that listens on loopback only. Left to itself, TCPStore listens on every interface."""
     with socket.create_server((LOOPBACK, 0)) as listener:
         port = listener.getsockname()[1]
-        return dist.TCPStore(LOOPBACK, port, is_master=True, wait_for_workers=False, master_listen_fd=listener.detach())
+        return _tcp_store(port, is_master=True, wait_for_workers=False, master_listen_fd=listener.detach())
 
 
 def local_store(port: int) -> Any:
@@ -35,7 +40,7 @@ def local_store(port: int) -> Any:
     if loopback := next((name for _, name in socket.if_nameindex() if name in ("lo", "lo0")), None):
         os.environ.setdefault("GLOO_SOCKET_IFNAME", loopback)
         os.environ.setdefault("NCCL_SOCKET_IFNAME", loopback)
-    return dist.TCPStore(LOOPBACK, port, is_master=False, timeout=_START_UP)
+    return _tcp_store(port, is_master=False, timeout=_START_UP)
 
 
 def _await_all(store: Any, rank: int, size: int) -> None:

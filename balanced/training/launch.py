@@ -26,6 +26,7 @@ Target = Callable[[int, Fail], Any]  # (rank, how to report a failure from any t
 _PRELOAD = ["torch", "torch._dynamo", "torch.utils.tensorboard", "hydra"]
 _SET_BY_TORCH = {"TORCHINDUCTOR_CACHE_DIR", "CUDA_MODULE_LOADING"}
 _STOPS = signal.SIGINT, signal.SIGTERM
+_TERMINATE_KILLS = sys.platform == "win32"  # no handler runs there, so a child is asked to stop through its pipe
 
 
 def process_context() -> Any:
@@ -93,6 +94,12 @@ def _exit_with_parent() -> None:
     os._exit(1)
 
 
+def _stop_on_request(requests: Connection) -> None:
+    with suppress(EOFError, OSError):
+        requests.recv()
+        signal.raise_signal(signal.SIGTERM)
+
+
 def _child(target: Target, rank: int, count: int, environment: dict[str, str], threads: int, pipe: Connection) -> None:
     signal.signal(signal.SIGINT, signal.SIG_IGN)  # the parent passes it on, once, as SIGTERM
     if sys.platform == "linux":
@@ -100,6 +107,8 @@ def _child(target: Target, rank: int, count: int, environment: dict[str, str], t
     # Loader workers must be this process's own children: that is how they notice its death.
     multiprocessing.set_start_method("fork" if sys.platform == "linux" else "spawn", force=True)
     threading.Thread(target=_exit_with_parent, daemon=True).start()
+    if pipe.readable:
+        threading.Thread(target=_stop_on_request, args=(pipe,), daemon=True).start()
     os.environ.clear()
     os.environ.update(environment)
     torch.set_num_threads(threads)
@@ -115,6 +124,14 @@ class _Child:
     rank: int
     process: Any
     pipe: Connection
+
+    def ask_to_stop(self) -> None:
+        """For a checkpoint, and then an end."""
+        if self.pipe.writable:
+            with suppress(OSError):
+                self.pipe.send(None)
+        else:
+            self.process.terminate()
 
 
 def _death(child: _Child, alone: bool) -> str:
@@ -132,7 +149,8 @@ def _await_results(children: Sequence[_Child], tick: Callable[[], None]) -> dict
     results: dict[int, Any] = {}
     while running := [child for child in children if child.rank not in results]:
         # Not for ever: a dead rank's loader workers keep its pipes open.
-        wait([handle for child in running for handle in (child.pipe, child.process.sentinel)], timeout=0.5)
+        with suppress(InterruptedError):  # Ctrl-C on Windows
+            wait([handle for child in running for handle in (child.pipe, child.process.sentinel)], timeout=0.5)
         tick()
         failures = []
         for child in running:
@@ -164,7 +182,7 @@ def run_in_children(target: Target, count: int, stop: Callable[[], bool] = lambd
             raise KeyboardInterrupt
         signals.append(number)
         for child in children:
-            child.process.terminate()  # asks for a checkpoint and a stop
+            child.ask_to_stop()
 
     def tick() -> None:
         if not signals and stop():
@@ -173,7 +191,7 @@ def run_in_children(target: Target, count: int, stop: Callable[[], bool] = lambd
     threads = max(1, torch.get_num_threads() // count)
     try:
         for rank in range(count):
-            ours, theirs = context.Pipe(duplex=False)
+            ours, theirs = context.Pipe(duplex=_TERMINATE_KILLS)
             process = context.Process(target=_child, args=(target, rank, count, dict(os.environ), threads, theirs))
             process.start()
             theirs.close()

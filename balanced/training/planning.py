@@ -4,7 +4,6 @@ import gc
 import logging
 import math
 import time
-from contextlib import suppress
 from dataclasses import replace
 from typing import Any
 
@@ -14,7 +13,7 @@ from torch import Tensor
 from balanced import private, tree
 from balanced.memory.budget import FROM_FREE_MEMORY, budgets
 from balanced.memory.forecast import Forecast
-from balanced.memory.probe import Probe, Workload, untouched_randomness
+from balanced.memory.probe import Probe, Workload, probing, untouched_randomness
 from balanced.memory.survey import Survey, survey
 from balanced.pulse import pulse
 from balanced.replicas.batchnorm import DEVICE0, normalises
@@ -55,7 +54,7 @@ def longest(source: Source) -> list[int]:
     with untouched_randomness(torch.device("cpu")):
         for turn in range(count):
             index = turn * stride % count
-            seen.setdefault(_sizes(source.dataset[index]), index)
+            seen.setdefault(_sizes(source.samples([index])[0]), index)
             pulse.beat("planning")
             if not told and (spent := time.monotonic() - start) > _SCAN_S:
                 if len(seen) == 1:
@@ -127,12 +126,16 @@ def planned(parts: Parts, layout: Layout, setup: Setup) -> Layout:
 
 
 def one_device_speed(parts: Parts, layout: Layout) -> float | None:
-    """Samples per second of forward and backward on device 0 alone. None if the batch does not fit there."""
-    device, size, speed = layout.devices[0], layout.batch_size, None
-    with suppress(torch.OutOfMemoryError), untouched_randomness(device):
-        batch = parts.train.batch([row % len(parts.train) for row in range(size)])
-        workload = Workload(parts.model, parts.task, parts.make_optimizer, lambda _: batch, batchnorm=DEVICE0)
-        speed = size / Probe(replace(workload, precision=parts.config.trainer.precision), device, False).seconds(size)
+    """Samples per second of forward and backward on device 0 alone. None if a micro-batch cannot run there."""
+    device, rows, speed = layout.devices[0], -(-layout.batch_size // layout.splitter.accumulate), None
+    try:
+        with probing(parts.model, device):
+            batch = parts.train.batch([row % len(parts.train) for row in range(rows)])
+            workload = Workload(parts.model, parts.task, parts.make_optimizer, lambda _: batch, batchnorm=DEVICE0)
+            workload = replace(workload, precision=parts.config.trainer.precision)
+            speed = rows / Probe(workload, device, False).seconds(rows)
+    except Exception:  # cuBLAS, cuDNN and the host each report a lack of memory in their own way
+        log.debug("Device 0 cannot run a micro-batch alone, so its speed is not compared.", exc_info=True)
     pulse.beat(None)
     gc.collect()
     torch.cuda.empty_cache()
