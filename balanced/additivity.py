@@ -80,6 +80,7 @@ def _set_per_sample(module: nn.Module) -> None:
     """Keep training mode, in which a detector returns its losses, but give BatchNorm fixed statistics."""
     for layer in norm_layers(list(module.modules())):
         layer.training = False
+        vars(layer)["train"] = lambda mode=True: None  # a detector's task calls the model's
         if layer.running_mean is None:
             like = next(module.parameters()) if layer.weight is None else layer.weight
             layer.running_mean, layer.running_var = (like.new_full([layer.num_features], x) for x in (0, 1))

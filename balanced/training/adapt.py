@@ -1,14 +1,46 @@
-"""The task as a strategy runs it: compiled, or with a wrong reduction to compare against."""
+"""The task as a strategy runs it: compiled, with BatchNorm fixed in validation, or with a wrong reduction."""
 
+import logging
+from functools import partial
 from typing import Any
 
 import torch
 from torch import nn
 
 from balanced import private
+from balanced.replicas.batchnorm import norm_layers
 from balanced.sums import LossFn, divisor
 
 _SHAPES = 8  # compiled for each replica: torch's own limit for one model
+log = logging.getLogger("balanced")
+
+
+class FixedStatistics:
+    """A task whose `model.train()` in validation, which a detector needs to give losses, leaves BatchNorm as it is.
+
+    Otherwise each device would normalise its share alone, and validation samples would enter the running statistics.
+    """
+
+    def __init__(self, task: LossFn) -> None:
+        self._task, self._said = task, False
+
+    def __call__(self, model: nn.Module, shard: Any) -> tuple[Any, ...]:
+        if torch.is_grad_enabled() or model.training or "train" in vars(model):
+            return self._task(model, shard)
+        vars(model)["train"] = partial(self._train, model)
+        try:
+            return self._task(model, shard)
+        finally:
+            del vars(model)["train"]
+
+    def _train(self, model: nn.Module, mode: bool = True) -> nn.Module:
+        type(model).train(model, mode)
+        for layer in norm_layers(list(model.modules())):
+            if layer.training and not self._said:
+                self._said = True
+                log.info("The task calls model.train() in validation: BatchNorm layers stay in evaluation mode there.")
+            layer.training = False
+        return model
 
 
 def mean_of_means(task: LossFn) -> LossFn:

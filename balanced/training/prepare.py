@@ -14,11 +14,11 @@ from balanced import private, tree
 from balanced.devices import hardware_name
 from balanced.errors import SettingError
 from balanced.memory.meters import make_meter
-from balanced.replicas.batchnorm import DEVICE0, normalises, scripted_norm
+from balanced.replicas.batchnorm import DEVICE0, norm_layers, normalises, scripted_norm
 from balanced.strategies import BUILDERS
 from balanced.strategies.base import Setup, Strategy
 from balanced.training import checkpoints
-from balanced.training.adapt import compiled, mean_of_means
+from balanced.training.adapt import FixedStatistics, compiled, mean_of_means
 from balanced.training.config import Config
 from balanced.training.gauges import Gauges
 from balanced.training.layout import COMPILING, LOSS_IN_REPLICAS, Layout
@@ -69,6 +69,8 @@ def make_setup(parts: Parts, layout: Layout, world: World) -> Setup:
                 layout.strategy,
             )
         task = compiled(task, fixed_shapes=parts.graph_safe, replicas=len(layout.own_devices(world)))
+    if norm_layers(list(parts.model.modules())):
+        task = FixedStatistics(task)
     return Setup(
         parts.model,
         task,
