@@ -45,7 +45,7 @@ def _key(override: str) -> str:
 def _group(override: str, dirs: Sequence[str]) -> str | None:
     """The config group that an override picks from, if it sets no single value."""
     name = _key(override).partition("@")[0]
-    is_group = any(Path(folder, name).is_dir() for folder in (_CONF, *dirs)) and "={" not in override
+    is_group = any(Path(folder, name).is_dir() for folder in (str(_CONF), *dirs)) and "={" not in override
     return name if is_group and "." not in name and not name.startswith("hydra") else None
 
 
@@ -134,7 +134,8 @@ def _folders(value: str) -> list[Path]:
 def resuming(arguments: Sequence[str]) -> Iterator[list[str]]:
     """The command line for Hydra. In a sweep over folders it checks the overrides against the first one's settings."""
     resume = next((argument for argument in reversed(arguments) if argument.startswith("resume=")), "")
-    folders, runs = _folders(resume.removeprefix("resume=")) if resume[7:] else [], []
+    folders = _folders(value) if (value := resume.removeprefix("resume=")) else []
+    runs: list[StoredRun] = []
     for folder in folders:
         try:
             runs += filter(None, [read_stored(folder)])
