@@ -10,6 +10,7 @@ from balanced.devices import Lane
 from balanced.replicas.batchnorm import Norms, Noted, norm_layers
 from balanced.replicas.clone import Cloner
 from balanced.replicas.state import ModuleState
+from balanced.replicas.thread_safety import sharing_cpu_generator
 from balanced.replicas.whole_batch import Normalise
 from balanced.step.bands import marking
 from balanced.step.post import Marks
@@ -81,7 +82,7 @@ class Replica:
             with norms.installed(), torch.enable_grad(), torch.autograd.set_multithreading_enabled(False):
                 with self._update.autocast(self.lane.device, cache_casts):
                     loss, sums = score(self._loss_fn(self.modules[0], shard))
-                with marking(self.weights, self.bands, self.lane) as marks:
+                with marking(self.weights, self.bands, self.lane) as marks, sharing_cpu_generator():
                     self._update.backward(loss, self._scale)
             separate_gradients(self.weights)
         finally:

@@ -13,7 +13,7 @@ from balanced.replicas.crew import Crew, Seat
 from balanced.replicas.whole_batch import Exchange, meeting_both_ways
 from balanced.split import Splitter
 from balanced.step.chain import replay_together
-from balanced.step.graphs import Graph, alone, no_collection
+from balanced.step.graphs import Graph, no_collection
 from balanced.step.replica import Outcome, Replica
 from balanced.step.team import Passes, Team
 
@@ -102,13 +102,11 @@ class Runner:
             if graphs is None:
                 if training and replica in micro.firsts:
                     replica.drop_grads()
-                with alone if self._team.graphs else nullcontext():
-                    loaded = tree.map_tensors(seat.lane.load, shard)
-                return run(loaded, seat.exchange)
+                return run(tree.map_tensors(seat.lane.load, shard), seat.exchange)
             if training:
                 return graphs.train(run, shard, seat, micro.meet, replica in micro.firsts)
             return graphs.eagerly(run, shard, seat.exchange)
 
         active = {replica.lane: micro.shares[replica.lane.index] for replica in micro.shards}
         with no_collection() if self._team.graphs else nullcontext():
-            return self._crew.run(job, active, meet=micro.meet, inline=bool(self._team.graphs))
+            return self._crew.run(job, active, meet=micro.meet, inline=bool(self._team.graphs), training=training)

@@ -76,7 +76,7 @@ class Reducer:
         _check_sparse(module, self._sparse)
         private.load_compiler()  # or DDP would, and the watchdog would take those seconds for a wait
         with pulse.wait():
-            self._ddp = DistributedDataParallel(_Caller(module), gradient_as_bucket_view=not self._sparse, **no_buffers)
+            self._ddp = private.AnyDeviceDDP(_Caller(module), gradient_as_bucket_view=not self._sparse, **no_buffers)
         # On the nodes that DDP listens to, so that both hear of the same weights.
         self._nodes = [torch.autograd.graph.get_gradient_edge(weight).node for weight in self._weights]
         self._hooks = [node.register_hook(partial(self._note, i)) for i, node in enumerate(self._nodes)]
