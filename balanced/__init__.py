@@ -5,12 +5,12 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
-    from balanced.batch import along, whole
-    from balanced.step.step import BalancedStep
+    from balanced.core.batch import along, whole
+    from balanced.step import BalancedStep
     from balanced.wrapper import BalancedDataParallel
 
 __all__ = ["BalancedDataParallel", "BalancedStep", "along", "whole"]
-_HOMES = {"BalancedDataParallel": "wrapper", "BalancedStep": "step.step", "along": "batch", "whole": "batch"}
+_HOMES = {"BalancedDataParallel": "wrapper", "BalancedStep": "step", "along": "core.batch", "whole": "core.batch"}
 
 # A wheel holds conf/, models/ and data/ inside this package. In a clone they stand beside it.
 if not (Path(__file__).parent / "conf" / "config.yaml").exists():

@@ -8,15 +8,15 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from balanced import tree
-from balanced.batch import count_rows, cut, unmark
-from balanced.devices import DeviceLike, all_gpus, parse_device, resolve_devices
-from balanced.errors import ReplicaWarning, SettingError, one_of
-from balanced.fanout import Fanout
-from balanced.replicas.batchnorm import POLICIES, scripted_norm
-from balanced.replicas.clone import evaluating, is_lazy, refuse_nested
-from balanced.split import make_splitter
-from balanced.sums import divisor, score
+from balanced.core.batch import count_rows, cut, unmark
+from balanced.core.devices import DeviceLike, all_gpus, parse_device, resolve_devices
+from balanced.core.metrics import divisor, score
+from balanced.core.split import make_splitter
+from balanced.data_parallel.scatter_gather import Fanout
+from balanced.replication.replicate import evaluating, is_lazy, refuse_nested
+from balanced.replication.sync_batchnorm.layers import POLICIES, scripted_norm
+from balanced.utils import pytree
+from balanced.utils.errors import ReplicaWarning, SettingError, one_of
 
 _TRAINER = (
     "The Trainer of transformers is not supported with uneven shares: with num_items_in_batch each replica returns a "
@@ -164,6 +164,6 @@ class BalancedDataParallel(nn.DataParallel[nn.Module]):
 
 
 def _moved(value: Any, device: torch.device | None) -> Any:
-    if device is None or all(t.device == device for t in tree.tensors(value)):
+    if device is None or all(t.device == device for t in pytree.tensors(value)):
         return value
-    return tree.map_tensors(lambda t: t.to(device), value)
+    return pytree.map_tensors(lambda t: t.to(device), value)

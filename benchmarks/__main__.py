@@ -8,7 +8,7 @@ from dataclasses import replace
 
 import torch
 
-from balanced.devices import CPU, all_gpus, hardware_name, is_virtual
+from balanced.core.devices import CPU, all_gpus, hardware_name, is_virtual
 from balanced.memory.meters import imbalance
 from benchmarks import product
 from benchmarks.contestants import CONTESTANTS, fresh, measure

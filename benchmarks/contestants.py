@@ -8,12 +8,12 @@ from functools import partial
 
 import torch
 
-from balanced import private
-from balanced.devices import CPU
-from balanced.training.group import run_in_ranks
-from balanced.training.launch import Fail
-from balanced.training.parts import Parts, build_parts
-from balanced.world import World
+from balanced.comm.world import World
+from balanced.core.devices import CPU
+from balanced.launch.process_group import run_in_ranks
+from balanced.launch.spawn import Fail
+from balanced.training.build import Parts, build_parts
+from balanced.utils import torch_internals
 from benchmarks import links, peers, product
 from benchmarks.timing import Result, Stopwatch
 from benchmarks.workloads import Workload
@@ -55,10 +55,10 @@ CONTESTANTS = {
 
 
 def fresh(devices: list[torch.device]) -> None:
-    if private.compiler_loaded():
+    if torch_internals.compiler_loaded():
         torch.compiler.reset()  # its cache keeps a compiled model's weights, which would count as the next one's
     gc.collect()
-    private.clear_blas_workspaces()
+    torch_internals.clear_blas_workspaces()
     torch.cuda.empty_cache()
     for device in set(devices) - {CPU}:
         torch.cuda.reset_peak_memory_stats(device)

@@ -7,9 +7,10 @@ from unittest import mock
 import torch
 from torch import Tensor
 
-from balanced.devices import Lane
-from balanced.replicas import crew
-from balanced.step import post, team
+from balanced.comm import buckets as post
+from balanced.core.devices import Lane
+from balanced.engine import replica_set
+from balanced.replication import parallel_apply
 
 _LARGEST = 2**27  # bytes, of any workload's parcels
 
@@ -38,12 +39,12 @@ def pcie() -> Iterator[None]:
 @contextmanager
 def pcie_after_backward() -> Iterator[None]:
     """The same with one band, so that nothing is sent before the backward passes have ended."""
-    with pcie(), mock.patch.object(team, "make_bands", lambda sizes, _: [0] * len(sizes)):
+    with pcie(), mock.patch.object(replica_set, "make_bands", lambda sizes, _: [0] * len(sizes)):
         yield
 
 
 @contextmanager
 def threads() -> Iterator[None]:
     """Packed copies, and replicas that all run at once in threads, where virtual devices take turns."""
-    with packed(), mock.patch.object(crew, "_hardware", lambda lane: lane):
+    with packed(), mock.patch.object(parallel_apply, "_hardware", lambda lane: lane):
         yield

@@ -12,10 +12,10 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 from torch.utils.data import DataLoader, Subset
 
+from balanced.comm.world import World
+from balanced.optim.update import Update
 from balanced.strategies.dp import Recast
-from balanced.training.parts import Parts
-from balanced.update import Update
-from balanced.world import World
+from balanced.training.build import Parts
 from benchmarks.timing import CHECKED_STEPS, Finished, Result, Stopwatch
 
 Step = Callable[[Tensor, Tensor], Tensor]

@@ -8,15 +8,15 @@ from dataclasses import replace
 
 import torch
 
-from balanced.devices import CPU, all_gpus, hardware_name, synchronize
-from balanced.memory.planner import Curve, Device, plan
+from balanced.comm.world import World
+from balanced.core.devices import CPU, all_gpus, hardware_name, synchronize
+from balanced.memory.solver import Curve, Device, plan
 from balanced.strategies import BUILDERS
+from balanced.training.build import build_parts
 from balanced.training.config import Config
 from balanced.training.layout import Layout, make_layout
-from balanced.training.parts import build_parts
 from balanced.training.planning import planned
-from balanced.training.prepare import make_setup
-from balanced.world import World
+from balanced.training.setup import make_setup
 from benchmarks.workloads import FULL, QUICK, Workload
 
 _STEPS, _SLOW_S = 16, 0.1

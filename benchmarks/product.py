@@ -9,14 +9,14 @@ from typing import Any
 
 import torch
 
-from balanced.report.board import Board
-from balanced.report.console import Console
+from balanced.comm.world import World
+from balanced.launch.watchdog import watched
+from balanced.training.callbacks.console import Console
+from balanced.training.callbacks.tensorboard import Board
 from balanced.training.config import Config
 from balanced.training.layout import make_layout
-from balanced.training.loop import Run
-from balanced.training.prepare import prepared
-from balanced.training.watchdog import watched
-from balanced.world import World
+from balanced.training.setup import prepared
+from balanced.training.trainer import Run
 from benchmarks.timing import CHECKED_STEPS, Finished, Result, Stopwatch
 
 

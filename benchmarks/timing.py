@@ -7,7 +7,7 @@ from dataclasses import dataclass, field
 
 import torch
 
-from balanced.devices import synchronize
+from balanced.core.devices import synchronize
 
 CHECKED_STEPS = 10
 _TOLERANCE = 0.01

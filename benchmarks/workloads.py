@@ -6,7 +6,7 @@ import torch
 from hydra import compose, initialize_config_module
 from torch.utils.data import Dataset
 
-import balanced.app.compose  # noqa: F401  (its resolvers)
+import balanced.cli.compose  # noqa: F401  (its resolvers)
 from balanced.training.config import Config, parse
 
 STEPS = 200

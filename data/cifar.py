@@ -9,7 +9,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from balanced.errors import one_of
+from balanced.utils.errors import one_of
 
 from .pixels import Pixels
 from .settings import check_part, existing

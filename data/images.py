@@ -9,7 +9,7 @@ from typing import Any
 from torch import Tensor
 from torch.utils.data import Dataset
 
-from balanced.errors import one_of, whole_number
+from balanced.utils.errors import one_of, whole_number
 
 from .folders import entries, name_of, some, walk
 from .holdout import held_out

@@ -8,8 +8,8 @@ import torch
 from torch import Tensor
 from torch.utils.data import Dataset
 
-from balanced.errors import whole_number
-from balanced.training.once import once
+from balanced.utils.cache import once
+from balanced.utils.errors import whole_number
 
 from .folders import some
 from .holdout import held_out

@@ -3,7 +3,7 @@
 from pathlib import Path
 from typing import Any
 
-from balanced.errors import one_of
+from balanced.utils.errors import one_of
 
 
 def check_part(part: str) -> None:

@@ -14,8 +14,8 @@ import torch
 from torch import Tensor
 from torch.utils.data import Dataset
 
-from balanced.errors import one_of, whole_number
-from balanced.training.once import once
+from balanced.utils.cache import once
+from balanced.utils.errors import one_of, whole_number
 
 from .decoding import check_size, is_text, read_text, tidy
 from .folders import some, walk

@@ -12,7 +12,7 @@ import torch.distributed as dist
 from torch import nn
 from torch.utils.data import Dataset
 
-from balanced.training import gauges
+from balanced.training import throughput
 
 
 class Rows(Dataset):
@@ -83,7 +83,7 @@ class CompilesAlone(Net):
 
     def forward(self, x):
         y = super().forward(x)
-        gauges.time = SimpleNamespace(perf_counter=lambda: self.calls + 1e6 * (self.calls >= 11))
+        throughput.time = SimpleNamespace(perf_counter=lambda: self.calls + 1e6 * (self.calls >= 11))
         compiles = self.training and self.calls == 11 and dist.get_rank() == 1
         return torch.compile(lambda t: t * 1, backend="eager")(y) if compiles else y
 

@@ -9,7 +9,7 @@ from contextlib import suppress
 from pathlib import Path
 
 from balanced.cli import main
-from balanced.training.launch import process_context
+from balanced.launch.spawn import process_context
 
 
 def _run(arguments, output, before):

@@ -6,7 +6,7 @@ from functools import partial
 
 import torch
 
-from balanced.training.group import run_in_ranks
+from balanced.launch.process_group import run_in_ranks
 
 
 def _rank(function, devices, nccl, world, fail):

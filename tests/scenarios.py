@@ -11,13 +11,13 @@ import torch.nn.functional as F
 from torch import nn
 
 from balanced import BalancedStep
-from balanced.batch import cut
-from balanced.split import Chunker, Splitter
+from balanced.comm.world import World
+from balanced.core.batch import cut
+from balanced.core.split import Chunker, Splitter
+from balanced.optim.update import Update
 from balanced.strategies import BUILDERS
 from balanced.strategies.base import Setup
 from balanced.training.tasks import Classification
-from balanced.update import Update
-from balanced.world import World
 
 VOCAB = 11
 
@@ -316,4 +316,4 @@ def assert_matches(result, scenario):
 
 def in_bands():
     """Even tiny models then have several, where their lanes are apart."""
-    return mock.patch("balanced.step.bands.LEAST_PARCEL", 1)
+    return mock.patch("balanced.optim.partition.LEAST_PARCEL", 1)

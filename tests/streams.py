@@ -12,9 +12,9 @@ import simulated
 import torch
 from torch.utils._pytree import tree_leaves
 
-from balanced import private
-from balanced.devices import Lane
-from balanced.step import engine
+from balanced.core.devices import Lane
+from balanced.engine import engine
+from balanced.utils import torch_internals
 
 races = set()
 _COPIES = "the longest chain of large copies between devices"
@@ -101,7 +101,7 @@ def copies_in_a_row():
 def install():
     """`balanced` then gives each lane a stream, as it does on GPUs."""
     simulated.observers.append(_observe)
-    torch.cuda.current_stream, private.switch_stream = current_stream, switch_stream
-    private.is_current = lambda stream: stream is current_stream(stream.device)
+    torch.cuda.current_stream, torch_internals.switch_stream = current_stream, switch_stream
+    torch_internals.is_current = lambda stream: stream is current_stream(stream.device)
     torch.cuda.Stream, torch.cuda.Event = Stream, lambda **_: None
     engine.make_lanes = lambda devices, **_: [Lane(i, d, Stream(d)) for i, d in enumerate(devices)]

@@ -8,8 +8,8 @@ from unittest import mock
 import torch
 from torch.utils._pytree import tree_leaves, tree_map_only
 
-from balanced import private
-from balanced.step import team
+from balanced.engine import replica_set
+from balanced.utils import torch_internals
 
 _thread = threading.local()
 
@@ -59,7 +59,7 @@ def _call(func, args, kwargs):
     return result
 
 
-class _Recorder(private.TorchDispatchMode):
+class _Recorder(torch_internals.TorchDispatchMode):
     @classmethod
     def ignore_compile_internals(cls):
         """Or torch.compile would compile nothing under it."""
@@ -82,11 +82,11 @@ class _Recorder(private.TorchDispatchMode):
 def _capturing(tape, pool, device):
     assert pool.tapes or not pool.used, "torch refuses a pool that has lost its last graph"
     pool.tapes.add(tape)
-    pool.used, _thread.tape, compiled = True, tape, private.graphs_compiled()
+    pool.used, _thread.tape, compiled = True, tape, torch_internals.graphs_compiled()
     try:
         with _using(pool, device):
             yield
-        assert private.graphs_compiled() == compiled, "the compiler cannot run in a capture"
+        assert torch_internals.graphs_compiled() == compiled, "the compiler cannot run in a capture"
     finally:
         _thread.tape = None
         for tensor, before in reversed(tape.overwritten):
@@ -103,7 +103,7 @@ def graphs_on_the_cpu():
     }
     with ExitStack() as stack:
         stack.enter_context(mock.patch.multiple(torch.cuda, **cuda))
-        stack.enter_context(mock.patch.object(private, "capturing", _capturing))
-        stack.enter_context(mock.patch.object(team, "_CAPTURES_ON", "cpu"))
-        stack.enter_context(private.dispatching([_Recorder()]))
+        stack.enter_context(mock.patch.object(torch_internals, "capturing", _capturing))
+        stack.enter_context(mock.patch.object(replica_set, "_CAPTURES_ON", "cpu"))
+        stack.enter_context(torch_internals.dispatching([_Recorder()]))
         yield

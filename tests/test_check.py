@@ -181,14 +181,14 @@ def test_sound_optimizer_steps_pass(cli, settings):
 
 
 def test_an_optimizer_that_is_wrongly_sharded_fails(cli, monkeypatch):
-    monkeypatch.setattr("balanced.step.shards.is_per_tensor", lambda optimizer: True)
+    monkeypatch.setattr("balanced.engine.sharded_optimizer.is_per_tensor", lambda optimizer: True)
     result = cli("check", *job(*SMALL, "optimizer=sgd", "optimizer._target_=test_check.Normalised"))
     assert result.status == 1 and "Likely cause: the optimizer" in result.out, result.out
 
 
 @pytest.mark.parametrize("cast", ["never", "input"])
 def test_replicas_that_miss_the_optimizers_step_fail(cli, monkeypatch, cast):
-    monkeypatch.setattr("balanced.step.exchange.Exchange.publish", lambda self: None)
+    monkeypatch.setattr("balanced.engine.grad_sync.Exchange.publish", lambda self: None)
     result = cli("check", *job(*SMALL, "model._target_=test_check.Redundant", cast=cast))
     assert result.status == 1 and "weight   2.weight" in result.out and "gradient " not in result.out, result.out
 
@@ -199,7 +199,7 @@ def test_it_counts_the_rows_of_each_device(cli, strategy):
 
 
 def test_rows_that_every_device_runs_fail_though_the_gradient_is_right(cli, monkeypatch):
-    monkeypatch.setattr("balanced.step.runner.cut", lambda batch, *_: batch)
+    monkeypatch.setattr("balanced.engine.microbatches.cut", lambda batch, *_: batch)
     result = cli("check", *job(*SMALL))
     assert result.status == 1 and "8, 8, 8 on the devices, and 8 on one" in result.out, result.out
     assert "run twice or never" in result.out and "gradient " not in result.out

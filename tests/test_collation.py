@@ -7,14 +7,15 @@ from omegaconf import OmegaConf
 from scenarios import assert_same_state
 from torch.utils.data import ConcatDataset, Subset, default_collate
 
-from balanced.batch import Samples, cut
-from balanced.split import Chunker, Splitter
+from balanced.comm.world import World
+from balanced.core.batch import Samples, cut
+from balanced.core.split import Chunker, Splitter
 from balanced.strategies import single
 from balanced.strategies.base import Setup
 from balanced.strategies.dp import expose_parameters, torch_dp
-from balanced.training.loader import Loader
-from balanced.training.order import Order, Source
-from balanced.world import World
+from balanced.training.loading.loader import Loader
+from balanced.training.loading.order import Order
+from balanced.training.loading.source import Source
 
 
 def plain_loop(run, collate, samples="sequences", task="per_sample"):

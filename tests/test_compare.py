@@ -12,7 +12,7 @@ from torch.utils.tensorboard import SummaryWriter
 from balanced.report.charts import curve, overview
 from balanced.report.rows import make_rows
 from balanced.report.runs import find_runs, read_runs
-from balanced.training.folder import write_summary
+from balanced.utils.run_folder import write_summary
 
 ROOT = Path(__file__).parent.parent
 MIB = 2**20

@@ -14,7 +14,7 @@ from balanced.models.encoder import encoder as classifier
 from test_data_samples import REVIEWS, write_encoder, write_reviews
 from test_data_text import office_document
 
-from balanced.training.once import sharing
+from balanced.utils.cache import sharing
 
 PRETRAINED = "sentence-transformers/all-MiniLM-L6-v2"
 NO_DROPOUT = "+model.hidden_dropout_prob=0.0", "+model.attention_probs_dropout_prob=0.0"

@@ -11,7 +11,7 @@ import pytest
 from balanced.data import decoding, text
 from balanced.data.text import IGNORED, Windows, corpus
 
-from balanced.training.once import sharing
+from balanced.utils.cache import sharing
 
 STORY = "The café opened, at last.\n\n  It's good: 天地玄黄。\n" * 3
 

@@ -18,7 +18,7 @@ from scenarios import (
     run,
 )
 
-from balanced import private
+from balanced.utils import torch_internals
 
 CPUS = [torch.device("cpu")] * 3
 
@@ -45,7 +45,7 @@ FUSED = Scenario(optimizer=fused_adam, gpu0_bsz=2)
 
 
 def with_the_quick_adam(strategy, devices, world=None):
-    with mock.patch.object(private, "fused_adam", wraps=private.fused_adam) as kernel:
+    with mock.patch.object(torch_internals, "fused_adam", wraps=torch_internals.fused_adam) as kernel:
         return run(strategy, FUSED, devices, world, left_alone=True), kernel.call_count
 
 

@@ -7,23 +7,23 @@ import pytest
 import torch
 from planted import Net, job
 
-from balanced.devices import CPU
-from balanced.training import gauges
-from balanced.world import World
+from balanced.comm.world import World
+from balanced.core.devices import CPU
+from balanced.training import throughput
 
 
 @pytest.fixture
 def clock(monkeypatch):
     clock = SimpleNamespace(now=0.0, perf_counter=lambda: clock.now)
-    monkeypatch.setattr(gauges, "time", clock)
+    monkeypatch.setattr(throughput, "time", clock)
     return clock
 
 
 @pytest.mark.parametrize("host_s", [[0.1] * 12, [1.0] * 12, [0.1] * 5 + [2.0] + [0.1] * 6])
 def test_no_entry_shows_more_than_the_device_can_do(monkeypatch, clock, host_s):
     """The device takes a second for each step of 10 samples, and the host `host_s` to queue it."""
-    monkeypatch.setattr(gauges, "_WARM_UP_STEPS", 0)
-    meter = gauges.Gauges(SimpleNamespace(sampled=False, peaks=lambda: [1]), [CPU], World(), separate=False)
+    monkeypatch.setattr(throughput, "_WARM_UP_STEPS", 0)
+    meter = throughput.Gauges(SimpleNamespace(sampled=False, peaks=lambda: [1]), [CPU], World(), separate=False)
     done, owed, speeds = 0.0, None, []
     for seconds in host_s:
         with meter.training(None, 10):

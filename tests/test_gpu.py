@@ -20,11 +20,11 @@ from torch import nn
 from wrapper_cases import check_random_case
 
 from balanced import BalancedDataParallel, BalancedStep
-from balanced.errors import SettingError
-from balanced.step import post
-from balanced.step.finale import Finale
+from balanced.comm import buckets as post
+from balanced.engine.cuda_graphs.optimizer_graph import Finale
 from balanced.strategies.dp import torch_dp
 from balanced.training.tasks import Classification
+from balanced.utils.errors import SettingError
 from benchmarks import links
 
 pytestmark = pytest.mark.gpu
@@ -232,9 +232,9 @@ def test_a_model_that_cannot_be_captured_says_so():
 
 @pytest.mark.filterwarnings("ignore:Attempting to run cuBLAS")
 def test_torchs_dp_runs_in_bf16():
-    from balanced.split import Chunker
+    from balanced.core.split import Chunker
+    from balanced.optim.update import Update
     from balanced.strategies.base import Setup
-    from balanced.update import Update
 
     seen, model = set(), nn.Linear(4, 3)
     model.register_forward_hook(lambda _, args, out: seen.add(out.dtype))

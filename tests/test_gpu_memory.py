@@ -13,12 +13,13 @@ from ranks import in_ranks
 from scenarios import assert_same_state
 from torch import nn
 
-from balanced import BalancedStep, private
-from balanced.errors import RunError
-from balanced.split import Splitter
+from balanced import BalancedStep
+from balanced.core.split import Splitter
 from balanced.strategies import BUILDERS
 from balanced.strategies.base import Setup
 from balanced.training.tasks import Classification
+from balanced.utils import torch_internals
+from balanced.utils.errors import RunError
 
 pytestmark = pytest.mark.gpu
 MIB = 2**20
@@ -27,7 +28,7 @@ MIB = 2**20
 @pytest.fixture(autouse=True)
 def empty_gpu():
     gc.collect()
-    private.clear_blas_workspaces()
+    torch_internals.clear_blas_workspaces()
     yield
     torch.cuda.set_per_process_memory_fraction(1.0)
 
@@ -112,7 +113,7 @@ def test_under_any_cap_graphs_leave_room_for_the_optimizer():
         assert_same_state(step.module.state_dict(), expected)
         del step
         gc.collect()
-        private.clear_blas_workspaces()
+        torch_internals.clear_blas_workspaces()
 
 
 def one_rank_capped(recover, devices, world):

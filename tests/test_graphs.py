@@ -11,11 +11,12 @@ from taped import Tape, graphs_on_the_cpu
 from torch import nn
 from torch.optim.optimizer import register_optimizer_step_post_hook
 
-from balanced import BalancedStep, private
-from balanced.devices import CPU
-from balanced.replicas.crew import Crew
-from balanced.step.finale import Finale
+from balanced import BalancedStep
+from balanced.core.devices import CPU
+from balanced.engine.cuda_graphs.optimizer_graph import Finale
+from balanced.replication.parallel_apply import Crew
 from balanced.training.tasks import Classification
+from balanced.utils import torch_internals
 from benchmarks import links
 
 IMAGES = REPLAYED["batchnorm"]
@@ -86,7 +87,7 @@ def test_the_quick_adam_leaves_hooks_and_loaded_state_to_work():
     for batch in batches[:4]:
         step(batch)
     state = step.state_dict()
-    with mock.patch.object(private, "fused_adam", wraps=private.fused_adam) as quick:
+    with mock.patch.object(torch_internals, "fused_adam", wraps=torch_internals.fused_adam) as quick:
         losses = [float(step(batch)) for batch in batches[:3]]
         step.load_state_dict(state)
         assert [float(step(batch)) for batch in batches[:3]] == losses and quick.call_count == 12

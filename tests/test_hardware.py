@@ -19,11 +19,15 @@ from tensorboard.backend.event_processing.event_accumulator import EventAccumula
 from test_torchrun import run_all, torchrun
 from torch import nn
 
-from balanced import BalancedStep, devices, private
-from balanced.app import doctor
-from balanced.errors import SettingError
-from balanced.training import group, launch, planning, prepare
+from balanced import BalancedStep
+from balanced.cli import doctor
+from balanced.core import devices
+from balanced.launch import process_group, spawn
+from balanced.training import planning
+from balanced.training import setup as prepare
 from balanced.training.tasks import Classification
+from balanced.utils import torch_internals
+from balanced.utils.errors import SettingError
 
 GPUS = [torch.device("cuda", i) for i in range(3)]
 SHORT = "trainer.precision=fp64", "trainer.max_steps=3"
@@ -68,7 +72,7 @@ def test_the_doctor_names_peer_links_and_emulated_bf16(cli, name, capability):
 @pytest.mark.gpu
 @pytest.mark.parametrize("precision", ["bf16", "fp16"])
 def test_a_run_in_emulated_bf16_says_so(train, precision):
-    with mock.patch("balanced.devices.torch.cuda.get_device_capability", return_value=(7, 5)):
+    with mock.patch("balanced.core.devices.torch.cuda.get_device_capability", return_value=(7, 5)):
         run = train(*job("parallel.devices=[0,0]", f"trainer.precision={precision}", "trainer.max_steps=1"))
     assert run.err.count("use trainer.precision=fp16") == (precision == "bf16")
 
@@ -78,7 +82,7 @@ def test_leaving_a_gpus_stream_does_not_set_the_gpu_before():
     calls = {"_cuda_getDevice": lambda: 0, "_cuda_getCurrentStream": lambda gpu: (0, gpu, 1)}
     calls |= {"_cuda_setStream": (streams := mock.Mock()), "_cuda_setDevice": (eager := mock.Mock())}
     with mock.patch.multiple(torch._C, create=True, **calls), mock.patch("torch.cuda._maybe_exchange_device") as lazy:
-        private.switch_stream(SimpleNamespace(device_index=1, stream_id=7, device_type=1))()
+        torch_internals.switch_stream(SimpleNamespace(device_index=1, stream_id=7, device_type=1))()
     assert [call.kwargs["stream_id"] for call in streams.call_args_list] == [7, 0]
     assert lazy.call_args_list == [mock.call(0)] and not eager.called
 
@@ -186,10 +190,10 @@ def test_torchrun_uses_nccl_where_no_gpu_is_shared(train, tmp_path, monkeypatch)
 
 
 def test_the_store_works_without_libuv_as_on_windows(monkeypatch):
-    monkeypatch.setattr(group, "sys", SimpleNamespace(platform="win32"))
+    monkeypatch.setattr(process_group, "sys", SimpleNamespace(platform="win32"))
     with mock.patch.dict(os.environ):
-        host = group.host_store()
-        group.local_store(host.port).set("key", "value")
+        host = process_group.host_store()
+        process_group.local_store(host.port).set("key", "value")
     assert host.get("key") == b"value" and not host.libuvBackend
 
 
@@ -202,7 +206,7 @@ class InterruptsItsParent(planted.Net):
 
 @pytest.mark.skipif(sys.platform == "win32", reason="sends a signal")
 def test_ctrl_c_saves_a_child_that_terminate_would_kill_as_on_windows(train, monkeypatch):
-    monkeypatch.setattr(launch, "_TERMINATE_KILLS", True)
+    monkeypatch.setattr(spawn, "_TERMINATE_KILLS", True)
     monkeypatch.setattr(multiprocessing.process.BaseProcess, "terminate", multiprocessing.process.BaseProcess.kill)
     settings = "model._target_=test_hardware.InterruptsItsParent", "parallel=ddp", "parallel.devices=[cpu]"
     run = train(*job(*settings, "trainer.epochs=1000", "trainer.check=false", pause=0.01), ok=False)

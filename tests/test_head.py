@@ -9,9 +9,9 @@ from balanced.models.transformer import Transformer
 from torch import nn
 from torch.nn.utils import parametrizations, prune
 
-from balanced.devices import CPU
-from balanced.memory.tensors import TensorCount
-from balanced.training.head import wide_head
+from balanced.core.devices import CPU
+from balanced.memory.tracker import TensorCount
+from balanced.training.chunked_loss import wide_head
 from balanced.training.tasks import Classification
 
 

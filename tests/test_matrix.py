@@ -15,8 +15,8 @@ from planted import Rows, job
 from separate import as_if_separate
 from taped import graphs_on_the_cpu
 
-from balanced.step.chain import Chain
-from balanced.training import prepare
+from balanced.engine.cuda_graphs.segments import Chain
+from balanced.training import setup as prepare
 
 pytestmark = pytest.mark.filterwarnings("ignore:The .grad attribute")  # the compiler hides it, unless it is an error
 OPTIONS = {

@@ -8,13 +8,13 @@ import time
 
 import pytest
 
-from balanced.training import minder
+from balanced.launch import freeze_killer
 
 pytestmark = pytest.mark.skipif(sys.platform != "linux", reason="needs signals and process groups")
 RANK = f"""
 import os, runpy, signal, time
 os.setpgrp()
-minder = runpy.run_path({minder.__file__!r})["Minder"](7)
+minder = runpy.run_path({freeze_killer.__file__!r})["Minder"](7)
 """
 
 
@@ -52,7 +52,7 @@ def test_a_signal_to_the_whole_group_spares_the_minder():
     assert ending(start(script + "time.sleep(100)"))[1] == -signal.SIGVTALRM
 
 
-@pytest.mark.parametrize("number", [signal.SIGSTOP, signal.SIGTSTP] if minder.AVAILABLE else [])
+@pytest.mark.parametrize("number", [signal.SIGSTOP, signal.SIGTSTP] if freeze_killer.AVAILABLE else [])
 def test_a_run_that_is_suspended_as_a_whole_goes_on(number):
     rank = start("minder.expect(2); os.kill(os.getpid(), signal.SIGSTOP)")
     os.waitpid(rank.pid, os.WUNTRACED)

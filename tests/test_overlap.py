@@ -13,12 +13,13 @@ from test_placement import races
 from torch import nn
 from torch.utils.checkpoint import checkpoint
 
-from balanced import BalancedStep, private
-from balanced.devices import CPU, Lane
-from balanced.step import post
-from balanced.step.bands import make_bands, marking
-from balanced.step.ownership import assign
-from balanced.training.launch import run_in_children
+from balanced import BalancedStep
+from balanced.comm import buckets as post
+from balanced.core.devices import CPU, Lane
+from balanced.engine.overlap import marking
+from balanced.launch.spawn import run_in_children
+from balanced.optim.partition import assign, make_bands
+from balanced.utils import torch_internals
 from benchmarks import links
 
 MIB = 2**20
@@ -41,7 +42,7 @@ def test_a_large_tensor_travels_in_parcels_within_the_limit():
     with links.packed():
         office = post.Post(lanes, weights=8000)
         parcels = list(office.parcels(*lanes, [content], [place]))
-        office.deliver(private.add_all, parcels, {}, by_source=False)
+        office.deliver(torch_internals.add_all, parcels, {}, by_source=False)
     assert torch.equal(place, content) and len(parcels) == 3
     assert all(2 * sum(part.nbytes for part in parcel.contents) <= office.staging for parcel in parcels)
 
@@ -127,11 +128,11 @@ def marks_of(model, rows, on_the_lane=True):
     loss = model(torch.ones(rows, 4)).square().sum()
     with (
         mock.patch("torch.cuda.Event"),
-        mock.patch.object(private, "is_current", lambda _: on_the_lane),
+        mock.patch.object(torch_internals, "is_current", lambda _: on_the_lane),
         marking(weights, [0] * 4 + [1] * (len(weights) - 4), Lane(0, CPU, mock.Mock())) as marks,
     ):
         loss.backward()
-    assert not any(map(private.has_gradient_hooks, weights))
+    assert not any(map(torch_internals.has_gradient_hooks, weights))
     return marks
 
 

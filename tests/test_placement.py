@@ -14,10 +14,11 @@ from torch import nn
 from torch.optim import LBFGS, SGD
 from wrapper_cases import check_random_case
 
-from balanced import BalancedStep, transfer
-from balanced.devices import Lane
-from balanced.replicas.audit import AuditSchedule
-from balanced.training.launch import run_in_children
+from balanced import BalancedStep
+from balanced.comm import copy as transfer
+from balanced.core.devices import Lane
+from balanced.launch.spawn import run_in_children
+from balanced.replication.writes.audit import AuditSchedule
 from balanced.training.tasks import Classification
 
 
@@ -41,7 +42,7 @@ def planted_faults_are_caught(rank, fail):
     faults = [
         mock.patch.object(Lane, "load", lambda self, tensor: tensor.to(devices[0])),
         mock.patch.object(Lane, "apart_from", lambda self, other: False),
-        mock.patch("balanced.step.replica.copies", lambda tensors, *_: [t.detach().clone() for t in tensors]),
+        mock.patch("balanced.engine.replica.copies", lambda tensors, *_: [t.detach().clone() for t in tensors]),
     ]
     for fault in faults:
         with fault, pytest.raises(RuntimeError, match="same device"):
@@ -74,7 +75,13 @@ def streams_are_ordered(rank, fail):
     for name, (devices, room) in product(names, [([a, a, a], None), ([a, b, b], None), ([a, b, b], (1, 1, 1))]):
         assert not races(SCENARIOS[name], devices, room), (name, devices, streams.races)
     assert not races(images(optimizer=partial(LBFGS, lr=0.1, max_iter=1)), [a, b], None), streams.races
-    waits = "step.engine.fork", "step.engine.barrier", "step.engine.join", "update.fork", "step.post._wait"
+    waits = (
+        "engine.engine.fork",
+        "engine.engine.barrier",
+        "engine.engine.join",
+        "optim.update.fork",
+        "comm.buckets._wait",
+    )
     with mock.patch.object(AuditSchedule, "due", return_value=False):  # an audit has barriers of its own
         assert not races(Scenario(tokens), [a, a, b]), streams.races
         for wait in waits:

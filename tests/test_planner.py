@@ -5,9 +5,9 @@ import random
 
 import pytest
 
-from balanced.memory.planner import Curve, Device, assess, plan
-from balanced.memory.probe import bias_scratch
-from balanced.units import parse_bytes
+from balanced.memory.solver import Curve, Device, assess, plan
+from balanced.planning.profiler import bias_scratch
+from balanced.utils.units import parse_bytes
 
 
 def device(budget, fixed=10, per_row=1, **timing):

@@ -18,18 +18,19 @@ from ranks import in_ranks
 from scenarios import SCENARIOS, assert_matches, assert_same_state, run
 from torch import nn
 
-from balanced import BalancedStep, tree
-from balanced.errors import RunError, SettingError
-from balanced.memory.forecast import Forecast
+from balanced import BalancedStep
+from balanced.core.split import Splitter
 from balanced.memory.meters import make_meter
-from balanced.memory.planner import Curve
-from balanced.memory.probe import Costs, Probe, Workload
-from balanced.memory.state import StateCost, measure_state
-from balanced.memory.tensors import TensorCount
-from balanced.split import Splitter
-from balanced.training.order import Source
+from balanced.memory.optimizer_cost import StateCost, measure_state
+from balanced.memory.solver import Curve
+from balanced.memory.tracker import TensorCount
+from balanced.planning.cost_model import Forecast
+from balanced.planning.profiler import Costs, Probe, Workload
+from balanced.training.loading.source import Source
 from balanced.training.planning import longest
 from balanced.training.tasks import Classification
+from balanced.utils import pytree
+from balanced.utils.errors import RunError, SettingError
 
 CPUS = [torch.device("cpu")] * 3
 SMALL_TEXT = "data=pydoc data.context=8 model.width=32"
@@ -366,7 +367,7 @@ def test_the_scratch_of_two_tensors_in_a_row_is_planned_for():
         weight.grad = torch.ones_like(weight)
     optimizer.step()
     count = TensorCount(CPUS[:1])
-    for tensor in [*weights, *(w.grad for w in weights), *tree.tensors(list(optimizer.state.values()))]:
+    for tensor in [*weights, *(w.grad for w in weights), *pytree.tensors(list(optimizer.state.values()))]:
         count.adopt(tensor, 0)
     with count.counting():
         optimizer.step()

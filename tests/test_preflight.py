@@ -448,7 +448,7 @@ def test_weights_are_trained_in_fp32_unless_a_dtype_is_asked_for(train, settings
 
 def test_a_run_that_trained_in_bf16_resumes_in_fp32(train, monkeypatch):
     with monkeypatch.context() as earlier_release:
-        earlier_release.setattr("balanced.training.parts._upcast", lambda model, node: None)
+        earlier_release.setattr("balanced.training.build._upcast", lambda model, node: None)
         first = train(*short(LOADED, dtype="bfloat16"))
     assert first.weights["layers.0.weight"].dtype == torch.bfloat16
     second = train(f"resume={first.folder}", "trainer.max_steps=3", folder=first.folder)

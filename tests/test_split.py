@@ -3,8 +3,8 @@ import random
 import pytest
 import torch
 
-from balanced.split import Chunker, Splitter, chunked
-from balanced.step.ownership import assign
+from balanced.core.split import Chunker, Splitter, chunked
+from balanced.optim.partition import assign
 
 
 @pytest.mark.parametrize(

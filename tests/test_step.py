@@ -340,6 +340,6 @@ def test_an_attribute_reaches_every_device_after(interlude, monkeypatch):
         model.factor = 1
     else:
         with monkeypatch.context() as patch, pytest.raises(ZeroDivisionError):
-            patch.setattr("balanced.step.coherence.copy_entries", lambda *_: 1 / 0)
+            patch.setattr("balanced.engine.coherence.copy_entries", lambda *_: 1 / 0)
             step(x)
     assert float(step(x)) == model.factor

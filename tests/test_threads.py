@@ -15,7 +15,8 @@ from taped import graphs_on_the_cpu
 from torch import nn
 from torch.utils.checkpoint import checkpoint
 
-from balanced import BalancedDataParallel, BalancedStep, private
+from balanced import BalancedDataParallel, BalancedStep
+from balanced.utils import torch_internals
 from benchmarks import links
 
 SGD = partial(torch.optim.SGD, lr=0.01)
@@ -154,8 +155,8 @@ def test_no_replica_runs_while_another_captures(devices):
     batches = [torch.randn(rows, 4, dtype=torch.float64) for rows in (8, 10, 12)]
     expected = plain_steps(copy.deepcopy(model), batches)
     with links.threads(), graphs_on_the_cpu() if devices[0] == "cpu" else nullcontext():
-        real = private.capturing
-        with mock.patch.object(private, "capturing", capturing):
+        real = torch_internals.capturing
+        with mock.patch.object(torch_internals, "capturing", capturing):
             step = BalancedStep(model, overlaps.loss, SGD, devices, 2, graphs=True, recover=False)
             for x in batches:
                 step(x)

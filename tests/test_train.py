@@ -12,8 +12,8 @@ from planted import Net, Rows, job
 from scenarios import assert_same_state
 from tensorboard.backend.event_processing.event_accumulator import EventAccumulator
 
-from balanced.training.folder import SUMMARY_KEYS
-from balanced.training.launch import process_context
+from balanced.launch.spawn import process_context
+from balanced.utils.run_folder import SUMMARY_KEYS
 
 STRATEGIES = ["single", "dp", "balanced_gather", "balanced", "ddp"]
 
@@ -83,7 +83,7 @@ def test_a_seed_gives_the_same_bits(train, strategy):
 
 
 def test_ranks_and_steps_get_their_own_random_streams():
-    from balanced.training.order import seed_step
+    from balanced.training.loading.order import seed_step
 
     draws = set()
     for step, rank in [(0, 0), (0, 1), (1, 0), (1, 1), (0, 0)]:

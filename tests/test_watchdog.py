@@ -11,10 +11,10 @@ import torch
 from planted import job
 from processes import Apart, until
 
-from balanced.errors import RunError
-from balanced.training import group, links
-from balanced.training.watchdog import Status, blame
-from balanced.world import World
+from balanced.comm.world import World
+from balanced.launch import link_test, process_group
+from balanced.launch.watchdog import Status, blame
+from balanced.utils.errors import RunError
 
 pytestmark = pytest.mark.skipif(sys.platform != "linux", reason="needs signals and process groups")
 DDP = "parallel=ddp", "parallel.devices=[cpu,cpu]"
@@ -75,13 +75,15 @@ def test_a_stalled_device_is_named(tmp_path, layout, fault, rows, device):
 
 
 def test_a_rank_that_never_starts_is_named(monkeypatch):
-    monkeypatch.setattr(group, "_START_UP", timedelta(0))
-    monkeypatch.setattr(group.dist, "init_process_group", lambda *_, **__: pytest.fail("it would wait for days"))
+    monkeypatch.setattr(process_group, "_START_UP", timedelta(0))
+    monkeypatch.setattr(
+        process_group.dist, "init_process_group", lambda *_, **__: pytest.fail("it would wait for days")
+    )
     store = torch.distributed.HashStore()
     for rank, late in (0, "1, 2"), (2, "1"):
         with (
             pytest.raises(RunError, match=f"Rank {late} has not started"),
-            group.joined(store, rank, 3, torch.device("cpu"), nccl=False),
+            process_group.joined(store, rank, 3, torch.device("cpu"), nccl=False),
         ):
             pass
 
@@ -151,19 +153,19 @@ def test_doctor(cli):
     [(torch.zeros_like, "wrong as zeros"), (lambda t: t.index_fill(0, torch.tensor(9), 0), " 1 of ")],
 )
 def test_doctor_finds_wrong_values(cli, monkeypatch, spoil, words):
-    monkeypatch.setattr(links, "_copy", lambda tensor, device: spoil(tensor))
+    monkeypatch.setattr(link_test, "_copy", lambda tensor, device: spoil(tensor))
     cli("doctor", "--devices", "cpu").refused(words, "IOMMU", "NCCL_P2P_DISABLE=1")
 
 
 def test_a_run_tests_its_links_before_its_first_step(train, monkeypatch):
-    monkeypatch.setattr(links, "permutations", lambda devices, _: [(*devices, *devices)])  # as if they were two
-    monkeypatch.setattr(links, "_copy", lambda tensor, device: torch.zeros_like(tensor))
+    monkeypatch.setattr(link_test, "permutations", lambda devices, _: [(*devices, *devices)])  # as if they were two
+    monkeypatch.setattr(link_test, "_copy", lambda tensor, device: torch.zeros_like(tensor))
     run = train(*job(), ok=False)
     assert_failed(run, "wrong as zeros", "IOMMU")
     assert run.summary["steps"] == 0
 
 
 def test_an_all_reduce_that_loses_a_rank_is_found(monkeypatch):
-    monkeypatch.setattr(links.dist, "all_reduce", lambda tensor: None)
+    monkeypatch.setattr(link_test.dist, "all_reduce", lambda tensor: None)
     with pytest.raises(RunError, match=r"all-reduce.*arrived wrong"):
-        links.all_reduce_speed(torch.device("cpu"), World(0, 2), 100)
+        link_test.all_reduce_speed(torch.device("cpu"), World(0, 2), 100)

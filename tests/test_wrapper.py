@@ -19,9 +19,10 @@ from torch.nn.utils.rnn import pack_padded_sequence, pad_packed_sequence
 from torch.utils.checkpoint import checkpoint, create_selective_checkpoint_contexts
 from wrapper_cases import batchnorm_orders_its_streams, check_random_case
 
-from balanced import BalancedDataParallel, along, private, whole
-from balanced.devices import current_lane
-from balanced.training.launch import run_in_children
+from balanced import BalancedDataParallel, along, whole
+from balanced.core.devices import current_lane
+from balanced.launch.spawn import run_in_children
+from balanced.utils import torch_internals
 
 CPUS = ["cpu"] * 3
 
@@ -280,7 +281,7 @@ def test_gradients_do_not_depend_on_what_the_threads_did_before():
     assert all(torch.equal(run, runs[0]) for run in runs)
 
 
-class Ops(private.TorchDispatchMode):
+class Ops(torch_internals.TorchDispatchMode):
     count = 0
 
     def __torch_dispatch__(self, func, types, args=(), kwargs=None):
@@ -295,7 +296,7 @@ def test_what_a_batchnorm_layer_costs_the_host(batchnorm, most):
         net = BalancedDataParallel(None, module, CPUS, batchnorm=batchnorm)
         for _ in range(4):  # the first calls also compare the replicas
             net(torch.randn(9, 4))
-        with private.dispatching([seen := Ops()]):
+        with torch_internals.dispatching([seen := Ops()]):
             net(torch.randn(9, 4)).sum().backward()
         return seen.count
 

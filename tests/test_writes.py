@@ -16,7 +16,7 @@ from torch import nn
 from torch.utils._python_dispatch import TorchDispatchMode
 
 from balanced import BalancedDataParallel, BalancedStep
-from balanced.split import Splitter
+from balanced.core.split import Splitter
 from balanced.strategies import BUILDERS
 from balanced.strategies.base import Setup
 

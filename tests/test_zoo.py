@@ -9,7 +9,8 @@ import pytest
 import torch
 import zoo
 
-from balanced import BalancedDataParallel, BalancedStep, along, tree
+from balanced import BalancedDataParallel, BalancedStep, along
+from balanced.utils import pytree
 
 ROWS, STEPS, RATE = 7, 2, 0.01
 sgd = partial(torch.optim.SGD, lr=RATE, momentum=0.9)
@@ -84,7 +85,7 @@ def recorded():
 
 
 def on(device, batch):
-    return batch.to(device) if hasattr(batch, "to") else tree.map_tensors(lambda t: t.to(device), batch)
+    return batch.to(device) if hasattr(batch, "to") else pytree.map_tensors(lambda t: t.to(device), batch)
 
 
 def collating(case, model, samples):

@@ -12,9 +12,11 @@ import torch
 from scenarios import assert_same_state
 from torch import nn
 
-from balanced import BalancedDataParallel, fanout
-from balanced.devices import Lane
+from balanced import BalancedDataParallel
+from balanced.core.devices import Lane
+from balanced.data_parallel import scatter_gather
 
+_WAITING = "comm.collectives", "replication.sync_batchnorm.joint"
 Pair = namedtuple("Pair", "a b")
 
 
@@ -107,11 +109,11 @@ def _races(devices):
 def batchnorm_orders_its_streams(rank, fail):
     a, b = simulated.install(2)
     streams.install()
-    fanout.plain_lane = lambda i, device: Lane(i, device, streams.current_stream(device))
-    fanout.make_lanes = lambda devices, **_: [Lane(i, d, streams.Stream(d)) for i, d in enumerate(devices)]
+    scatter_gather.plain_lane = lambda i, device: Lane(i, device, streams.current_stream(device))
+    scatter_gather.make_lanes = lambda devices, **_: [Lane(i, d, streams.Stream(d)) for i, d in enumerate(devices)]
     for devices in [a, a, a], [a, b, b], [a, a, b]:
         assert not _races(devices), (devices, streams.races)
-    waits = "transfer.fork", "transfer.join", "replicas.joint.fork", "replicas.joint.join"
+    waits = [f"{module}.{wait}" for module in _WAITING for wait in ("fork", "join")]
     for wait in waits:
         with mock.patch(f"balanced.{wait}"):
             assert _races([a, a, a]), wait

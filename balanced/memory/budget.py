@@ -8,8 +8,8 @@ from pathlib import Path
 
 import torch
 
-from balanced.errors import SettingError
-from balanced.units import format_bytes
+from balanced.utils.errors import SettingError
+from balanced.utils.units import format_bytes
 
 FROM_FREE_MEMORY = "The budget from free memory"  # what a refusal names where no limit was set
 # For fragmentation, and for libraries that allocate past torch.

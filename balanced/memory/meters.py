@@ -8,9 +8,9 @@ from typing import Any, Protocol
 import torch
 from torch import Tensor
 
-from balanced import private
-from balanced.devices import Lane, separate_gpus
-from balanced.memory.tensors import TensorCount
+from balanced.core.devices import Lane, separate_gpus
+from balanced.memory.tracker import TensorCount
+from balanced.utils import torch_internals
 
 Lanes = Callable[[], Sequence[Lane]]
 
@@ -57,7 +57,7 @@ class StreamMeter:
         events: dict[int, list[dict[str, Any]]] = {}
         for segment in (before := torch.cuda.memory_snapshot()):
             segment["blocks"] = [block for block in segment["blocks"] if block["state"] == "active_allocated"]
-        with private.allocator_trace(events):
+        with torch_internals.allocator_trace(events):
             yield
         for device in set(self._devices):
             held = [

@@ -10,7 +10,7 @@ from google.protobuf.message import DecodeError  # type: ignore[import-untyped,u
 from tensorboard.compat.proto.event_pb2 import Event
 from tensorboard.compat.proto.summary_pb2 import Summary
 
-from balanced.errors import RunError
+from balanced.utils.errors import RunError
 
 Curve = dict[int, float]  # by step
 _HEAD, _TAIL = 12, 4  # a record is its length, a checksum, the event and another checksum

@@ -4,8 +4,8 @@ from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 
 from balanced.report.rows import Figure, Row
-from balanced.training.folder import SOURCES
-from balanced.units import format_bytes
+from balanced.utils.run_folder import SOURCES
+from balanced.utils.units import format_bytes
 
 _TIE = 0.99  # peaks this close are named together: a few bytes are no reason to choose
 VIRTUAL = "Virtual devices share hardware: results and memory are as on separate devices, but speed is not."

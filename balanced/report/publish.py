@@ -5,13 +5,13 @@ from collections.abc import Sequence
 from pathlib import Path
 from typing import TextIO
 
-from balanced.errors import SettingError
 from balanced.report import exports
 from balanced.report.findings import warnings
 from balanced.report.page import page
 from balanced.report.rows import make_rows
 from balanced.report.runs import Record
 from balanced.report.table import console_text, printable
+from balanced.utils.errors import SettingError
 
 REPORT = "report.html"
 _WAY_OUT = "Give balanced compare another --out FILE.html."

@@ -12,7 +12,7 @@ from typing import Any
 import yaml
 
 from balanced.report.events import Curve, read_curves
-from balanced.training.folder import CHECKPOINTS, CONFIG, HYDRA, SUMMARY, read_summary
+from balanced.utils.run_folder import CHECKPOINTS, CONFIG, HYDRA, SUMMARY, read_summary
 
 CURVES = ("train/loss", "val/loss", "train/accuracy", "val/accuracy")
 PARTS = ("model", "data", "task", "optimizer", "scheduler")

@@ -16,8 +16,8 @@ from hydra.core.override_parser.overrides_parser import OverridesParser
 from hydra.experimental.callback import Callback
 from omegaconf import DictConfig
 
-from balanced.errors import SettingError
 from balanced.report.runs import find_runs, read_runs
+from balanced.utils.errors import SettingError
 
 _folders: list[Path] = []  # the sweep's, then those of the runs that it resumes
 _on_start: list[Callable[[DictConfig], None]] = []

@@ -7,7 +7,7 @@ from dataclasses import dataclass, replace
 
 from balanced.report.findings import VIRTUAL, difference, findings
 from balanced.report.rows import Figure, Row, metric_names
-from balanced.units import format_bytes
+from balanced.utils.units import format_bytes
 
 NOTHING = "-"
 _LABEL_WIDTH = 52  # in the console

@@ -2,13 +2,14 @@
 
 from collections.abc import Callable
 
-from balanced.strategies import balanced, balanced_gather, ddp, dp, single
+from balanced.strategies import balanced, balanced_gather, dp, single
 from balanced.strategies.base import Setup, Strategy
+from balanced.strategies.ddp.strategy import Distributed
 
 BUILDERS: dict[str, Callable[[Setup], Strategy]] = {
     "single": single.build,
     "dp": dp.build,
     "balanced_gather": balanced_gather.build,
     "balanced": balanced.build,
-    "ddp": ddp.Distributed,
+    "ddp": Distributed,
 }

@@ -1,6 +1,6 @@
 """`balanced`: resident replicas, the loss inside each, and optimizer state spread over the devices."""
 
-from balanced.step.engine import Engine
+from balanced.engine.engine import Engine
 from balanced.strategies.base import Setup, Strategy
 
 

@@ -8,15 +8,15 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from balanced import tree
-from balanced.batch import Samples, unmark
-from balanced.collation import rows_per_sample
-from balanced.errors import RunError, SplitError
-from balanced.memory.probe import untouched_randomness
-from balanced.split import proportional
+from balanced.core.batch import Samples, unmark
+from balanced.core.collation import rows_per_sample
+from balanced.core.metrics import LossFn, Sums, score
+from balanced.core.split import proportional
 from balanced.strategies.base import Setup, Strategy
-from balanced.strategies.central import Central
-from balanced.sums import LossFn, Sums, score
+from balanced.strategies.main_device import Central
+from balanced.utils import pytree
+from balanced.utils.errors import RunError, SplitError
+from balanced.utils.seeding import untouched_randomness
 from balanced.wrapper import BalancedDataParallel
 
 _TRIALS = 8  # samples that the task is tried on
@@ -84,7 +84,7 @@ class Gathered(Central):
         net, lane = self._net_for(shares), self.lanes[0]
 
         def inputs(position: int, copies: int, seed: int) -> Any:
-            batch = tree.map_tensors(lane.load, micro.collate([micro.start + position] * copies, seed))
+            batch = pytree.map_tensors(lane.load, micro.collate([micro.start + position] * copies, seed))
             with torch.no_grad(), untouched_randomness(lane.device):
                 torch.default_generator.manual_seed(seed)
                 try:

@@ -8,13 +8,13 @@ import torch
 from torch import nn
 from torch.optim import Optimizer
 
-from balanced.devices import Lane
-from balanced.recovery import Recovery
-from balanced.replicas.batchnorm import meets
-from balanced.split import Splitter
-from balanced.sums import LossFn, Sums
-from balanced.update import MakeOptimizer, Update
-from balanced.world import World
+from balanced.comm.world import World
+from balanced.core.devices import Lane
+from balanced.core.metrics import LossFn, Sums
+from balanced.core.split import Splitter
+from balanced.memory.oom_retry import Recovery
+from balanced.optim.update import MakeOptimizer, Update
+from balanced.replication.sync_batchnorm.layers import meets
 
 
 @dataclass(frozen=True)

@@ -5,12 +5,12 @@ from typing import Any
 import torch
 from torch import nn
 
-from balanced.batch import count_rows
-from balanced.devices import separate_gpus
-from balanced.replicas.batchnorm import DEVICE0
+from balanced.core.batch import count_rows
+from balanced.core.devices import separate_gpus
+from balanced.optim.update import Update
+from balanced.replication.sync_batchnorm.layers import DEVICE0
 from balanced.strategies.balanced_gather import Gathered
 from balanced.strategies.base import Setup, Strategy
-from balanced.update import Update
 
 
 def expose_parameters(replica: nn.Module) -> None:

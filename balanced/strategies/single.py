@@ -1,7 +1,7 @@
 """`single`: one device. The reference for all the others."""
 
 from balanced.strategies.base import Setup, Strategy
-from balanced.strategies.central import Central
+from balanced.strategies.main_device import Central
 
 
 def build(setup: Setup) -> Strategy:

@@ -13,10 +13,10 @@ from hydra.core.hydra_config import HydraConfig
 from omegaconf import DictConfig, OmegaConf
 from omegaconf.errors import OmegaConfBaseException
 
-from balanced.errors import SettingError, one_of, whole_number
-from balanced.replicas.batchnorm import DEVICE0, POLICIES
+from balanced.optim.update import PRECISIONS, check_clip_norm
+from balanced.replication.sync_batchnorm.layers import DEVICE0, POLICIES
 from balanced.strategies import BUILDERS
-from balanced.update import PRECISIONS, check_clip_norm
+from balanced.utils.errors import SettingError, one_of, whole_number
 
 T = TypeVar("T")
 Node = dict[str, Any]  # what Hydra's `instantiate` takes

@@ -5,8 +5,8 @@ import threading
 from collections.abc import Iterable, Iterator
 from typing import Any
 
-from balanced.errors import RunError, explain
-from balanced.world import World
+from balanced.comm.world import World
+from balanced.utils.errors import RunError, explain
 
 _PATIENCE_S = 60.0
 Batches = Iterator[tuple[Any, int]]

@@ -4,12 +4,12 @@ from dataclasses import dataclass
 
 import torch
 
-from balanced.devices import is_virtual, resolve_devices
-from balanced.errors import SettingError
-from balanced.split import Chunker, Splitter, make_splitter
+from balanced.comm.world import World
+from balanced.core.devices import is_virtual, resolve_devices
+from balanced.core.split import Chunker, Splitter, make_splitter
 from balanced.training.config import Config
-from balanced.units import parse_limits
-from balanced.world import World
+from balanced.utils.errors import SettingError
+from balanced.utils.units import parse_limits
 
 LOSS_IN_REPLICAS = "balanced", "ddp"
 COMPILING = "single", "balanced", "ddp"

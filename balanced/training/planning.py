@@ -10,20 +10,21 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from balanced import private, tree
+from balanced.comm.world import World
 from balanced.memory.budget import FROM_FREE_MEMORY, budgets
-from balanced.memory.forecast import Forecast
-from balanced.memory.probe import Probe, Workload, probing, untouched_randomness
-from balanced.memory.survey import Survey, survey
-from balanced.pulse import pulse
-from balanced.replicas.batchnorm import DEVICE0, normalises
-from balanced.step.auto import follow
+from balanced.planning.cost_model import Forecast
+from balanced.planning.measure import Survey, survey
+from balanced.planning.plan import follow
+from balanced.planning.profiler import Probe, Workload, probing
+from balanced.replication.sync_batchnorm.layers import DEVICE0, normalises
 from balanced.strategies.base import Setup
+from balanced.training.build import Parts
 from balanced.training.layout import Layout
-from balanced.training.order import Source
-from balanced.training.parts import Parts
-from balanced.units import format_bytes
-from balanced.world import World
+from balanced.training.loading.source import Source
+from balanced.utils import pytree, torch_internals
+from balanced.utils.heartbeat import pulse
+from balanced.utils.seeding import untouched_randomness
+from balanced.utils.units import format_bytes
 
 log = logging.getLogger("balanced")
 _SCAN_S = 2.0
@@ -31,14 +32,14 @@ _SCAN_S = 2.0
 
 def _sizes(sample: Any) -> tuple[int, ...]:
     """A size for each field. A list may be tokens, so it counts as one."""
-    fields = [] if isinstance(sample, list) else tree.children(sample).values()
+    fields = [] if isinstance(sample, list) else pytree.children(sample).values()
     return tuple(map(_size, fields or [sample]))
 
 
 def _size(field: Any) -> int:
     return sum(
         x.numel() if isinstance(x, Tensor) else len(x) if isinstance(x, str | bytes) else getattr(x, "size", 1)
-        for x in tree.leaves(field)
+        for x in pytree.leaves(field)
     )
 
 
@@ -85,7 +86,7 @@ def take_survey(parts: Parts, layout: Layout, world: World, gathered: bool) -> S
     if len(layout.devices) == 1 or layout.strategy == "dp":
         workload = replace(workload, batchnorm=DEVICE0)
     found = survey(workload, layout.own_devices(world), world, layout.on_gpus, gathered)
-    private.clear_blas_workspaces()  # the probe's would otherwise count as device 0's
+    torch_internals.clear_blas_workspaces()  # the probe's would otherwise count as device 0's
     return found
 
 

@@ -10,18 +10,19 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from balanced import tree
-from balanced.additivity import ROWS, TASK, find_fault
-from balanced.batch import cut
-from balanced.errors import RunError
-from balanced.pulse import pulse
-from balanced.rollback import Rollback
+from balanced.checks.additivity import ROWS, TASK, find_fault
+from balanced.checks.rollback import Rollback
+from balanced.comm.world import World
+from balanced.core.batch import cut
+from balanced.optim.update import Update
+from balanced.training.build import Parts
 from balanced.training.layout import LOSS_IN_REPLICAS, Layout
-from balanced.training.order import Source, mix
-from balanced.training.parts import Parts
+from balanced.training.loading.source import Source
 from balanced.training.tasks import labels_are_inputs
-from balanced.update import Update
-from balanced.world import World
+from balanced.utils import pytree
+from balanced.utils.errors import RunError
+from balanced.utils.heartbeat import pulse
+from balanced.utils.seeding import mix
 
 log = logging.getLogger("balanced")
 _COMPARED = 16  # samples, between ranks
@@ -44,9 +45,9 @@ def _fields(value: Any, path: str, rows: int) -> Iterator[tuple[str, bytes]]:
         yield path, value.tobytes()
     elif isinstance(value, str | int | float):
         yield path, repr(value).encode()
-    for key, part in tree.children(value).items():
+    for key, part in pytree.children(value).items():
         per_sample = isinstance(value, list | tuple) and len(value) == rows
-        yield from _fields(part, f"{path}[i]" if per_sample else tree.child_path(path, value, key), rows)
+        yield from _fields(part, f"{path}[i]" if per_sample else pytree.child_path(path, value, key), rows)
 
 
 def _digests(source: Source, seed: int, loads: int) -> dict[str, str | None]:

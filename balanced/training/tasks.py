@@ -9,9 +9,9 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
-from balanced.errors import RunError
-from balanced.replicas.whole_batch import wide_dtype
-from balanced.training.head import sliced_loss, wide_head
+from balanced.replication.sync_batchnorm.functional import wide_dtype
+from balanced.training.chunked_loss import sliced_loss, wide_head
+from balanced.utils.errors import RunError
 
 IGNORED = -100
 

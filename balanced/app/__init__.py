@@ -1,1 +1,0 @@
-"""The commands, which tie training and reporting together."""

@@ -1,0 +1,39 @@
+"""The `balanced` command."""
+
+import importlib
+import sys
+from collections.abc import Sequence
+
+from balanced.utils.errors import RunError, SettingError
+
+COMMANDS = {
+    "train": "train a model; with -m, run a sweep",
+    "compare": "a table and a report over runs or sweeps",
+    "check": "does the model get the one-device gradient under this strategy?",
+    "plan": "predicted memory per device, the best split and the largest batch",
+    "doctor": "devices, versions, and timed, value-checked copies and all-reduce",
+}
+
+
+def _usage() -> str:
+    lines = [f"  {name:9}{job}" for name, job in COMMANDS.items()]
+    return "\n".join(["usage: balanced COMMAND [arguments]", "", *lines, "", "Each command takes --help."])
+
+
+def main(arguments: Sequence[str] | None = None) -> int:
+    name, *rest = (sys.argv[1:] if arguments is None else arguments) or [""]
+    if name in ("-h", "--help"):
+        print(_usage())
+        return 0
+    if name not in COMMANDS:
+        print(f"Error: {name!r} is not a command.\n{_usage()}" if name else _usage(), file=sys.stderr)
+        return 2
+    try:
+        status: int = importlib.import_module(f"balanced.cli.{name}").main(rest)
+    except (SettingError, RunError) as error:
+        print(f"Error: {error}", file=sys.stderr)
+        return 1
+    except KeyboardInterrupt:
+        print("Interrupted.", file=sys.stderr)
+        return 130
+    return status

@@ -1,0 +1,149 @@
+"""One job of a run or a sweep: claim its folder, start its processes, and record how it ended."""
+
+import logging
+from collections.abc import Callable, Iterator
+from contextlib import ExitStack, contextmanager, suppress
+from dataclasses import dataclass, replace
+from functools import partial
+from pathlib import Path
+from typing import Any
+
+import torch
+from hydra.core.hydra_config import HydraConfig
+from omegaconf import DictConfig, OmegaConf
+
+from balanced.cli.compose import drop_if_empty
+from balanced.cli.rank import Job, logging_to_file, run_child, run_lone_child, run_rank
+from balanced.comm.world import World
+from balanced.launch import torchrun
+from balanced.launch.process_group import joined, run_in_ranks
+from balanced.launch.spawn import Fail, run_in_children
+from balanced.training.config import Config, parse
+from balanced.training.layout import make_layout
+from balanced.utils.errors import SettingError, explain
+from balanced.utils.run_folder import SUMMARY, held, mark_ended, write_settings
+
+log = logging.getLogger("balanced")
+
+
+class JobFailedError(Exception):
+    """The reason has been shown already."""
+
+
+@dataclass(frozen=True)
+class Request:
+    composed: DictConfig
+    folder: Path
+    records: dict[str, str]
+    in_sweep: bool
+    stop: Callable[[], bool]  # true once the sweep wants its jobs to save and stop
+
+    @property
+    def resuming(self) -> bool:
+        return self.composed.get("resume") is not None
+
+    def write_settings_if_new(self) -> None:
+        if not self.resuming:
+            write_settings(self.folder, OmegaConf.to_yaml(self.composed), self.records)
+
+
+def _stamp(folder: Path) -> tuple[int, int] | None:
+    with suppress(OSError):
+        stat = (folder / SUMMARY).stat()
+        return stat.st_ino, stat.st_mtime_ns
+    return None
+
+
+@contextmanager
+def _recording_failure(
+    request: Request, first: Callable[[], bool] = lambda: True, rank: int | None = None
+) -> Iterator[Fail]:
+    """Show a failure once and put it in the summary. A refused resume leaves the old summary alone."""
+    folder, before = request.folder, _stamp(request.folder)
+
+    def record(status: str, message: str) -> None:
+        if not request.resuming or _stamp(folder) != before:
+            strategy = OmegaConf.select(request.composed, "parallel.strategy", throw_on_resolution_failure=False)
+            mark_ended(folder, status, message, {"strategy": strategy})
+
+    def fail(message: str) -> None:
+        if first():
+            log.error(message)
+            record("failed", message)
+
+    try:
+        yield fail
+    except KeyboardInterrupt:
+        record("interrupted", "Stopped without a last checkpoint.")
+        raise
+    except Exception as error:
+        fail(explain(error, rank))
+        raise JobFailedError from None
+
+
+def _announced(request: Request, config: Config, devices: list[torch.device] | None = None) -> Job:
+    layout, warnings = make_layout(config, devices)
+    for warning in warnings:
+        log.warning(warning)
+    return Job(config, layout, request.folder, request.records)
+
+
+def run_job(request: Request) -> dict[str, Any]:
+    """The summary of a job that finished or was interrupted."""
+    folder = request.folder
+    with (
+        held(folder, request.resuming),
+        logging_to_file(folder, 0),
+        _recording_failure(request) as fail,
+    ):
+        request.write_settings_if_new()
+        job = _announced(request, parse(request.composed))
+        summary: dict[str, Any]
+        if job.layout.strategy == "ddp":
+            summary = run_in_ranks(partial(run_child, job), job.layout.devices, stop=request.stop)
+        elif request.in_sweep:  # so that it inherits nothing, and its crash costs no other job
+            summary = run_in_children(partial(run_lone_child, job), 1, request.stop)
+        else:
+            summary = run_rank(job, World(), fail)
+        return summary
+
+
+def run_worker(request: Request) -> dict[str, Any]:
+    """This process is one rank of a job that torchrun started."""
+    config = parse(request.composed)
+    device, shared = torchrun.own_device(config)
+    store, rank, size = torchrun.fresh_store()
+    told = [line.split() for line in torchrun.exchange(store, "device", rank, size, f"{device} {shared:d}")]
+    devices, virtual = [torch.device(name) for name, _ in told], any(flag == "1" for _, flag in told)
+    with ExitStack() as stack:
+        nccl = not virtual and all(each.type == "cuda" for each in devices)
+        world = stack.enter_context(joined(store, rank, size, device, nccl))
+        folder, restarted = torchrun.common_folder(world, request.folder)
+        if restarted:
+            config = replace(config, resume=str(folder))
+        request = replace(request, folder=folder, composed=OmegaConf.merge(request.composed, {"resume": config.resume}))  # type: ignore[arg-type]
+        refusal = None
+        if rank == 0:
+            try:
+                stack.enter_context(held(folder, request.resuming))
+                request.write_settings_if_new()
+            except SettingError as error:
+                refusal = error
+                log.error("%s", error)
+        if world.gather(refusal)[0]:  # nobody writes before rank 0 holds the folder
+            raise JobFailedError
+        folder.mkdir(parents=True, exist_ok=True)
+        torchrun.remember_folder(folder)
+        if (own := Path(HydraConfig.get().runtime.output_dir)) != folder:
+            drop_if_empty(own)  # now, as this worker may be killed
+        stack.enter_context(logging_to_file(folder, rank))
+
+        def first() -> bool:
+            try:
+                return bool(store.add("failures", 1) == 1)
+            except RuntimeError:
+                return True
+
+        fail = stack.enter_context(_recording_failure(request, first, rank))
+        job = _announced(request, config, devices)
+        return run_rank(replace(job, layout=replace(job.layout, virtual=virtual)), world, fail)

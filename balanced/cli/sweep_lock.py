@@ -1,0 +1,94 @@
+"""Stopping a sweep whose launcher runs the jobs in other processes of this machine.
+
+Such a launcher kills its workers on a signal, before they have saved, or leaves them training. So they are kept from
+seeing signals, and each job watches a file that the sweep's own process holds locked for as long as it wants them.
+"""
+
+import os
+import signal
+import sys
+import tempfile
+import threading
+import time
+from collections.abc import Iterator
+from contextlib import ExitStack, contextmanager
+from dataclasses import dataclass
+from functools import cache
+from pathlib import Path
+from typing import Any
+
+from omegaconf import DictConfig
+
+from balanced.launch.spawn import sparing_children
+from balanced.launch.watchdog import handling
+
+if sys.platform == "linux":
+    import fcntl
+
+_LOCAL = "JoblibLauncher", "LocalLauncher"  # jobs on Slurm are meant to outlive the command
+_in_a_job = threading.Lock()
+
+
+@dataclass
+class Tether:
+    """It travels with each job. It holds nothing unless `tie` found a local launcher."""
+
+    path: Path | None = None
+    employer: int | None = None  # the sweep's process, if it has workers that wait for more jobs
+
+    def tie(self, config: DictConfig, stack: ExitStack) -> None:
+        launcher = str(config.hydra.launcher.get("_target_")).rpartition(".")[2]
+        if sys.platform == "linux" and launcher in _LOCAL:
+            self.employer = os.getpid() if launcher == "JoblibLauncher" else None
+            handle, name = tempfile.mkstemp(prefix="balanced-sweep-")
+            stack.callback(os.close, handle)
+            stack.callback(self.cut)
+            fcntl.flock(handle, fcntl.LOCK_EX)
+            self.path = Path(name)
+            stack.enter_context(handling({"SIGINT": self._on_signal, "SIGTERM": self._on_signal}))
+            done = threading.Event()
+            threading.Thread(target=done.wait, daemon=True).start()  # it takes the signals, so the handlers still run
+            stack.callback(done.set)
+            stack.enter_context(sparing_children())
+
+    @contextmanager
+    def at_work(self) -> Iterator[None]:
+        """Around a job. A worker whose sweep was killed ends after it, or it would wait for the next."""
+        with _in_a_job:
+            if self.employer not in (None, os.getpid()):
+                _exit_once_orphaned(self.employer)
+            yield
+
+    def _on_signal(self, number: int, frame: Any) -> None:
+        if number == signal.SIGINT and self.is_cut():
+            raise KeyboardInterrupt  # a second Ctrl-C does not wait
+        self.cut()
+
+    def cut(self) -> None:
+        """Ask every job to save and stop, and those that are queued not to start."""
+        if self.path is not None:
+            self.path.unlink(missing_ok=True)
+
+    def is_cut(self) -> bool:
+        if self.path is None:
+            return False
+        try:
+            with self.path.open() as file:
+                fcntl.flock(file, fcntl.LOCK_SH | fcntl.LOCK_NB)
+        except BlockingIOError:
+            return False
+        except FileNotFoundError:
+            return True
+        self.cut()  # the sweep's process was killed
+        return True
+
+
+@cache
+def _exit_once_orphaned(parent: int) -> None:
+    def watch() -> None:
+        while os.getppid() == parent:
+            time.sleep(0.5)
+        with _in_a_job:
+            os._exit(1)
+
+    threading.Thread(target=watch, daemon=True).start()

@@ -1,0 +1,1 @@
+"""Communication: copies and collectives between the devices of one process, and messages between ranks."""

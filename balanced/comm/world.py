@@ -1,0 +1,62 @@
+"""The processes of a run, and what they tell each other on the host."""
+
+from collections.abc import Sequence
+from typing import Any, TypeVar
+
+import torch
+import torch.distributed as dist
+
+from balanced.utils import torch_internals
+from balanced.utils.heartbeat import pulse
+
+T = TypeVar("T")
+
+
+class World:
+    """One process by default. `group` is a gloo group, so that agreeing never waits for a GPU."""
+
+    def __init__(self, rank: int = 0, size: int = 1, group: Any = None, store: Any = None) -> None:
+        self.rank, self.size, self.store = rank, size, store
+        self._group = group
+        self.stop_signal = 0  # set by a signal handler
+        self._agreed_signal = self._own_graphs = self._compilations = 0
+
+    @property
+    def stopping(self) -> int:
+        """The signal that ends the run, or 0. All ranks learn of it at the same step."""
+        return self.stop_signal if self.size == 1 else self._agreed_signal
+
+    @property
+    def compilations(self) -> int:
+        """It grows in each step in which any rank compiles, as all then wait for that one."""
+        return torch_internals.graphs_compiled() if self.size == 1 else self._compilations
+
+    def agree(self, flags: Sequence[bool]) -> list[bool]:
+        """For each flag, whether any rank has it set."""
+        if self.size == 1:
+            return list(flags)
+        before, self._own_graphs = self._own_graphs, torch_internals.graphs_compiled()
+        values = torch.tensor([self.stop_signal, self._own_graphs != before, *flags])
+        with pulse.wait():
+            dist.all_reduce(values, dist.ReduceOp.MAX, self._group)
+        self._agreed_signal, compiled, *agreed = values.tolist()
+        self._compilations += compiled
+        return [bool(flag) for flag in agreed]
+
+    def gather(self, value: T) -> list[T]:
+        """Every rank's `value`, on every rank."""
+        if self.size == 1:
+            return [value]
+        values: list[Any] = [None] * self.size
+        with pulse.wait():
+            dist.all_gather_object(values, value, self._group)
+        return values
+
+    def collect(self, value: T) -> list[T]:
+        """Every rank's `value` on rank 0, and nothing on the others."""
+        if self.size == 1:
+            return [value]
+        values: list[Any] = [None] * self.size if self.rank == 0 else []
+        with pulse.wait():
+            dist.gather_object(value, values or None, 0, self._group)
+        return values

@@ -1,0 +1,215 @@
+"""Device lists, and lanes: where each entry of a list runs its work."""
+
+import platform
+import threading
+from collections.abc import Iterable, Iterator, Sequence
+from contextlib import AbstractContextManager, contextmanager, nullcontext
+from dataclasses import dataclass
+from functools import cache
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from balanced.utils import torch_internals
+from balanced.utils.errors import SettingError, whole_number
+
+CPU = torch.device("cpu")
+DeviceLike = int | str | torch.device
+_VIRTUAL_BY_DEFAULT = 4
+_scope = threading.local()
+
+
+def all_gpus() -> list[torch.device]:
+    return [torch.device("cuda", i) for i in range(torch.cuda.device_count())]
+
+
+def parse_device(entry: Any, setting: str) -> torch.device:
+    """One entry of a device list. `setting` is the whole setting, as the user wrote it."""
+    if isinstance(entry, str) and entry.isdecimal():
+        entry = int(entry)
+    try:
+        device = torch.device(f"cuda:{entry}" if isinstance(entry, int) else entry)
+    except (RuntimeError, TypeError):
+        raise SettingError(f"{setting}: {entry!r} is not a device. Use a GPU index, cuda:N or cpu.") from None
+    if device.type == "cpu":
+        return CPU
+    if device.type != "cuda":
+        try:
+            torch.zeros(1, device=device).tolist()
+        except Exception:
+            raise SettingError(f"{setting}: {device} cannot be used here. Use a GPU index, cuda:N or cpu.") from None
+        return device
+    count = torch.cuda.device_count()
+    if not 0 <= (device.index or 0) < count:
+        way_out = f"Use indices below {count}" if count else "Use cpu entries"
+        raise SettingError(
+            f"{setting}: GPU {entry} does not exist; torch sees {count} GPU(s). "
+            f"{way_out}, and repeat an entry for virtual devices."
+        )
+    return torch.device("cuda", device.index or 0)
+
+
+def resolve_devices(spec: object, name: str = "devices") -> list[torch.device]:
+    """The devices that `auto`, a count or a list stands for."""
+    if isinstance(spec, Iterable) and not isinstance(spec, str):
+        entries = list(spec)
+        if not entries:
+            raise SettingError(f"{name}=[] names no device: use auto, a count, or a list such as [0,1].")
+        return [parse_device(entry, f"{name}={entries}") for entry in entries]
+    gpus = all_gpus()
+    if spec is None or spec == "auto":
+        count = len(gpus) if len(gpus) > 1 else _VIRTUAL_BY_DEFAULT
+    else:
+        count = whole_number(name, spec, 1, ", auto, or a list such as [0,1] or [cuda:0,cpu]")
+    if len(gpus) < 2:
+        return (gpus or [CPU]) * count
+    if count > len(gpus):
+        raise SettingError(
+            f"{name}={count}, but torch sees {len(gpus)} GPUs: ask for fewer, "
+            "or repeat entries for virtual devices, as in [0,0,1,1]."
+        )
+    return gpus[:count]
+
+
+def hardware_name(device: torch.device) -> str:
+    return torch.cuda.get_device_name(device) if device.type == "cuda" else f"{device.type} ({platform.machine()})"
+
+
+@cache
+def require_kernels(device: torch.device) -> None:
+    """Refuse a GPU that this build of torch has no code for, by running some."""
+    if device.type != "cuda":
+        return
+    try:
+        torch.ones(1, device=device)
+    except RuntimeError as error:
+        if "no kernel image" not in str(error):
+            raise
+        major, minor = torch.cuda.get_device_capability(device)
+        raise SettingError(
+            f"torch {torch.__version__} has no kernels for {device} ({hardware_name(device)}, sm_{major}{minor}), only "
+            f"for {', '.join(torch.cuda.get_arch_list())}. Leave that GPU out, or install a build that has them: for "
+            "cards up to the V100, the one for CUDA 12.6 (+cu126). ./run takes it as TORCH=."
+        ) from None
+
+
+def emulated_bf16(devices: Iterable[torch.device], setting: str) -> str | None:
+    """What to tell a user who trains in bf16, if a GPU is older than Ampere. `setting` is the name of the precision."""
+    for device in devices:
+        if device.type == "cuda" and not torch.version.hip and torch.cuda.get_device_capability(device) < (8, 0):
+            return (
+                f"{setting}=bf16 is slow on {device} ({hardware_name(device)}), which has no bf16 arithmetic: "
+                f"use {setting}=fp16."
+            )
+    return None
+
+
+def current_gpu(device: torch.device) -> AbstractContextManager[Any]:
+    """Inside, `.cuda()` and torch's helper threads use `device`, if it is a GPU."""
+    return torch.cuda.device(device) if device.type == "cuda" else nullcontext()
+
+
+def is_virtual(devices: Sequence[torch.device]) -> bool:
+    return len(set(devices)) < len(devices)
+
+
+def separate_gpus(devices: Sequence[torch.device]) -> bool:
+    return all(d.type == "cuda" for d in devices) and not is_virtual(devices)
+
+
+@dataclass(frozen=True, eq=False)
+class Lane:
+    """One entry of a device list. On a GPU its stream tells it from other entries on the same card."""
+
+    index: int
+    device: torch.device
+    stream: torch.cuda.Stream | None = None
+
+    def __str__(self) -> str:
+        return f"device {self.index} ({self.device})"
+
+    @contextmanager
+    def scope(self) -> Iterator[None]:
+        """Work done inside is queued on this lane, and its memory counts as this lane's."""
+        outer = current_lane()
+        back = None if self.stream is None else torch_internals.switch_stream(self.stream)
+        _scope.lane = self
+        try:
+            yield
+        finally:
+            _scope.lane = outer
+            if back:
+                back()
+
+    def apart_from(self, other: "Lane") -> bool:
+        """False if one can read the other's memory."""
+        return self.device != other.device
+
+    def load(self, tensor: Tensor) -> Tensor:
+        """This lane's own copy of `tensor`. Call it inside `scope`."""
+        return tensor.to(self.device, non_blocking=self.device.type == "cuda", copy=True)
+
+
+def current_lane() -> Lane | None:
+    return getattr(_scope, "lane", None)
+
+
+def plain_lane(index: int, device: torch.device) -> Lane:
+    """A lane on the stream that the caller is using."""
+    return Lane(index, device, torch.cuda.current_stream(device) if device.type == "cuda" else None)
+
+
+def make_lanes(devices: Sequence[torch.device], *, own_streams: bool) -> list[Lane]:
+    """Without `own_streams`, the first lane of each GPU stays on the caller's stream."""
+    for device in devices:
+        require_kernels(device)
+    return [
+        Lane(i, device, torch.cuda.Stream(device))
+        if device.type == "cuda" and (own_streams or device in devices[:i])
+        else plain_lane(i, device)
+        for i, device in enumerate(devices)
+    ]
+
+
+def side_lane(lane: Lane) -> Lane:
+    """For short work beside `lane`'s own, which must not queue behind that."""
+    return Lane(lane.index, lane.device, None if lane.stream is None else torch.cuda.Stream(lane.device, priority=-1))
+
+
+def _side_streams(lanes: Iterable[Lane]) -> Iterator[tuple[torch.cuda.Stream, list[torch.cuda.Stream]]]:
+    by_gpu: dict[torch.device, list[torch.cuda.Stream]] = {}
+    for lane in lanes:
+        if lane.stream is not None:
+            by_gpu.setdefault(lane.device, []).append(lane.stream)
+    for device, streams in by_gpu.items():
+        current = torch.cuda.current_stream(device)
+        if others := [stream for stream in streams if stream != current]:
+            yield current, others
+
+
+def fork(lanes: Iterable[Lane]) -> None:
+    """The lanes wait for the current stream of their GPU. The host does not wait."""
+    for current, others in _side_streams(lanes):
+        event = current.record_event()
+        for stream in others:
+            stream.wait_event(event)
+
+
+def join(lanes: Iterable[Lane]) -> None:
+    """The current stream of each GPU waits for its lanes. The host does not wait."""
+    for current, others in _side_streams(lanes):
+        for stream in others:
+            current.wait_stream(stream)
+
+
+def barrier(lanes: Sequence[Lane]) -> None:
+    """Lanes on one GPU wait for each other. Between GPUs, torch's copies order themselves."""
+    join(lanes)
+    fork(lanes)
+
+
+def synchronize(devices: Iterable[torch.device]) -> None:
+    for device in set(devices):
+        if device.type == "cuda":
+            torch.cuda.synchronize(device)

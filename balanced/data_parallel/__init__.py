@@ -1,0 +1,1 @@
+"""DataParallel's flow: replicate, scatter, run and gather."""

@@ -1,0 +1,1 @@
+"""The `balanced` strategy: persistent replicas, the loss inside each, and sharded optimizer state (ZeRO-1)."""

@@ -1,0 +1,148 @@
+"""Keeping resident replicas alike, whatever the user changes between steps and whatever their passes write."""
+
+from collections.abc import Callable, Collection, Sequence
+from itertools import count
+
+from balanced.core.devices import Lane, barrier
+from balanced.engine.replica import Replica
+from balanced.replication.module_state import Entry, adds_code, changes_the_tree
+from balanced.replication.writes.checksum import Checksum
+from balanced.replication.writes.reconcile import copy_entries, copy_tensors, follow, mover
+from balanced.replication.writes.tracker import Watch, WriteTracker
+
+
+class Coherence:
+    """Carries changes from the user's module (the master) to the other replicas, and writes from one replica to all.
+
+    `forget_graphs` is called for a lane whose graphs may hold what its replica no longer does.
+    """
+
+    def __init__(
+        self, replicas: Sequence[Replica], tracker: WriteTracker, forget_graphs: Callable[[Lane], None]
+    ) -> None:
+        self._replicas, self._master, self._lanes = replicas, replicas[0], [replica.lane for replica in replicas]
+        self.tracker, self._forget_graphs = tracker, forget_graphs
+        self._trained = [weight.requires_grad for weight in self._master.weights]
+        self._checksums: dict[str, Checksum] = {}  # of the last audit
+        self._turns = count()
+        self.auditing = self._was_training = self._mistrusted = self._rebuild = False
+        self.end_step()
+
+    @property
+    def unsettled(self) -> bool:
+        """Whether the next step must call `follow_master`, even if nobody touches the module."""
+        return self._mistrusted or self._rebuild
+
+    def mistrust(self) -> None:
+        self._mistrusted = True
+
+    def end_step(self) -> None:
+        """Changes up to here were the step's own. Any later one is the user's."""
+        self._marks, self._addresses = self._master.state.marks(), self._master.addresses()
+
+    def follow_master(self, force: bool) -> bool:
+        """False if the module has other weights or layers than the replicas, which must then be built anew."""
+        master = self._master
+        outdated, touched = not master.state.unchanged(), master.state.touched(self._marks)
+        entries = master.state.changes() if outdated else set()
+        if self._rebuild or changes_the_tree(entries):
+            return False
+        if touched and (self._addresses != master.addresses() or self._refrozen()):
+            return False
+        if entries:
+            self._forget_graphs(master.lane)
+        if force or outdated or touched or self._mistrusted:
+            self.realign()
+            self._mistrusted = False
+            self.end_step()
+        if adds_code(entries):
+            self.tracker.schedule.read_code(master.state)
+        modes = master.state.modes()
+        for replica in self._replicas[1:]:
+            if replica.state.modes() != modes:
+                for module, mode in zip(replica.modules, modes, strict=True):
+                    module.training = mode
+        return True
+
+    def _refrozen(self) -> bool:
+        return self._trained != [weight.requires_grad for weight in self._master.weights]
+
+    def realign(self) -> None:
+        """Make every replica like the master."""
+        master, outdated = self._master, [r for r in self._replicas if not r.state.unchanged()]
+        entries = sorted(set[Entry]().union(*(replica.state.changes() for replica in outdated)), key=repr)
+        barrier(self._lanes)
+        self._copy(master.state.watched, master)
+        for replica in self._replicas[1:] if entries else ():
+            self._forget_graphs(replica.lane)
+            copy_entries(entries, master.state, replica.state, mover(master.lane, replica.lane))
+        barrier(self._lanes)
+        self._renew(self._replicas if entries else outdated, entries)
+
+    def _copy(self, paths: Collection[str], source: Replica) -> None:
+        for replica in self._replicas:
+            copy_tensors(paths, source.state, replica.state, source.lane, replica.lane)
+
+    def _renew(self, replicas: Sequence[Replica], entries: Collection[Entry]) -> None:
+        for replica in replicas:
+            replica.renew_state()
+        self._rebuild |= changes_the_tree(entries)
+        if self._master in replicas:
+            self.end_step()
+
+    def begin_step(self, training: bool) -> None:
+        """An audit starts by looking for what the user wrote through `.data`."""
+        tracker, master, was_audited = self.tracker, self._master, self.auditing
+        if self._was_training and not training:  # so that no run ends, or is judged, with replicas that differ
+            tracker.schedule.extend(1)
+        self._was_training = training
+        self.auditing = len(self._replicas) > 1 and tracker.begin_step((training, master.state.modes()))
+        if not self.auditing:
+            return
+        barrier(self._lanes)
+        own, *others = (Watch(replica.state, replica.lane, 0).checksums() for replica in self._replicas)
+        edited = {
+            path
+            for path, now in own.items()
+            if now != self._checksums.get(path) and all(theirs.get(path, now) != now for theirs in others)
+        }
+        self._checksums = own
+        if edited := edited - tracker.exempt:
+            self._copy(edited, master)
+            barrier(self._lanes)
+            tracker.schedule.always = True
+            tracker.name_edits(() if was_audited else edited)
+
+    def watch(self, shares: Sequence[int]) -> list[Watch]:
+        """Before a micro-batch whose Python runs, or that is audited."""
+        return [Watch(replica.state, replica.lane, rows) for replica, rows in zip(self._replicas, shares, strict=True)]
+
+    def _wrote(self, watches: Sequence[Watch]) -> bool:
+        """All but the master take turns to have their attributes compared, as a change stays to be seen later."""
+        active = [watch for watch in watches if watch.rows]
+        turn = active[next(self._turns) % len(active)] if active else None
+        if self.auditing or any(watch.look(watch in (watches[0], turn)) for watch in active):
+            return sum(watch.look() for watch in active) > 0
+        return False
+
+    def reconcile(self, watches: Sequence[Watch], shares: Sequence[int], replayed: bool) -> None:
+        """After each micro-batch. A graph that is `replayed` leaves no trace, but writes what its capture did."""
+        tracker, entries = self.tracker, list[Entry]()
+        if self._wrote(watches) or self.auditing:
+            writes = tracker.compare(watches, self._checksums if self.auditing else None)
+            lead, entries = watches[writes.lead], writes.entries
+            others = [watch for watch in watches if watch is not lead]
+            follow(writes, lead, others, tracker.named)
+            for watch in others if entries else ():
+                if writes.new_tensors or not watch.rows:
+                    self._forget_graphs(watch.lane)
+            self._rebuild |= self._refrozen()
+            for replica in self._replicas if writes.tensors else ():
+                replica.written = [t.data for path, t in replica.state.watched.items() if path in tracker.written]
+        if replayed and tracker.written:
+            barrier(self._lanes)
+            self._copy(tracker.written, self._replicas[shares.index(max(shares))])
+            barrier(self._lanes)
+        self._renew(
+            [r for r, watch in zip(self._replicas, watches, strict=False) if entries or watch.outdated], entries
+        )

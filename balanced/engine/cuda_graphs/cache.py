@@ -1,0 +1,257 @@
+"""Which of a replica's forward and backward passes are replayed as CUDA graphs.
+
+A shape runs eagerly the first time, is captured the second, and is checked against an eager pass the
+third, on data that the capture has not seen. With `torch.compile`, those three follow the passes that compile.
+"""
+
+import gc
+import operator
+import threading
+from collections.abc import Callable, Hashable, Iterator
+from contextlib import ExitStack, contextmanager
+from dataclasses import dataclass
+from functools import partial
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from balanced.core.metrics import Sums
+from balanced.engine.cuda_graphs.segments import Chain
+from balanced.engine.replica import Outcome, Replica
+from balanced.memory.oom_retry import Backup
+from balanced.replication.parallel_apply import Seat
+from balanced.replication.sync_batchnorm.functional import Exchange, Reduce
+from balanced.replication.sync_batchnorm.layers import Noted
+from balanced.replication.thread_safety import exclusively
+from balanced.utils import pytree, torch_internals
+from balanced.utils.errors import GraphError
+
+_MOST_GRAPHS = 8
+_MOST_SHAPES = 1024
+_WAY_OUT = "Train without graphs (parallel.graphs=false, or graphs=False)"
+Pass = Callable[[Any, Exchange], Outcome]  # of a shard on its device, and with a way to meet the other replicas
+
+
+@dataclass
+class Graph:
+    chain: Chain
+    inputs: list[Tensor]
+    written: Outcome
+    writes: bool
+    checked: bool = False
+
+    def load(self, shard: Any) -> None:
+        for static, tensor in zip(self.inputs, pytree.tensors(shard), strict=True):
+            static.copy_(tensor, non_blocking=True)
+
+    def outcome(self) -> Outcome:
+        return _copied(self.written)
+
+
+def _copied(outcome: Outcome) -> Outcome:
+    sums, noted, marks = outcome
+    if noted.moments is not None:
+        noted = Noted(noted.calls, noted.moments.clone())
+    return Outcome(Sums(sums.names, sums.values.clone()), noted, marks)
+
+
+@contextmanager
+def no_collection() -> Iterator[None]:
+    """Graphs need it: the collector could free an old step's pool, and torch aborts if another is then in use."""
+    enabled = gc.isenabled()
+    gc.disable()
+    try:
+        yield
+    finally:
+        if enabled:
+            gc.enable()
+
+
+def _signature(shard: Any) -> Hashable:
+    """Plain values are baked into a graph, so they belong to its key."""
+    return tuple((x.shape, x.dtype) if isinstance(x, Tensor) else repr(x) for x in pytree.leaves(shard))
+
+
+class Graphs:
+    """Call `eagerly` and `train` in the replica's scope, under `no_collection`.
+
+    In some passes the replicas `meet`. A step's `first` pass replaces the gradients.
+    """
+
+    def __init__(self, replica: Replica, devices: int, tolerance: float) -> None:
+        self._replica, self._devices, self._tolerance = replica, devices, tolerance
+        self._graphs: dict[Hashable, Graph] = {}
+        self._anchor: torch.cuda.CUDAGraph | None = None  # a pool that has lost its last graph takes no other
+        self._seen: set[Hashable] = set()
+        # Eager passes borrow the graphs' memory, or an odd batch or an evaluation would need as much again.
+        with replica.lane.scope():
+            self._pool = torch.cuda.MemPool()
+        self._held: set[int] = set()
+        self._borrowed = False
+        self._modes: Hashable = None
+        self.may_have_grown = False  # whoever asks resets it
+
+    def close(self) -> None:
+        """Graphs must go before their pool."""
+        self._clear()
+        self._anchor = None
+        self._replica.drop_grads()
+
+    def _clear(self) -> None:
+        torch.cuda.synchronize(self._replica.lane.device)
+        self._graphs.clear()
+
+    def eagerly(self, run: Pass, shard: Any, exchange: Exchange) -> Outcome:
+        lane = self._replica.lane
+        loaded = pytree.map_tensors(lane.load, shard)
+        self._borrowed = self.may_have_grown = True
+
+        def outside_the_pool(key: Hashable, offer: Tensor, reduce: Reduce) -> Tensor:
+            stack.close()  # this thread may make the other replicas' results, which outlive its pass
+            try:
+                return exchange(key, offer, reduce)
+            finally:
+                stack.enter_context(torch.cuda.use_mem_pool(self._pool, lane.device))
+
+        with ExitStack() as stack:
+            stack.enter_context(torch.cuda.use_mem_pool(self._pool, lane.device))
+            outcome = run(loaded, outside_the_pool)
+        return _copied(outcome)
+
+    def follow_modes(self, modes: Hashable) -> None:
+        """Other modes may use other weights, and all graphs share one set of gradients."""
+        if modes != self._modes:
+            self._modes = modes
+            self._clear()
+            self._seen.clear()
+
+    def ready(self, shard: Any, meet: bool, first: bool) -> Graph | None:
+        """The graph of this pass, if it has passed its check."""
+        self._drop_if_overlapped()
+        graph = self._graphs.get((meet, _signature(shard), first))
+        return graph if graph and graph.checked else None
+
+    def prepare(self, graph: Graph | None, first: bool) -> None:
+        """Leave the gradients as a replay of `graph`, or else an eager pass, must find them."""
+        if first and not self._graphs:
+            self._replica.drop_grads()
+        elif first and not (graph and graph.writes):
+            torch_internals.zero_all(self._grads())
+
+    def train(self, run: Pass, shard: Any, seat: Seat, meet: bool, first: bool) -> Outcome:
+        self._drop_if_overlapped()
+        run = partial(self._reaching_the_same_weights, run)
+        key = meet, _signature(shard), first
+        sight = key, threading.get_ident()  # a thread cannot make its cuDNN and cuBLAS handles while it captures
+        graph = self._graphs.get(key)
+        suspended = torch_internals.compiler_suspended()  # the pass would run other code than the graph's
+        if graph is not None and not graph.checked:
+            if not suspended:
+                return self._check(graph, run, shard, seat, first)
+            graph = None
+        elif graph is None and sight in self._seen and not suspended and self._has_room(first):
+            with exclusively():
+                graph = self._graphs[key] = self._capture(run, shard, writes=not self._graphs)
+        self.prepare(graph, first)
+        if graph is None:
+            compiled = torch_internals.graphs_compiled()
+            outcome = self.eagerly(run, shard, seat.exchange)
+            # Nothing can be compiled in a capture, and a pass that compiled may have changed what its guards look at.
+            if not suspended and compiled == torch_internals.graphs_compiled() and len(self._seen) < _MOST_SHAPES:
+                self._seen.add(sight)
+            return outcome
+        graph.load(shard)
+        graph.chain.replay(seat.exchange)
+        return graph.outcome()
+
+    def _has_room(self, first: bool) -> bool:
+        """The first graph must be of a step's first pass, as it replaces the gradients."""
+        return len(self._graphs) < _MOST_GRAPHS and (first or bool(self._graphs))
+
+    def _reaching_the_same_weights(self, run: Pass, loaded: Any, exchange: Exchange) -> Outcome:
+        """Or a weight that a step did not use would keep an old gradient, or get zeros where one device has none."""
+        before = torch_internals.versions(self._grads())
+        outcome = run(loaded, exchange)
+        after = torch_internals.versions(self._grads())
+        if self._graphs and (len(before) != len(after) or any(map(operator.eq, before, after))):
+            raise _differs("they reach other weights")
+        return outcome
+
+    def _grads(self) -> list[Tensor]:
+        return [grad for grad in self._replica.grads if grad is not None]
+
+    def _live_blocks(self) -> set[int]:
+        segments = self._pool.snapshot()
+        return {b["address"] for s in segments for b in s["blocks"] if b["state"] == "active_allocated"}
+
+    def _drop_if_overlapped(self) -> None:
+        """A replay would overwrite whatever an eager pass left alive in the pool, such as a new cache."""
+        if self._borrowed and self._graphs and not self._live_blocks() <= self._held:
+            self._clear()
+        self._borrowed = False
+
+    def _capture(self, run: Pass, shard: Any, writes: bool) -> Graph:
+        """The first graph `writes` the gradients, which saves zeroing and adding. All later passes add to those."""
+        lane = self._replica.lane
+        if writes:
+            self._replica.drop_grads()
+        static = pytree.map_tensors(lane.load, shard)
+        chain, addresses = Chain(self._devices), self._replica.addresses()
+        torch.cuda.synchronize(lane.device)
+        try:
+            outcome = chain.capture(lambda cut: run(static, cut), self._pool, lane.device)
+        except (torch.OutOfMemoryError, GraphError):
+            raise
+        except RuntimeError as error:
+            cause = str(error.__context__ or error).splitlines()[0]
+            raise GraphError(
+                f"The model cannot be captured as a CUDA graph ({cause}). {_WAY_OUT}, "
+                "or remove what makes the host wait, such as .item() or branching on a tensor."
+            ) from error
+        if addresses != self._replica.addresses():
+            raise GraphError(
+                f"The forward pass moves weights, as flatten_parameters() does: remove that. Or: {_WAY_OUT}."
+            )
+        self._held, self._anchor, self.may_have_grown = self._live_blocks(), chain.graphs[0], True
+        return Graph(chain, pytree.tensors(static), outcome, writes)
+
+    def _check(self, graph: Graph, run: Pass, shard: Any, seat: Seat, first: bool) -> Outcome:
+        """Run both ways from the same state. The replay meets nobody: it gets the eager pass's results."""
+        grads, meetings = self._grads(), iter(graph.chain.meetings)
+        earlier = [] if first else [grad.to("cpu", copy=True) for grad in grads]
+        buffers, random_state = Backup(self._replica.modules, also=self._replica.written), seat.dice.state()
+        buffers.save()
+
+        def noting(key: Hashable, offer: Tensor, reduce: Reduce) -> Tensor:
+            if (meeting := next(meetings, None)) is None or meeting.key != key:
+                raise _differs("they reach other BatchNorm layers")
+            meeting.settle(result := seat.exchange(key, offer, reduce))
+            return result
+
+        def fingerprint(outcome: Outcome) -> Tensor:
+            return torch.cat([outcome.sums.values[:2], torch.stack(torch_internals.norms(grads))]).cpu()
+
+        torch_internals.zero_all(grads)
+        outcome = self.eagerly(run, shard, noting)
+        self._drop_if_overlapped()
+        if self._graphs and (eager := fingerprint(outcome)).isfinite().all():  # else the check must wait
+            buffers.restore()
+            seat.dice.restore(random_state)
+            torch_internals.zero_all(grads)
+            graph.load(shard)
+            graph.chain.replay(None)
+            replayed = fingerprint(outcome := graph.outcome())
+            if not ((replayed - eager).abs() <= self._tolerance * (eager.abs() + eager[2:].max())).all():
+                raise _differs(f"loss {replayed[0]:.6g} against {eager[0]:.6g}")
+            graph.checked = True
+        for grad, before in zip(grads, earlier, strict=False):
+            grad.add_(before.to(grad.device))
+        return outcome._replace(marks={})  # the gradients were not final at them
+
+
+def _differs(how: str) -> GraphError:
+    return GraphError(
+        f"A CUDA graph's replay differs from the eager step ({how}). A replay skips Python, so the model or the "
+        f"loss probably branches or counts there. {_WAY_OUT}."
+    )

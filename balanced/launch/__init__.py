@@ -1,0 +1,1 @@
+"""Starting, joining, watching and ending the processes of a run."""

@@ -1,0 +1,79 @@
+"""Timed, value-checked copies and all-reduce. Broken peer links hang, or deliver zeros without an error."""
+
+import logging
+import time
+from collections.abc import Callable, Sequence
+from itertools import permutations
+
+import torch
+import torch.distributed as dist
+from torch import Tensor
+
+from balanced.comm.world import World
+from balanced.core.devices import synchronize
+from balanced.training.layout import Layout
+from balanced.utils.errors import RunError
+from balanced.utils.heartbeat import pulse
+
+log = logging.getLogger("balanced")
+BRIEF = 2**18  # elements
+PATIENCE_S = 60
+REMEDIES = (
+    "The usual cause is PCIe ACS or the IOMMU interfering with peer-to-peer transfers: turn them off in the BIOS "
+    "(or boot with iommu=pt), and update the driver. Until then, use parallel=ddp with NCCL_P2P_DISABLE=1. "
+    "In a container raise --shm-size; between machines set NCCL_SOCKET_IFNAME."
+)
+
+
+def _pattern(size: int, salt: int) -> Tensor:
+    """Small whole numbers, none of them zero, so that sums are exact and a lost transfer shows."""
+    return ((torch.arange(size) * 7 + salt) % 251 + 1).float()
+
+
+def _timed(what: str, devices: Sequence[torch.device], move: Callable[[], Tensor], expected: Tensor) -> float:
+    """Bytes per second, from the second of two tries: the first opens the link."""
+    for _ in range(2):
+        pulse.beat(what, advice=REMEDIES, patience=PATIENCE_S)
+        synchronize(devices)
+        start = time.perf_counter()
+        result = move()
+        synchronize(devices)
+        seconds = time.perf_counter() - start
+        if wrong := int(((got := result.cpu()) != expected).sum()):
+            zeros = " as zeros" if not got.any() else ""
+            raise RunError(f"In {what}, {wrong:,} of {len(got):,} values arrived wrong{zeros}. {REMEDIES}")
+    pulse.beat(None)
+    return expected.nbytes / seconds
+
+
+def _copy(tensor: Tensor, device: torch.device) -> Tensor:
+    return tensor.to(device, copy=True)
+
+
+def copy_speed(source: torch.device, target: torch.device, size: int) -> float:
+    expected = _pattern(size, source.index or 0)
+    sent = expected.to(source)
+    return _timed(f"a test copy from {source} to {target}", [source, target], lambda: _copy(sent, target), expected)
+
+
+def all_reduce_speed(device: torch.device, world: World, size: int) -> float:
+    base = _pattern(size, 0)
+    own = (base * (world.rank % 3 + 1)).to(device)
+
+    def reduce() -> Tensor:
+        with pulse.wait():
+            dist.all_reduce(total := own.clone())
+            synchronize([device])
+        return total
+
+    return _timed("a test all-reduce", [device], reduce, base * sum(rank % 3 + 1 for rank in range(world.size)))
+
+
+def check_links(layout: Layout, world: World) -> None:
+    """A brief test before a run."""
+    if world.size > 1:
+        speed = all_reduce_speed(layout.devices[world.rank], world, BRIEF)
+        log.debug("Test all-reduce: %.2f GB/s", speed / 1e9)
+        return
+    for source, target in permutations(dict.fromkeys(layout.devices), 2):
+        log.debug("Test copy from %s to %s: %.2f GB/s", source, target, copy_speed(source, target, BRIEF) / 1e9)

@@ -1,0 +1,108 @@
+"""Live tensor bytes per lane, for devices that no allocator tells apart."""
+
+import inspect
+import threading
+import weakref
+from collections import Counter
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager, nullcontext
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from balanced.core.devices import current_lane
+from balanced.utils import torch_internals
+from balanced.utils.torch_internals import TorchDispatchMode
+
+
+def _dense(value: Any) -> Iterator[Tensor]:
+    if isinstance(value, Tensor):
+        if value.layout == torch.strided:
+            yield value
+    elif isinstance(value, list | tuple):
+        for item in value:
+            yield from _dense(item)
+
+
+def _adds_linear_bias(func: Any, args: Any) -> bool:
+    """nn.Linear adds its bias in place to a product of strided input, except while a dispatch mode watches."""
+    if func is not torch.ops.aten.add.Tensor or not isinstance(args[1], Tensor) or args[1].dim() != 1:
+        return False
+    frame = inspect.currentframe()
+    while frame and frame.f_code is not nn.Linear.forward.__code__:
+        frame = frame.f_back
+    return frame is not None and args[0].dim() > 2
+
+
+@dataclass
+class _Block:
+    lane: int
+    size: int
+    alive: Any  # the weak reference whose callback frees the block
+
+
+class TensorCount(TorchDispatchMode):
+    """Charges each new storage to the lane in scope or else, as on real devices, to that of the op's input."""
+
+    def __init__(self, devices: Sequence[torch.device]) -> None:
+        super().__init__()
+        self._devices = devices
+        self._blocks: dict[int, _Block] = {}
+        self._lock = threading.RLock()  # reentrant: the collector can free a tensor while it is held
+        self._last = 0
+        self.live: Counter[int] = Counter()
+        self.peak: Counter[int] = Counter()
+
+    @contextmanager
+    def counting(self) -> Iterator[None]:
+        """Compiled code allocates past the dispatcher, so it runs eagerly meanwhile."""
+        with (
+            torch.compiler.set_stance("force_eager") if torch_internals.compiler_loaded() else nullcontext(),
+            torch_internals.dispatching([self]),
+        ):
+            yield
+
+    def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        result = func(*args, **(kwargs or {}))
+        if not func.is_view:  # a view of the whole batch is not the lane's memory
+            self.charge(func, args, result)
+        return result
+
+    def charge(self, func: Any, args: Any, result: Any) -> int:
+        lane = self._lane_of(args)
+        if _adds_linear_bias(func, args) and (key := id(args[0].untyped_storage())) in self._blocks:
+            self._free(key)
+        for tensor in _dense(result):
+            self.adopt(tensor, lane)
+        return lane
+
+    def _lane_of(self, args: Any) -> int:
+        if (scope := current_lane()) is not None:
+            return scope.index
+        for tensor in _dense(args):
+            if block := self._blocks.get(id(tensor.untyped_storage())):
+                self._last = block.lane
+                break
+        return self._last
+
+    def adopt(self, tensor: Tensor, lane: int) -> None:
+        if tensor.layout != torch.strided:
+            return
+        storage = tensor.untyped_storage()
+        key = id(storage)
+        with self._lock:
+            if key not in self._blocks:
+                if tensor.device != self._devices[lane]:
+                    return  # such as a batch on the host, on its way to a GPU
+                self._blocks[key] = _Block(lane, 0, weakref.ref(storage, lambda _: self._free(key)))
+            block = self._blocks[key]
+            self.live[block.lane] += storage.nbytes() - block.size
+            block.size = storage.nbytes()
+            self.peak[block.lane] = max(self.peak[block.lane], self.live[block.lane])
+
+    def _free(self, key: int) -> None:
+        with self._lock:
+            block = self._blocks.pop(key)
+            self.live[block.lane] -= block.size

@@ -1,0 +1,222 @@
+"""From measured costs to each strategy's devices, as the planner sees them."""
+
+import heapq
+import math
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, replace
+from functools import partial
+from typing import Any
+
+from balanced.comm.buckets import parcel_bytes
+from balanced.core.split import Splitter
+from balanced.memory import solver
+from balanced.memory.solver import Curve, Device, Plan
+from balanced.planning.profiler import Costs
+from balanced.utils.errors import SettingError
+from balanced.utils.units import format_bytes
+
+_SLOW = 3.0  # times the quickest device's time per row
+_PLACINGS = 8  # tries at placing tensors that cannot be cut
+Search = Callable[[Sequence[Device], float], Plan | None]  # (devices, bytes of state to place)
+
+
+@dataclass(frozen=True)
+class Speed:
+    pass_s: float
+    row_s: float
+
+
+@dataclass(frozen=True)
+class Forecast:
+    strategy: str
+    costs: Sequence[Costs]  # by device
+    budgets: Sequence[int]
+    speeds: Sequence[Speed] | None = None  # None: the devices are identical
+    virtual: bool = False
+    batchnorm: bool = False  # whole-batch statistics, which more micro-batches would change
+    graphs: bool = False
+    shard_optimizer: bool | None = None
+
+    @property
+    def _spread(self) -> bool:
+        return self.strategy == "balanced" and self.shard_optimizer is not False and self.costs[0].state.divisible
+
+    @property
+    def movable_state(self) -> float:
+        return self.costs[0].state.total if self._spread else 0.0
+
+    def devices(self, micro_batch: int) -> list[Device]:
+        """`micro_batch` is its rows over all devices, which matters where outputs are gathered."""
+        made: dict[tuple[int, bool, tuple[int, ...]], Device] = {}
+        devices = []
+        for index, (costs, budget, owned) in enumerate(zip(self.costs, self.budgets, self._owned(), strict=True)):
+            if (key := (id(costs), index == 0, owned)) not in made:
+                made[key] = self._device(costs, index == 0, owned, micro_batch)
+            devices.append(replace(made[key], budget=budget, **self._timing(index)))
+        return devices
+
+    def _owned(self) -> list[tuple[int, ...]]:
+        """For each device, the sizes of the tensors whose optimizer state it holds whatever the plan."""
+        sizes, count = self.costs[0].state.sizes, len(self.costs)
+        if self.strategy != "ddp":
+            return [() if self._spread else sizes] + [()] * (count - 1)
+        if not self.shard_optimizer:
+            return [sizes] * count
+        # As torch shards: whole tensors, the largest first, each to the emptiest rank.
+        ranks: list[tuple[int, int, tuple[int, ...]]] = [(0, rank, ()) for rank in range(count)]
+        for size in sorted(sizes, reverse=True):
+            total, rank, owned = ranks[0]
+            heapq.heapreplace(ranks, (total + size, rank, (*owned, size)))
+        return [owned for _, _, owned in sorted(ranks, key=lambda entry: entry[1])]
+
+    @property
+    def _apart(self) -> bool:
+        return self.strategy == "balanced" and len(self.costs) > 1 and not self.virtual
+
+    def _timing(self, index: int) -> dict[str, Any]:
+        if self.speeds is None:  # no clock is involved; on shared hardware every split takes as long
+            return {} if self.virtual else {"row_s": 1.0, "pass_s": self.costs[index].pass_rows}
+        own, best = self.speeds[index], min(self.speeds, key=lambda speed: speed.row_s)
+        slow = own.row_s > _SLOW * best.row_s
+        # In one process a slow device's Python holds the others up, so it must gain more than that to take part.
+        join_s = best.pass_s if slow and self.strategy != "ddp" else 0.0
+        return {"row_s": own.row_s, "pass_s": own.pass_s, "join_s": join_s, "slow": slow}
+
+    def _device(self, costs: Costs, first: bool, owned: Sequence[int], micro_batch: int) -> Device:
+        state, count = costs.state, len(self.costs)
+        if self.strategy in ("dp", "balanced_gather") and count > 1:
+            return self._gathering(costs, first, micro_batch)
+        held = state.total * sum(owned) / max(sum(state.sizes), 1)
+        base = costs.weights + costs.workspace + held
+        once, repeated, evaluation, idle = costs.once, costs.repeated, costs.evaluation, float(costs.grads)
+        if self.graphs and self.strategy == "balanced":  # gradients stay
+            once, evaluation = repeated, evaluation + costs.grads
+        if self.strategy == "ddp":  # its buckets take each gradient as it is made, unless the all-reduce must wait
+            waits = self.batchnorm and count > 1
+            once, repeated = (once + costs.grads if waits else repeated), repeated + costs.grads
+            evaluation += costs.grads
+        stepped = state.sizes if self._spread and not state.total else owned  # with no state, every device steps some
+        updating = base + costs.grads + state.spike_of(stepped) + held * state.scratch
+        staging, summing = 2 * parcel_bytes(costs.weights, count) if self._apart else 0, None
+        if self._spread and state.total:
+            idle, summing = staging, costs.grads / state.total
+        once, repeated = (once | evaluation) + base, (repeated | evaluation) + base
+        # Any device that is given state may own the largest tensor.
+        return Device(0, base + idle, once, repeated, updating + staging, state.scratch, state.spike, summing=summing)
+
+    def _gathering(self, costs: Costs, first: bool, micro_batch: int) -> Device:
+        workspaces = 2 * costs.workspace  # backward has a thread of its own
+        if not first:
+            curve = Curve.of(replica for _, replica in costs.gathered) + workspaces
+            return Device(0, 0, curve, curve)
+        base = costs.weights + workspaces + costs.state.total
+        # Device 0 runs the module itself, so the copy of the weights on the replica's side is not its cost.
+        lines = [(a + b * micro_batch + max(c - costs.weights, 0), d) for (a, b), (c, d) in costs.gathered]
+        # The others' gradients arrive one replica at a time, between cards in buckets, and join the sum so far.
+        # Autograd then adds that to device 0's own, out of place.
+        largest = max(costs.state.sizes, default=0)
+        arrival = costs.grads + (0 if self.virtual else largest) if len(self.costs) > 2 else 0
+        summing = costs.grads + max(arrival, largest)
+        # Replicas that meet end their backward passes together, so the others' gradients can arrive early.
+        passing = Curve.of(lines) + costs.grads * self.batchnorm
+        idle, curve = max(passing(0), summing) + base, (passing | Curve(((summing + costs.grads, 0),))) + base
+        updating = base + costs.grads + costs.state.spike + costs.state.total * costs.state.scratch
+        return Device(0, idle, curve, curve + costs.grads, updating, carried=costs.grads)
+
+    def assess(self, splitter: Splitter, batch: int) -> Plan:
+        """What a given split would take."""
+        devices, shares = self.devices(-(-batch // splitter.accumulate)), splitter.shares(batch)
+
+        def fitting(devices: Sequence[Device], state: float) -> Plan | None:
+            found = solver.assess(devices, shares, splitter.accumulate, state)
+            return found if found.fits(devices) else None
+
+        plan = self._exact(solver.assess(devices, shares, splitter.accumulate, self.movable_state))
+        if self.fits(plan) or not self.costs[0].state.forms:
+            return plan
+        return self._search(devices, fitting) or plan
+
+    def _holding(self, room: Sequence[int]) -> list[Device]:
+        """Once the state has its place, each device's largest tensor is known, and with it the step's spike."""
+        state, devices = self.costs[0].state, []
+        owned = state.owned(room, self._apart)
+        for device, costs, held, parts in zip(self.devices(0), self.costs, room, owned, strict=True):
+            device = replace(device, spike=costs.state.spike_of(parts))
+            devices.append(device.holding(state.total * sum(parts) / sum(state.sizes) if state.forms else held))
+        return devices
+
+    def _exact(self, plan: Plan) -> Plan:
+        if not any(plan.state):
+            return plan
+        return replace(plan, peaks=solver.assess(self._holding(plan.state), plan.split, plan.accumulate, 0).peaks)
+
+    def _search(self, devices: list[Device], search: Search) -> Plan | None:
+        """The planner pours state like water. Tensors that cannot be cut are placed first, and the rows after them."""
+        devices = list(devices)
+        for _ in range(_PLACINGS):
+            found = search(devices, self.movable_state)
+            if not (found and any(found.state) and self.costs[0].state.forms):
+                return found and self._exact(found)
+            if around := search(self._holding(found.state), 0):
+                return replace(around, state=found.state)
+            owners = [i for i, held in enumerate(found.state) if held]
+            if len(owners) == 1:
+                break
+            least = min(owners, key=found.state.__getitem__)
+            devices[least] = replace(devices[least], spike=math.inf)  # it gets no state
+        return None
+
+    def fits(self, plan: Plan) -> bool:
+        return all(peak <= budget for peak, budget in zip(plan.peaks, self.budgets, strict=True))
+
+    def best(self, batch: int, accumulate: int = 1, more: bool = True) -> Plan | None:
+        """The best plan that fits. Without `more` it has exactly `accumulate` micro-batches."""
+
+        def search(count: int, trade: bool, devices: Sequence[Device], state: float) -> Plan | None:
+            return solver.plan(devices, batch, state, count, trade)
+
+        if more and self.strategy != "balanced_gather":
+            return self._search(self.devices(batch), partial(search, accumulate, not (self.virtual or self.batchnorm)))
+        for count in _counts(accumulate, batch if more else accumulate):  # device 0's costs depend on the count
+            found = self._search(self.devices(-(-batch // count)), partial(search, count, False))
+            if found and found.accumulate == count:
+                return found
+        return None
+
+    def find(self, splitter: Splitter, batch: int, auto: bool) -> Plan | None:
+        """The plan for a run: any split if `auto`, else `splitter`'s, in more micro-batches if it must."""
+        if auto and (found := self.best(batch, splitter.accumulate)):
+            return found
+        # Also after `best`, which allows for a larger spike than most devices get.
+        for count in _counts(splitter.accumulate, max(splitter.shares(batch))):
+            if self.fits(tried := self.assess(replace(splitter, accumulate=count), batch)):
+                return tried
+        return None
+
+    def choose(self, splitter: Splitter, batch: int, auto: bool, setting: str) -> Plan:
+        """`find`, or a refusal that names `setting`, the source of the budgets."""
+        if (found := self.find(splitter, batch, auto)) is None:
+            raise SettingError(self.refusal(splitter, batch, setting))
+        return found
+
+    def refusal(self, splitter: Splitter, batch: int, setting: str) -> str:
+        least = self.assess(replace(splitter, accumulate=batch), batch)
+        worst = max(range(len(self.budgets)), key=lambda i: least.peaks[i] / self.budgets[i])
+        costs = self.costs[worst]
+        per_row = costs.once.lines[-1][1]
+        return (
+            f"{setting} cannot be met: device {worst} needs {format_bytes(least.peaks[worst])} even in micro-batches "
+            f"of one sample, and its budget is {format_bytes(self.budgets[worst])}. The fixed cost is "
+            f"{format_bytes(costs.weights)} of weights, {format_bytes(costs.grads)} of gradients and "
+            f"{format_bytes(costs.workspace)} of workspace, with {format_bytes(costs.state.total)} of optimizer state "
+            f"to place; a sample takes {format_bytes(per_row)}. Raise the budget, or use bf16, shorter inputs, "
+            "an optimizer with less state, more devices or a smaller model."
+        )
+
+
+def _counts(first: int, last: int) -> list[int]:
+    """Micro-batch counts to try: every small one, then a quarter more each time."""
+    counts = [first]
+    while counts[-1] < last:
+        counts.append(min(last, counts[-1] + max(1, counts[-1] // 4)))
+    return counts

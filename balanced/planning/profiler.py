@@ -1,0 +1,271 @@
+"""Measuring what a model costs on one device, from passes of a few rows on a throwaway copy."""
+
+import math
+import time
+from collections import Counter
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager, suppress
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from balanced.core.batch import count_rows
+from balanced.core.devices import CPU, current_gpu, make_lanes, synchronize
+from balanced.core.metrics import LossFn, score
+from balanced.data_parallel.scatter_gather import Fanout
+from balanced.engine.cuda_graphs.cache import no_collection
+from balanced.engine.replica import Replica
+from balanced.memory.optimizer_cost import StateCost, measure_state
+from balanced.memory.solver import Curve
+from balanced.memory.tracker import TensorCount
+from balanced.optim.update import MakeOptimizer, Update
+from balanced.replication.replicate import clone_modules, evaluating
+from balanced.replication.sync_batchnorm.functional import Normalise, meeting_both_ways
+from balanced.utils import pytree, torch_internals
+from balanced.utils.errors import SplitError
+from balanced.utils.heartbeat import pulse
+from balanced.utils.seeding import untouched_randomness
+
+Line = tuple[float, float]
+Sides = tuple[Line, Line]
+_LONGEST_TIMED_S = 0.1
+# Bytes that a pass allocates in the time that one op's launch takes. A rule of thumb, used only where timing
+# must not be: to weigh a micro-batch against rows on identical cards.
+_BYTES_PER_LAUNCH = {"cuda": 3e6, "cpu": 2e4}
+
+
+@dataclass(frozen=True)
+class Workload:
+    module: nn.Module
+    loss_fn: LossFn
+    make_optimizer: MakeOptimizer
+    training: Callable[[int], Any] = lambda rows: None  # a batch of so many rows, of the longest inputs
+    evaluation: Callable[[int], Any] | None = None  # None where the loss may work only in training mode
+    batch: int = 0
+    precision: str = "fp32"
+    batchnorm: str = "sync"
+    most_rows: int | None = None  # that those two can give
+
+
+@dataclass(frozen=True)
+class Costs:
+    """All curves are bytes beyond `weights`, by rows."""
+
+    weights: int  # with buffers
+    grads: int
+    workspace: int  # cuBLAS keeps one for each thread and stream
+    state: StateCost
+    once: Curve
+    repeated: Curve
+    evaluation: Curve
+    gathered: Sequence[Sides]  # at each moment of DataParallel's flow: the loss's side, and a replica's
+    pass_rows: float  # a pass's fixed time in rows, estimated without a clock
+
+
+class _Timeline(TensorCount):
+    """Each lane's bytes at every op. With `gpu`, an op's own scratch memory is taken from the allocator."""
+
+    def __init__(self, devices: Sequence[torch.device], gpu: torch.device | None) -> None:
+        super().__init__(devices)
+        self._gpu = gpu
+        self._seen: Counter[Any] = Counter()
+        self.points: dict[Any, list[tuple[int, int]]] = {}  # by op, for two lanes: tensors and scratch
+        self.bias_sums: dict[Any, tuple[int, int]] = {}  # by op, on the second lane: terms and columns
+        self.allocated = 0
+
+    def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        if func.is_view:
+            return func(*args, **(kwargs or {}))
+        if self._gpu is not None:
+            torch.cuda.reset_peak_memory_stats(self._gpu)
+        before = self.live.total()
+        result = func(*args, **(kwargs or {}))
+        lane = self.charge(func, args, result)
+        self.allocated += max(0, self.live.total() - before)
+        scratch = [0, 0]
+        if self._gpu is not None:
+            asked = torch.cuda.memory_stats_as_nested_dict(self._gpu)["requested_bytes"]["all"]
+            scratch[min(lane, 1)] = asked["peak"] - asked["current"]
+        self._seen[func] += 1
+        self.points[func, self._seen[func]] = [(self.live[i], scratch[i]) for i in range(2)]
+        if lane and func is torch.ops.aten.sum.dim_IntList and args[1] == list(range(args[0].dim() - 1)):
+            self.bias_sums[func, self._seen[func]] = math.prod(args[0].shape[:-1]), result.numel()
+        return result
+
+
+def bias_scratch(terms: float, columns: int, rows: int, threads: int) -> Line:
+    """The buffer of CUDA's sum down `columns`, with `terms` for each row, near `rows` on a card of `threads`.
+
+    Small probes never see it: torch starts to share a column between blocks only at a thousand terms or more.
+    This follows setReduceConfig in ATen's Reduce.cuh.
+    """
+    vector = math.gcd(columns, 4)
+    per_row, most = terms * columns * vector**2 / 2, 8 * threads * vector**3
+    if terms * rows * vector < 4096 or 16 * columns > threads * vector**2:
+        return 0, 0
+    return (0, per_row) if per_row * rows < most else (most, 0)
+
+
+@contextmanager
+def untouched_weights(module: nn.Module, device: torch.device) -> Iterator[None]:
+    """A probe shares the weights that are on its device, and a forward pass may write to them, as in VQ-VAE."""
+    kept = [(weight, weight.detach().to(CPU, copy=True)) for weight in module.parameters() if weight.device == device]
+    try:
+        yield
+    finally:
+        for weight, values in kept:
+            weight.data.copy_(values)
+
+
+@contextmanager
+def probing(module: nn.Module, device: torch.device) -> Iterator[None]:
+    """Around a `Probe`. Its passes leave no trace, and wait for no other rank, as the others do not run them."""
+    with (
+        current_gpu(device),
+        torch_internals.lone_process_group(),
+        untouched_randomness(device),
+        untouched_weights(module, device),
+        torch.enable_grad(),
+    ):
+        yield
+
+
+def _bytes(tensors: Sequence[Tensor | None]) -> int:
+    return sum(tensor.numel() * tensor.element_size() for tensor in tensors if tensor is not None)
+
+
+def _through(small: int, large: int, rows: tuple[int, int]) -> Line:
+    slope = max(large - small, 0) / max(rows[1] - rows[0], 1)
+    return large - slope * rows[1], slope
+
+
+class Probe:
+    """The copy has its own buffers and gradients, and takes no optimizer step."""
+
+    def __init__(self, workload: Workload, device: torch.device, allocator: bool, most: int = 4) -> None:
+        self._work, self._device = workload, device
+        self._gpu = device if allocator and device.type == "cuda" else None
+        (self._lane,) = make_lanes([device], own_streams=False)
+        self._update = Update(workload.precision)
+        module = workload.module
+        weights, buffers = list(module.parameters()), list(module.buffers())
+        new = [nn.Parameter(w.detach().to(device), w.requires_grad) for w in weights]
+        new += [buffer.to(device, copy=True) for buffer in buffers]  # type: ignore[misc]
+        clones = clone_modules(list(module.modules()), [*weights, *buffers], new, weights[0].device, device)
+        self._replica = Replica(self._lane, self._lane, clones[0], workload.loss_fn, self._update, workload.batchnorm)
+        self._weights = _bytes(new)
+        most = min(most, workload.most_rows or most)
+        self._rows = -(-most // 2), most
+        self._sync: Normalise | None = None
+        if workload.batchnorm == "sync":  # as in a meeting, which keeps other tensors than torch's layer does
+            self._sync = meeting_both_ways(lambda key, tensor, reduce: reduce(tensor.unsqueeze(0)))
+
+    def _train(self, batch: Any) -> None:
+        pulse.beat("planning")
+        self._replica.train(pytree.map_tensors(self._lane.load, batch), self._sync, [2])
+
+    def _evaluate(self, batch: Any) -> None:
+        with evaluating(self._replica.modules):
+            self._replica.evaluate(pytree.map_tensors(self._lane.load, batch), self._sync, [2])
+
+    def _lines(self, run: Callable[[Any], None], batches: Callable[[int], Any], fresh: bool) -> dict[Any, Sides]:
+        self._timelines = []
+        for rows in self._rows:
+            batch, timeline = batches(rows), _Timeline([self._device] * 2, self._gpu)
+            if fresh:
+                self._replica.drop_grads()
+            for grad in self._replica.grads:
+                if grad is not None:
+                    timeline.adopt(grad, 0)
+            # Garbage that is freed during an op would count as its scratch memory, times the rows.
+            with timeline.counting(), no_collection():
+                run(batch)
+            self._timelines.append(timeline)
+        small, large = (timeline.points for timeline in self._timelines)
+        pairs = ((op, small[op], sizes) for op, sizes in large.items() if op in small)
+        return {op: (self._line(few[0], many[0]), self._line(few[1], many[1])) for op, few, many in pairs}
+
+    def _line(self, few: tuple[int, int], many: tuple[int, int]) -> Line:
+        return _through(sum(few), sum(many), self._rows)
+
+    def _curve(self, run: Callable[[Any], None], batches: Callable[[int], Any], fresh: bool) -> Curve:
+        return Curve.of(line for line, _ in self._lines(run, batches, fresh).values())
+
+    def _gathered(self, share: int, once: Curve) -> list[Sides]:
+        """With no share for device 0, all that it holds is what gathering costs."""
+        flow, module = Fanout([self._device] * 2, self._work.batchnorm, quorum=1), self._replica.modules[0]
+
+        class Net(nn.Module):
+            def forward(self, /, *args: Any, **kwargs: Any) -> Any:
+                shares = [0, count_rows((args, kwargs)) or 0]
+                return flow(lambda replica, shard: replica(*shard[0], **shard[1]), module, (args, kwargs), shares)
+
+        def run(batch: Any) -> None:
+            pulse.beat("planning")
+            with self._update.autocast(self._device):
+                loss, _ = score(self._work.loss_fn(Net(), pytree.map_tensors(self._lane.load, batch)))
+            loss.backward()
+            module.zero_grad()
+
+        try:
+            run(self._work.training(self._rows[1]))
+        except SplitError:  # the task then runs inside the replicas, and nothing is gathered
+            return [((0, 0), (self._weights + fixed, per_row)) for fixed, per_row in once.lines]
+        lines = self._lines(run, self._work.training, fresh=True)
+        return [*lines.values(), *self._summing_biases(lines, share)]
+
+    def _summing_biases(self, lines: dict[Any, Sides], share: int) -> Iterator[Sides]:
+        """These moments can be a replica's peak only here, where it has none of the loss's larger tensors."""
+        if self._gpu is None:
+            return
+        card, (small, large) = torch.cuda.get_device_properties(self._gpu), self._timelines
+        threads = card.multi_processor_count * card.max_threads_per_multi_processor
+        for op, (terms, columns) in large.bias_sums.items():
+            if op in lines:
+                a, b = _through(small.points[op][1][0], large.points[op][1][0], self._rows)
+                c, d = bias_scratch(terms / self._rows[1], columns, share, threads)
+                yield lines[op][0], (a + c, b + d)
+
+    def costs(self, gathered_share: int = 0) -> Costs:
+        """With `gathered_share`, a replica's likely rows, DataParallel's flow is measured too."""
+        work, replica = self._work, self._replica
+        before = torch.cuda.memory_allocated(self._gpu) if self._gpu else 0
+        self._train(work.training(self._rows[1]))  # whatever is made once and kept is made now
+        grads = _bytes(replica.grads)
+        replica.drop_grads()
+        workspace = torch.cuda.memory_allocated(self._gpu) - before if self._gpu else 0
+        once = self._curve(self._train, work.training, fresh=True)
+        small, large = self._timelines
+        per_row = max(_through(small.allocated, large.allocated, self._rows)[1], 1)
+        pass_rows = len(large.points) * _BYTES_PER_LAUNCH.get(self._device.type, 1) / per_row
+        repeated = self._curve(self._train, work.training, fresh=False)
+        evaluation = self._curve(self._evaluate, work.evaluation, fresh=True) if work.evaluation else Curve(((0, 0),))
+        optimizer = work.make_optimizer(list(replica.modules[0].parameters()))
+        state = measure_state(optimizer, [*replica.modules, *work.module.modules()], self._device)
+        lines = self._gathered(gathered_share, once) if gathered_share else ()
+        return Costs(self._weights, grads, max(workspace, 0), state, once, repeated, evaluation, lines, pass_rows)
+
+    def seconds(self, rows: int) -> float:
+        """The quickest of a few passes, after one to warm up."""
+        batch, times = self._work.training(rows), list[float]()
+        while len(times) < 2 or (len(times) < 5 and times[-1] < _LONGEST_TIMED_S):
+            synchronize([self._device])
+            start = time.perf_counter()
+            self._train(batch)
+            synchronize([self._device])
+            times.append(time.perf_counter() - start)
+            self._replica.drop_grads()
+        return min(times)
+
+    def speed(self, most: int) -> tuple[float, float]:
+        """Seconds per pass and per row, from ever larger passes: small ones show only the cost of launching."""
+        most = min(most, self._work.most_rows or most)
+        points = [(self._rows[0], self.seconds(self._rows[0]))]
+        with suppress(torch.OutOfMemoryError):
+            while points[-1][0] < most and (len(points) < 2 or points[-1][1] < _LONGEST_TIMED_S):
+                points.append((rows := min(most, 4 * points[-1][0]), self.seconds(rows)))
+        (few, short), (many, long) = points[max(len(points) - 2, 0)], points[-1]
+        row_s = min(max((long - short) / max(many - few, 1), long / many / 100), long / many)
+        return long - row_s * many, row_s

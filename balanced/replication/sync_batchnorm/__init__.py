@@ -1,0 +1,1 @@
+"""SyncBatchNorm for uneven and empty shares, on any device."""

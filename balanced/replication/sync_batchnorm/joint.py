@@ -1,0 +1,239 @@
+"""Whole-batch BatchNorm in one autograd graph, which the caller's single `backward()` runs.
+
+The host pays for every op and node, so a layer is one node over the shares of all replicas.
+"""
+
+from collections import defaultdict
+from collections.abc import Iterator, Sequence
+from contextlib import ExitStack, contextmanager
+from functools import cache, partial
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor
+
+from balanced.comm.collectives import all_reduce, hand_out, own_node, stack_rows
+from balanced.core.devices import Lane, fork, join
+from balanced.replication.parallel_apply import Seat
+from balanced.replication.sync_batchnorm.functional import (
+    Gradients,
+    Moments,
+    Normalise,
+    axes,
+    count_of_one,
+    dense,
+    mixed,
+    moments_of,
+    normalised,
+    per_channel,
+    pooled,
+    widened,
+)
+from balanced.utils import torch_internals
+from balanced.utils.errors import RunError
+
+
+class _Share(NamedTuple):
+    x: Tensor
+    weight: Tensor | None
+    bias: Tensor | None
+    keeper: Any = None  # the `_Keep` node that has saved `x`, if one has
+
+
+class _Call(NamedTuple):
+    """What a replica saw in one call of a layer."""
+
+    own: Moments
+    whole: Moments
+    differentiable: bool
+
+
+class _Keep(torch.autograd.Function):
+    """Saves a share through its own replica's hooks, which the thread that makes the joint node does not have."""
+
+    @staticmethod
+    def forward(ctx: Any, x: Tensor) -> Tensor:
+        ctx.save_for_backward(x)
+        return x.detach()
+
+    @staticmethod
+    def backward(ctx: Any, grad: Tensor) -> Tensor:
+        return grad
+
+
+class _Recall(torch.autograd.Function):
+    """Has a checkpoint recompute in its own GPU's backward thread. The joint node's thread would race with that."""
+
+    @staticmethod
+    def forward(ctx: Any, y: Tensor) -> Tensor:
+        ctx.save_for_backward(y.new_empty(0))
+        return y.detach()
+
+    @staticmethod
+    def backward(ctx: Any, grad: Tensor) -> Tensor:
+        _ = ctx.saved_tensors
+        return grad
+
+
+@contextmanager
+def _past_checkpointing() -> Iterator[None]:
+    """What runs inside is no part of this thread's activation checkpointing."""
+    with ExitStack() as stack:
+        if torch_internals.saves_through_hooks():
+            stack.enter_context(torch.autograd.graph.saved_tensors_hooks(Tensor.detach, lambda t: t))
+            stack.enter_context(torch_internals.past_selective_checkpointing())
+        yield
+
+
+def _fractions(lane: Lane, dtype: torch.dtype, values: tuple[float, ...]) -> Tensor:
+    return lane.load(torch.tensor(values, dtype=dtype, device="cpu").unsqueeze(1))
+
+
+class _Layer(torch.autograd.Function):
+    """Apply it in the first lane's scope, with that lane's weight and bias and all inputs as the last arguments.
+
+    The other lanes hold copies of those two, so the first gets their whole gradient. `seen` is filled with each
+    share's own moments and the whole batch's.
+    """
+
+    @staticmethod
+    def forward(
+        ctx: Any, joint: "Joint", seen: list[tuple[Moments, Moments]], eps: float, shares: dict[Lane, _Share], *_: Any
+    ) -> tuple[Tensor, ...]:
+        lanes, inputs, own = list(shares), [], []
+        for lane, share in shares.items():
+            with lane.scope():
+                inputs.append(dense(share.x))
+                own.append(moments_of(inputs[-1]))
+        size = sum(each.size for each in own)
+        ctx.size = max(size, 1)
+        means, variances = stack_rows([each[1:] for each in own], lanes).unbind(1)
+        fractions = joint.fractions(lanes[0], means.dtype, tuple(each.size / ctx.size for each in own))
+        mean, variance = mixed(fractions, means, variances)
+        wholes = hand_out([mean, variance, (variance + eps).rsqrt()], lanes)
+
+        outputs = []
+        for (lane, share), x, (mean, variance, _spread) in zip(shares.items(), inputs, wholes, strict=True):
+            with lane.scope():
+                outputs.append(normalised(x, mean, variance, share.weight, share.bias, eps))
+        seen += [(each, Moments(size, *whole[:2])) for each, whole in zip(own, wholes, strict=True)]
+        ctx.lanes, ctx.eps, ctx.wholes, ctx.one = lanes, eps, wholes, joint.one
+        ctx.running, ctx.keepers = joint.running, [share.keeper for share in shares.values()]
+        ctx.save_for_backward(*(t for s in shares.values() for t in (None if s.keeper else s.x, s.weight)))
+        return tuple(outputs)
+
+    @staticmethod
+    def backward(ctx: Any, *grads: Tensor) -> tuple[Tensor | None, ...]:
+        """Autograd gives the node one stream, so the lanes start from that stream and end by joining it."""
+        if ctx.running:
+            raise RunError(
+                "A gradient cannot be taken through whole-batch BatchNorm inside a replica, as autograd.grad with "
+                "create_graph=True does for a gradient penalty. Take it outside, on the output of net(x), or use "
+                "batchnorm=local."
+            )
+        fork(ctx.lanes)
+        saved, shares = ctx.saved_tensors, []
+        for lane, keeper, x, weight in zip(ctx.lanes, ctx.keepers, saved[::2], saved[1::2], strict=True):
+            if keeper:
+                with lane.scope():
+                    (x,) = keeper.saved_tensors
+            shares.append(_Share(x, weight, None))
+        results = (_differentiable if torch.is_grad_enabled() else _quick)(ctx, shares, grads)
+        wanted = zip(results, ctx.needs_input_grad[4:], strict=True)
+        return None, None, None, None, *(grad if needed else None for grad, needed in wanted)
+
+
+def _quick(ctx: Any, shares: Sequence[_Share], grads: Sequence[Tensor]) -> list[Tensor]:
+    """The gradients of the weight, the bias and each input."""
+    lanes, halves = ctx.lanes, []
+    for lane, share, grad, (mean, _, spread) in zip(lanes, shares, grads, ctx.wholes, strict=True):
+        with lane.scope():
+            halves.append(Gradients(grad, share.x, mean, spread, share.weight))
+    with lanes[0].scope():
+        sums = stack_rows([half.sums for half in halves], lanes).sum(0)
+        averages = hand_out((sums / ctx.size).unbind(), lanes)
+        total, slope = sums.unbind()
+        results = [slope * ctx.wholes[0][2], total]
+    for lane, half, (total, slope) in zip(lanes, halves, averages, strict=True):
+        with lane.scope():
+            results.append(half.of_input(total, slope, ctx.one(lane)))
+    join(lanes)  # before `averages`, which all of them read, is freed
+    return results
+
+
+def _differentiable(ctx: Any, shares: Sequence[_Share], grads: Sequence[Tensor]) -> list[Tensor]:
+    """The same from ordinary ops, for a second derivative."""
+    lanes, own, terms, sums = ctx.lanes, [], [], []
+    for lane, share in zip(lanes, shares, strict=True):
+        with lane.scope():
+            own.append(moments_of(share.x).stacked())
+    for lane, (x, weight, *_), given, whole in zip(lanes, shares, grads, all_reduce(own, lanes, pooled), strict=True):
+        with lane.scope():
+            grad = widened(lane.load(given))  # it will be saved, so it must be this lane's memory
+            spread = (whole[2] + ctx.eps).rsqrt()
+            unit = (x - per_channel(whole[1], x)) * per_channel(spread, x)
+            terms.append((grad, unit, per_channel(spread if weight is None else spread * weight, x)))
+            sums.append(torch.stack([grad.sum(axes(x)), (grad * unit).sum(axes(x))]))
+    totals = all_reduce(sums, lanes, lambda parts: parts.sum(0))
+    with lanes[0].scope():
+        results = [totals[0][1], totals[0][0]]
+    for lane, share, (grad, unit, scale), summed in zip(lanes, shares, terms, totals, strict=True):
+        with lane.scope():
+            total, slope = (per_channel(row, grad) for row in summed / ctx.size)
+            results.append(((grad - total - unit * slope) * scale).to(share.x.dtype))
+    join(lanes)
+    return results
+
+
+class Joint:
+    """The meetings of one pass. Keep it until the lanes have passed a barrier: they read each other's moments."""
+
+    def __init__(self, numbers: Iterator[int]) -> None:
+        """`numbers` counts the nodes of all passes."""
+        self._numbers = numbers
+        self.running = [True]  # emptied once all replicas have returned; the nodes hold it, and must not hold all this
+        self._calls: defaultdict[tuple[Lane, int], list[_Call]] = defaultdict(list)
+        self.fractions = cache(_fractions)
+        self.one = cache(lambda lane: count_of_one(lane.device))
+
+    def at(self, seat: Seat) -> Normalise:
+        return partial(self._normalise, seat)
+
+    def _normalise(
+        self, seat: Seat, layer: int, x: Tensor, weight: Tensor | None, bias: Tensor | None, eps: float
+    ) -> tuple[Tensor, Moments | None]:
+        keep = x.requires_grad and torch.is_grad_enabled() and torch_internals.saves_through_hooks()
+        x = _Keep.apply(x) if keep else own_node(x, seat.lane)
+        share = _Share(x, weight, bias, x.grad_fn if keep else None)
+        if torch_internals.in_backward():
+            with _past_checkpointing():
+                y, noted = self._again(self._calls[seat.lane, layer], share, eps), None
+        else:
+            y, noted = seat.meet(layer, share, partial(self._settle, layer, eps))
+        return _Recall.apply(y) if keep else y, noted
+
+    def _settle(self, layer: int, eps: float, shares: dict[Lane, _Share]) -> list[tuple[Tensor, Moments | None]]:
+        """The first lane notes the whole batch's moments, so the others have none to note."""
+        seen: list[tuple[Moments, Moments]] = []
+        lane, first = next(iter(shares.items()))
+        with lane.scope(), _past_checkpointing():
+            outputs = _Layer.apply(self, seen, eps, shares, first.weight, first.bias, *(s.x for s in shares.values()))
+        if outputs[0].grad_fn is not None:
+            # Behind the replicas' own nodes, and in one order whichever thread made it: sums must not depend on timing.
+            torch_internals.set_priority(outputs[0].grad_fn, next(self._numbers))
+        for lane, (own, whole) in zip(shares, seen, strict=True):
+            self._calls[lane, layer].append(_Call(own, whole, torch.is_grad_enabled()))
+        whole = seen[0][1]
+        return [(y, whole if whole.size and not i else None) for i, y in enumerate(outputs)]
+
+    @staticmethod
+    def _again(calls: Sequence[_Call], share: _Share, eps: float) -> Tensor:
+        """Activation checkpointing is running a layer again, alone: use what the meeting gave."""
+        x, call = dense(share.x), calls[0]
+        if len(calls) > 1:
+            with torch.no_grad():
+                own = moments_of(x).stacked()
+            call = min(calls, key=lambda each: float((each.own.stacked() - own).norm()))
+        if torch.is_grad_enabled() and not call.differentiable:
+            raise RunError("Whole-batch BatchNorm cannot be checkpointed reentrantly: pass use_reentrant=False.")
+        return normalised(x, call.whole.mean, call.whole.variance, share.weight, share.bias, eps)

@@ -1,0 +1,1 @@
+"""What forward passes write to their replicas: noticing it, and copying it to the others."""

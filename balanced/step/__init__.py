@@ -1,1 +1,0 @@
-"""`BalancedStep`: resident replicas, the loss inside each, and optimizer state spread over the devices."""

@@ -1,0 +1,1 @@
+"""`ddp`: DistributedDataParallel, with a process per device."""

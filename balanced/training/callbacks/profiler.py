@@ -1,0 +1,57 @@
+"""`trainer.profile=true`: a trace of a few steps, for Perfetto or chrome://tracing."""
+
+import logging
+from collections.abc import Iterator, Mapping
+from contextlib import ExitStack, contextmanager
+from pathlib import Path
+from typing import Any
+
+import torch
+
+from balanced.training.throughput import Gauges
+from balanced.training.trainer import Run
+from balanced.utils import torch_internals
+
+log = logging.getLogger("balanced")
+# Steps 5 to 7 come after the warm-up, and no memory meter watches them. Nor does one watch 9 to 11, which serve a
+# compiled run: a meter may put off compiling until step 5.
+_SKIPPED, _SKIPPED_IF_COMPILED, _TRACED = 4, 8, 3
+
+
+@contextmanager
+def _traced(gauges: Gauges, path: Path) -> Iterator[None]:
+    """The gauges wait for the devices at both ends, so the trace holds all of these steps' work and no other step's."""
+    profile = torch.profiler.profile(acc_events=True, experimental_config=torch_internals.all_threads())
+    with gauges.off_the_clock():
+        profile.start()
+    with gauges.slowed():
+        yield
+    with gauges.off_the_clock():
+        profile.stop()
+        profile.export_chrome_trace(str(path))
+    log.info("Wrote the trace %s", path)
+
+
+class Profiler:
+    def __init__(self) -> None:
+        self._tracing = ExitStack()
+
+    def started(self, run: Run) -> None:
+        self._gauges = run.gauges
+        self._path = run.folder / ("trace.json" if run.world.size == 1 else f"trace_rank{run.world.rank}.json")
+        left = run.parts.total_steps - run.progress.step
+        skipped = _SKIPPED_IF_COMPILED if run.parts.config.trainer.compile else _SKIPPED
+        self._first = run.progress.step + max(0, min(skipped, left - _TRACED))
+        self.stepped(run.progress.step)
+
+    def stepped(self, step: int) -> None:
+        if step == self._first:
+            self._tracing.enter_context(_traced(self._gauges, self._path))
+        elif step == self._first + _TRACED:
+            self._tracing.close()
+
+    def ended(self, summary: Mapping[str, Any]) -> None:
+        self._tracing.close()
+
+    def logged(self, step: int, scalars: Mapping[str, float]) -> None:
+        pass

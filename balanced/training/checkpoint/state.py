@@ -1,0 +1,136 @@
+"""What a checkpoint holds, and putting it back into a run whose layout may differ."""
+
+import logging
+import warnings
+from collections.abc import Mapping
+from dataclasses import asdict, dataclass, field
+from pathlib import Path
+from typing import Any
+
+from torch import Tensor
+from torch.optim import Optimizer
+from torch.optim.lr_scheduler import ReduceLROnPlateau
+
+from balanced.optim.update import Update, keep_kernel_choice
+from balanced.training.build import TOTAL_STEPS, Parts
+from balanced.training.checkpoint import fingerprint
+from balanced.training.checkpoint.files import on_host, plain
+from balanced.utils.errors import SettingError
+
+log = logging.getLogger("balanced")
+_DATASETS = {"train": "the rest of the run trains on the new data", "val": "best.pt was chosen on other data"}
+_ORDER_SETTINGS = {
+    "seed": "seed",
+    "batch_size": "trainer.batch_size",
+    "shuffle": "trainer.shuffle",
+    "samples": "len(data.train)",
+}
+
+
+@dataclass
+class Progress:
+    step: int = 0
+    evaluated_at: int = 0
+    window: dict[str, float] = field(default_factory=dict)  # sums since the last log line
+    epoch: dict[str, float] = field(default_factory=dict)  # sums over the current epoch
+    val: dict[str, float] = field(default_factory=dict)  # means
+    val_samples: int | None = None
+    best_loss: float | None = None
+    # These hold only while the layout is the same.
+    layout: str = ""
+    split: list[int] = field(default_factory=list)
+    accumulate: int = 1
+    fitted: int = 0  # as in `Splitter`. Where a checkpoint lacks it, it is taken for a full batch.
+    room: list[int] | None = None
+    predicted: list[int] | None = None
+    peaks: list[int] = field(default_factory=list)
+    samples_per_s: float | None = None
+    # Taken at each process's first save, and stored beside `progress`, whose keys earlier releases must know.
+    fingerprints: dict[str, fingerprint.Fingerprint] = field(default_factory=dict)
+
+
+def _schedule(parts: Parts) -> dict[str, Any]:
+    config = parts.config
+    return {"optimizer": config.optimizer, "scheduler": config.scheduler, "groups": config.trainer.param_groups} | (
+        {"total_steps": parts.total_steps} if TOTAL_STEPS in config.scheduler.values() else {}
+    )
+
+
+def capture(parts: Parts, optimizer: Optimizer, scheduler: Any, update: Update, progress: Progress) -> dict[str, Any]:
+    """Every rank must call it, as a sharded optimizer is collected. Nothing is allocated on a GPU."""
+    if not progress.fingerprints:
+        workers = parts.config.trainer.workers > 0
+        progress.fingerprints = {name: fingerprint.take(getattr(parts, name).dataset, workers) for name in _DATASETS}
+    fields = asdict(progress)
+    return {
+        "step": progress.step,
+        "model": on_host(parts.model.state_dict()),
+        "model_target": parts.config.model["_target_"],
+        "optimizer": plain(on_host(optimizer.state_dict())),
+        "scheduler": None if scheduler is None else plain(scheduler.state_dict()),
+        "scaler": update.state_dict(),
+        "schedule": _schedule(parts),
+        "order": asdict(parts.order),  # with the step, this is every random state and the place in the data
+        "data": fields.pop("fingerprints"),
+        "progress": fields,
+    }
+
+
+def _shapes(state: Mapping[str, Any]) -> dict[str, Any]:
+    return {key: list(value.shape) if isinstance(value, Tensor) else None for key, value in state.items()}
+
+
+def check_fits(path: Path, state: Mapping[str, Any], parts: Parts) -> None:
+    """Refuse a checkpoint of another run, before anything in its folder changes."""
+    way_out = "Resume with the settings in the folder's config.yaml, or start a new run."
+    target, saved, now = parts.config.model["_target_"], _shapes(state["model"]), _shapes(parts.model.state_dict())
+    if state["model_target"] != target:
+        raise SettingError(f"resume: {path} is of the model {state['model_target']}, not {target}. {way_out}")
+    for key in saved | now:
+        if saved.get(key, "absent") != now.get(key, "absent"):
+            raise SettingError(
+                f"resume: {path} is of another model: {key} is {saved.get(key, 'absent')} there "
+                f"and {now.get(key, 'absent')} in {target}. {way_out}"
+            )
+    schedule = state["schedule"]
+    pairs = {name: (state["order"][key], getattr(parts.order, key)) for key, name in _ORDER_SETTINGS.items()}
+    pairs["optimizer"] = schedule["optimizer"]["_target_"], parts.config.optimizer.get("_target_")
+    pairs["trainer.param_groups"] = tuple(
+        [group["match"] for group in groups] for groups in (schedule["groups"], parts.config.trainer.param_groups)
+    )  # type: ignore[assignment]
+    for name, (then, today) in pairs.items():
+        if then != today:
+            raise SettingError(f"resume: {path} was trained with {name}={then}, and this run has {today}. {way_out}")
+    _warn_of_changed_data(path, state.get("data", {}), parts)
+
+
+def _warn_of_changed_data(path: Path, fingerprints: Mapping[str, fingerprint.Fingerprint], parts: Parts) -> None:
+    for name, then in fingerprints.items():
+        now = fingerprint.take(getattr(parts, name).dataset, parts.config.trainer.workers > 0, then["samples"])
+        if how := fingerprint.difference(then, now):
+            log.warning(
+                "The data has changed since %s was saved: data.%s is not the same (%s), so %s. "
+                "If you did not mean that, stop the run and put the old data back.",
+                *(path.name, name, how, _DATASETS[name]),
+            )
+
+
+def restore(state: Mapping[str, Any], parts: Parts, optimizer: Optimizer, scheduler: Any, update: Update) -> None:
+    """Everything but the weights, which are loaded before the replicas are made."""
+    saved = state["optimizer"]
+    groups = keep_kernel_choice(saved["param_groups"], optimizer.param_groups)
+    update.load_state_dict(state["scaler"])
+    if state["schedule"] == _schedule(parts):
+        if scheduler is not None:
+            scheduler.load_state_dict(state["scheduler"])
+    else:
+        log.warning("The length or the optimizer's settings changed: the learning rate now follows the new schedule.")
+        if scheduler is not None and not isinstance(scheduler, ReduceLROnPlateau):
+            with warnings.catch_warnings():
+                warnings.simplefilter("ignore", UserWarning)  # about stepping without the optimizer
+                for _ in range(min(state["step"], parts.total_steps)):
+                    scheduler.step()
+        groups = [
+            old | new | {"params": old["params"]} for old, new in zip(groups, optimizer.param_groups, strict=True)
+        ]
+    optimizer.load_state_dict({"state": saved["state"], "param_groups": groups})

@@ -1,0 +1,1 @@
+"""Loading batches: the sample order, collation and the loader's workers."""

@@ -1,0 +1,190 @@
+"""Loading each step's batch, in this process or in workers."""
+
+import logging
+import multiprocessing
+import os
+import signal
+import sys
+import threading
+import time
+import traceback
+from collections import deque
+from collections.abc import Callable, Iterator, Sequence
+from dataclasses import dataclass, replace
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor
+from torch.utils.data import DataLoader, Dataset, get_worker_info
+
+from balanced.comm.world import World
+from balanced.core.batch import Span
+from balanced.core.split import Splitter, spans
+from balanced.training.loading.order import Order
+from balanced.training.loading.source import Shards, Source, listed
+from balanced.utils import pytree
+from balanced.utils.errors import SampleError
+from balanced.utils.seeding import mix
+
+log = logging.getLogger("balanced")
+
+
+class _Request(NamedTuple):
+    seed: int
+    size: int  # of the whole batch
+    indices: list[int]  # of this rank's samples
+    spans: list[Span]  # the shards to collate, should the batch have no row per sample
+
+
+class _Failure(NamedTuple):
+    """A bad sample. It is returned, as a worker would bury an exception in its own traceback."""
+
+    message: str
+    traceback: str
+
+
+@dataclass(frozen=True)
+class _Batches(Dataset[Any]):
+    source: Source
+    reading: Tensor | None = None  # in shared memory: each worker's process id, and the sample that it is reading
+
+    def __getitem__(self, request: _Request) -> Any:
+        try:
+            return self.source.load(request.indices, request.seed, request.spans) if request.indices else None
+        except SampleError as error:
+            return _Failure(str(error), "".join(traceback.format_exception(error.__cause__)))
+
+
+def _as_is(value: Any) -> Any:
+    return value
+
+
+def _start_worker(worker: int) -> None:
+    batches: Any = get_worker_info().dataset  # type: ignore[union-attr]
+    slot = batches.reading[worker].numpy()
+    slot[0] = os.getpid()
+    batches.source.findings.on_sample = lambda index: slot.__setitem__(1, index)
+    # A terminal or a scheduler signals every process, and the run needs its loaders until it has saved.
+    signal.signal(signal.SIGINT, signal.SIG_IGN)
+    if sys.platform == "linux":
+        signal.pthread_sigmask(signal.SIG_BLOCK, [signal.SIGTERM])
+
+        def obey_only_the_parent() -> None:
+            while signal.sigwaitinfo([signal.SIGTERM]).si_pid != os.getppid():
+                pass
+            os._exit(0)
+
+        threading.Thread(target=obey_only_the_parent, daemon=True).start()
+
+
+def _pinned(tensor: Tensor) -> Tensor:
+    return tensor.pin_memory() if tensor.is_cpu and tensor.layout == torch.strided else tensor
+
+
+@dataclass(frozen=True)
+class _Sampler:
+    requests: Callable[[], Iterator[_Request]]
+
+    def __iter__(self) -> Iterator[_Request]:
+        return self.requests()
+
+
+class Loader:
+    """This rank's part of each step's batch (None if it has none), with the size of the whole batch."""
+
+    def __init__(
+        self, source: Source, order: Order, steps: range, world: World, splitter: Splitter, workers: int, pin: bool
+    ) -> None:
+        self._source, self._order, self._steps, self._pin = source, order, steps, pin
+        self._world, self._splitter, self._workers = world, splitter, workers
+        self._pending: deque[_Request] = deque()  # asked for and not yet handed over
+        self._served = 0
+        self._plans: dict[int, tuple[list[slice], list[Span]]] = {}
+        self._cuts: dict[int, list[Span]] = {}  # by batch size: how the strategy cut the last such batch
+        self._batches = _Batches(source, torch.full((workers, 2), -1).share_memory_() if workers else None)
+        self._torchs: DataLoader[Any] | None = None
+
+    def __iter__(self) -> Iterator[tuple[Any, int]]:
+        self._pending.clear()
+        self._served = 0
+        for batch in self._from_workers() if self._workers else self._in_process():
+            request, self._served = self._pending.popleft(), self._served + 1
+            if isinstance(batch, _Failure):
+                log.debug("%s", batch.traceback)
+                raise SampleError(f"{batch.message} The log has the traceback.")
+            if isinstance(batch, Shards):
+                batch = self._source.deferred(request.indices, request.seed, batch.ready)
+                batch = replace(batch, asked=self._cuts.setdefault(request.size, []))
+            yield batch, request.size
+
+    def _requests(self) -> Iterator[_Request]:
+        world, order = self._world, self._order
+        for step, indices in order.batches(self._steps.start, self._steps.stop):
+            size = len(indices)
+            own, shards = self._plan(size)
+            indices = indices if world.size == 1 else [index for rows in own for index in indices[rows]]
+            request = _Request(mix(order.seed, "data", step, world.rank), size, indices, self._spans(size, shards))
+            self._pending.append(request)
+            yield request
+
+    def _spans(self, size: int, planned: list[Span]) -> list[Span]:
+        """Recovery cuts finer than was planned, and dp may cut only into micro-batches."""
+        cuts = self._cuts.get(size)
+        return list(cuts) if cuts and sum(stop - start for start, stop in cuts) == planned[-1][1] else planned
+
+    def _plan(self, size: int) -> tuple[Sequence[slice], list[Span]]:
+        """This rank's rows of a batch, and the shards among them."""
+        if size not in self._plans:
+            table, world = self._splitter.for_batch(size).rows(size), self._world
+            own = [rows for micro in table for rows in (micro if world.size == 1 else [micro[world.rank]])]
+            shards = spans([rows.stop - rows.start for rows in own if rows.stop > rows.start])
+            self._plans[size] = own, [(rows.start, rows.stop) for rows in shards]
+        return self._plans[size]
+
+    def _in_process(self) -> Iterator[Any]:
+        """A DataLoader with no workers, less its own cost: a tenth of the host's time in a replayed step."""
+        for request in self._requests():
+            batch = self._batches[request]
+            yield pytree.map_tensors(_pinned, batch) if self._pin else batch
+
+    def _from_workers(self) -> Iterator[Any]:
+        if self._torchs is None:
+            self._torchs = DataLoader(
+                self._batches,
+                batch_size=None,
+                sampler=_Sampler(self._requests),
+                collate_fn=_as_is,
+                num_workers=self._workers,
+                pin_memory=self._pin,
+                persistent_workers=True,
+                worker_init_fn=_start_worker,
+                generator=torch.Generator(),  # or it would draw from the global one
+            )
+        watches = hasattr(signal, "SIGCHLD") and threading.current_thread() is threading.main_thread()
+        handler = signal.getsignal(signal.SIGCHLD) if watches else None
+        batches = iter(self._torchs)
+        if handler is not None:
+            # torch's handler raises as a worker dies, in the middle of a step. Without it, the next wait does.
+            signal.signal(signal.SIGCHLD, handler)
+        try:
+            yield from batches
+        except (RuntimeError, OSError, EOFError):  # which of them depends on where the death is noticed
+            time.sleep(0.2)  # its pipes close before it is seen to have ended
+            if death := self._death():
+                raise death from None
+            raise
+
+    def _death(self) -> SampleError | None:
+        assert self._batches.reading is not None
+        slots, alive = self._batches.reading.tolist(), {child.pid for child in multiprocessing.active_children()}
+        if not (dead := [(worker, index) for worker, (pid, index) in enumerate(slots) if pid > 0 and pid not in alive]):
+            return None
+        read = [index for _, index in dead if index >= 0]
+        # Requests go to the workers in turn.
+        first = self._served % self._workers
+        waiting = [r for i, r in enumerate(self._pending) if any((first + i) % self._workers == w for w, _ in dead)]
+        what = listed(read or (waiting or self._pending)[0].indices)
+        return SampleError(
+            f"{self._source.name}: a loader worker died while it had {what}. If the host ran out of memory, lower "
+            "trainer.workers; if the sample crashes its decoder, mend it or return another in its place."
+        )

@@ -1,0 +1,43 @@
+"""One sample order and one random stream, both functions of the seed and the step alone.
+
+That makes strategies comparable step by step, and lets a run resume on other devices.
+"""
+
+from collections.abc import Iterable, Iterator
+from dataclasses import dataclass
+
+import torch
+
+from balanced.utils.seeding import mix, seed_host
+
+
+def seed_step(seed: int, step: int, rank: int, gpus: Iterable[torch.device]) -> None:
+    """Every rank and every GPU gets a stream of its own, so that no two share a dropout mask."""
+    seed_host(mix(seed, "step", step, rank))
+    for gpu in gpus:
+        # Through a second handle: seeding the generator itself makes cuDNN rebuild its dropout state.
+        torch.cuda.default_generators[gpu.index].graphsafe_get_state().manual_seed(mix(seed, step, rank, gpu.index))
+
+
+@dataclass(frozen=True)
+class Order:
+    samples: int
+    batch_size: int
+    seed: int
+    shuffle: bool
+
+    @property
+    def steps_per_epoch(self) -> int:
+        return -(-self.samples // self.batch_size)
+
+    def batches(self, start: int, stop: int) -> Iterator[tuple[int, list[int]]]:
+        """Each step from `start` to before `stop`, with the indices of its samples."""
+        indices = None
+        for step in range(start, stop):
+            epoch, position = divmod(step, self.steps_per_epoch)
+            if indices is None or position == 0:
+                generator = torch.Generator().manual_seed(mix(self.seed, "epoch", epoch))
+                indices = (
+                    torch.randperm(self.samples, generator=generator) if self.shuffle else torch.arange(self.samples)
+                )
+            yield step, indices[position * self.batch_size : (position + 1) * self.batch_size].tolist()

@@ -1,0 +1,227 @@
+"""A dataset and its collate function: loading a batch or its shards, and naming a bad sample."""
+
+import copy
+import logging
+import traceback
+from collections import Counter
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
+from dataclasses import dataclass, field
+from functools import cache, partial
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor
+from torch.utils.data import default_collate
+
+from balanced.core.batch import Samples, Span
+from balanced.core.collation import has_rows, outline, rows_per_sample
+from balanced.core.devices import CPU
+from balanced.utils import pytree
+from balanced.utils.errors import SampleError
+from balanced.utils.seeding import mix, own_generators, reseed, seed_host, untouched_randomness
+
+Collate = Callable[[list[Any]], Any]
+_TRIALS = 3  # samples of each outline that the collate function is tried on
+log = logging.getLogger("balanced")
+
+
+class Shards(NamedTuple):
+    """The collations of some spans of a batch's samples."""
+
+    ready: dict[Span, Any]
+
+
+@dataclass
+class _Findings:
+    """What one process has learnt about a source."""
+
+    generators: list[Any] | None = None
+    searched_again: bool = False
+    trials: Counter[Any] = field(default_factory=Counter)  # by outline
+    rows: bool = True  # no collation so far was other than a row per sample
+    prebatched: bool | None = None  # `__getitems__` returns a batch, not samples
+    on_sample: Callable[[int], None] | None = None  # told the index of the sample being read; -1 after the last
+
+    def __reduce__(self) -> Any:
+        return _Findings, ()  # a new process has generators of its own
+
+
+def listed(indices: Sequence[int]) -> str:
+    """Samples by their indices in the dataset, for a message."""
+    distinct = sorted(set(indices))
+    return f"sample{'s' * (len(distinct) > 1)} {', '.join(map(str, distinct))}"
+
+
+def _copied(sample: Any) -> Any:
+    """A collate function may change its samples. A deep copy of a view would copy all the data behind it."""
+    return copy.deepcopy(sample, {id(tensor): tensor.clone() for tensor in pytree.tensors(sample)})
+
+
+def _fails(action: Callable[..., Any], *arguments: Any) -> bool:
+    try:
+        action(*arguments)
+    except (Exception, SystemExit):
+        return True
+    return False
+
+
+@dataclass(frozen=True)
+class Source:
+    """A dataset, and how its samples become a batch."""
+
+    dataset: Any
+    collate: Collate
+    dtype: torch.dtype
+    name: str = "data"
+    findings: _Findings = field(default_factory=_Findings, init=False, repr=False, compare=False)
+
+    def __len__(self) -> int:
+        return len(self.dataset)
+
+    def batch(self, indices: Sequence[int]) -> Any:
+        """The collation of these samples. It may not be cut: `divisible` is for that."""
+        return self._join(self._fetch(indices), indices)
+
+    def samples(self, indices: Sequence[int]) -> list[Any]:
+        samples, tell, index = [], self.findings.on_sample, 0
+        try:
+            for index in indices:
+                if tell:
+                    tell(index)
+                samples.append(self.dataset[index])
+        except (Exception, SystemExit) as error:
+            raise self._error([index], "loaded", error) from error
+        finally:
+            if tell:
+                tell(-1)
+        return samples
+
+    def join(self, samples: Any) -> Any:
+        return pytree.map_tensors(self._cast, self.collate(samples))
+
+    def divisible(self, indices: Sequence[int], seed: int) -> Any:
+        """A batch for `cut` and the strategies. The global random state stays as it is."""
+        with untouched_randomness(CPU):
+            loaded = self.load(indices, seed, ())
+        return self.deferred(indices, seed, loaded.ready) if isinstance(loaded, Shards) else loaded
+
+    def load(self, indices: Sequence[int], seed: int, spans: Sequence[Span]) -> Any:
+        """The collation of the samples if it has a row for each, or else `Shards` for `spans`."""
+        samples = self._draw(indices, seed)
+        if self._collates_to_rows(samples, indices):
+            self._seed_own(mix(seed, "collate"))
+            batch = self._join(samples, indices)
+            if (self.collate is default_collate and isinstance(samples, list)) or has_rows(batch, len(indices)):
+                return batch
+            self.findings.rows, samples = False, self._draw(indices, seed)
+        return Shards({span: self._shard(samples, indices, seed, range(*span), copies=False) for span in spans})
+
+    def deferred(self, indices: Sequence[int], seed: int, ready: dict[Span, Any]) -> Samples:
+        """For a shard that is not `ready`, as after running out of memory, the same samples are drawn again."""
+        samples = cache(partial(self._draw, indices, seed))
+
+        def collate(positions: Sequence[int], variant: int) -> Any:
+            with untouched_randomness(CPU):
+                return self._shard(samples(), indices, seed + variant, positions, copies=True)
+
+        return Samples(len(indices), collate, ready)
+
+    def _cast(self, tensor: Tensor) -> Tensor:
+        return tensor.to(self.dtype) if tensor.is_floating_point() else tensor
+
+    def _seed_own(self, seed: int) -> None:
+        for number, generator in enumerate(self.findings.generators or ()):
+            reseed(generator, mix(seed, self.name, number))
+
+    def _draw(self, indices: Sequence[int], seed: int) -> Any:
+        """The samples. Their random augmentation depends on `seed`, and so neither on the worker nor on a resume."""
+        findings = self.findings
+        if findings.generators is None:
+            findings.generators = own_generators(self.dataset, self.collate)
+        seed_host(seed)
+        self._seed_own(seed)
+        samples = self._fetch(indices)
+        if not findings.searched_again:  # a dataset may make its generator at its first sample
+            findings.searched_again, known = True, findings.generators
+            findings.generators = own_generators(self.dataset, self.collate)
+            if len(findings.generators) > len(known):
+                return self._draw(indices, seed)
+        return samples
+
+    def _fetch(self, indices: Sequence[int]) -> Any:
+        if not (many := getattr(self.dataset, "__getitems__", None)):
+            return self.samples(indices)
+        try:
+            return many(list(indices))
+        except (Exception, SystemExit) as error:
+            bad = next(([index] for index in indices if _fails(many, [index])), indices)
+            raise self._error(bad, "loaded", error) from error
+
+    def _join(self, samples: Any, indices: Sequence[int]) -> Any:
+        try:
+            return self.join(samples)
+        except (Exception, SystemExit) as error:
+            raise self._error(self._misfits(indices), "collated", error) from error
+
+    def _misfits(self, indices: Sequence[int]) -> Sequence[int]:
+        """The samples that spoil a collation: those that fail alone, or else beside most others."""
+
+        def fail(*chosen: int) -> bool:
+            return _fails(lambda: self.join(self._fetch(chosen)))
+
+        if alone := [index for index in indices if fail(index, index)]:
+            return alone
+        # A shard may be too small to show what most samples are like.
+        others = list(dict.fromkeys([*indices[:3], *range(0, len(self), len(self) // 4 + 1)]))
+        return [i for i in indices if 2 * sum(fail(i, other) for other in others) > len(others)] or indices
+
+    def _error(self, indices: Sequence[int], verb: str, error: BaseException) -> SampleError:
+        reason = " ".join(f"{type(error).__name__}: {error}".split()).rstrip(".:")
+        way_out = (
+            "or return another sample in its place" if verb == "loaded" else "or give a data.collate that takes it"
+        )
+        return SampleError(f"{self.name}: {listed(indices)} cannot be {verb} ({reason}). Mend it, {way_out}.")
+
+    def _is_prebatched(self, samples: Any, indices: Sequence[int]) -> bool:
+        if self.findings.prebatched is None:
+            if not isinstance(samples, Sequence) or len(samples) != len(indices):
+                return True
+            doubt = hasattr(self.dataset, "__getitems__") and isinstance(samples, list | tuple) and len(samples) < 8
+            self.findings.prebatched = doubt and len(self._fetch([indices[0]] * 8)) != 8  # as (x, y) for two indices
+        return self.findings.prebatched
+
+    def _shard(self, samples: Any, indices: Sequence[int], seed: int, positions: Sequence[int], copies: bool) -> Any:
+        """The collation of the samples at `positions`, with random numbers of its own."""
+        chosen, prebatched = [indices[i] for i in positions], self._is_prebatched(samples, indices)
+        seed_host(seed := mix(seed, "collate", positions[0]))
+        self._seed_own(seed)
+        if prebatched:
+            return self.batch(chosen)
+        return self._join([_copied(samples[i]) if copies else samples[i] for i in positions], chosen)
+
+    def _collates_to_rows(self, samples: Any, indices: Sequence[int]) -> bool:
+        """torch's own collation stacks. Any other is tried on the first samples of each outline."""
+        findings, is_list = self.findings, isinstance(samples, list)
+        if not findings.rows or (self.collate is default_collate and is_list):
+            return findings.rows
+        for position, kind in enumerate(map(outline, samples) if is_list and len(samples) == len(indices) else [None]):
+            if findings.trials[kind] < _TRIALS:
+                findings.trials[kind] += 1
+                with untouched_randomness(CPU), self._rows_refuted_by_errors():
+                    trial = partial(self._copies, samples, indices, position)
+                    findings.rows = rows_per_sample(trial) == 1
+                if not findings.rows:
+                    break
+        return findings.rows
+
+    def _copies(self, samples: Any, indices: Sequence[int], position: int, count: int, seed: int) -> Any:
+        return self._shard(samples, indices, mix(seed, "trial"), [position] * count, copies=True)
+
+    @contextmanager
+    def _rows_refuted_by_errors(self) -> Iterator[None]:
+        try:
+            yield
+        except Exception:  # if a sample is at fault, the collation proper will name it
+            log.debug("%s is collated shard by shard:\n%s", self.name, traceback.format_exc())
+            self.findings.rows = False

@@ -1,0 +1,60 @@
+"""The training steps' sums, from the devices to the run's progress."""
+
+import copy
+import math
+from typing import Any, NamedTuple
+
+from balanced.comm.world import World
+from balanced.core.metrics import Reading, Sums, add_up, means
+from balanced.training.checkpoint.state import Progress
+from balanced.training.loading.order import Order
+from balanced.training.loading.source import listed
+from balanced.utils.errors import RunError
+
+NOT_FINITE = "Lower optimizer.lr, set trainer.clip_norm or check the data. No such weights were saved."
+
+
+def loss_not_finite(what: str, part: str, order: Order, step: int) -> RunError:
+    [(_, indices)] = order.batches(step, step + 1)
+    return RunError(f"{what}, on {part}'s {listed(indices)}. {NOT_FINITE}")
+
+
+class Page(NamedTuple):
+    """The steps up to `step`, on which the devices may still be working."""
+
+    step: int
+    lr: Any  # of that step
+    reading: Reading
+
+
+class Ledger:
+    def __init__(self, progress: Progress, world: World, order: Order) -> None:
+        self._progress, self._world, self._order = progress, world, order
+        self._unread: list[Sums | None] = []
+        self._lr: Any = None
+
+    def note(self, sums: Sums | None, lr: Any) -> None:
+        self._unread.append(sums)
+        self._lr = copy.deepcopy(lr)  # a scheduler changes a tensor in place
+
+    def close_page(self) -> Page:
+        """The host does not wait."""
+        unread, self._unread = self._unread, []
+        return Page(self._progress.step, self._lr, Reading(unread))
+
+    def add(self, page: Page) -> None:
+        """Every rank must call it. It waits for the page's steps."""
+        progress, ranks = self._progress, self._world.gather(page.reading.result())
+        for step, parts in enumerate(zip(*ranks, strict=True), page.step - len(ranks[0])):
+            sums = add_up(parts)
+            if not math.isfinite(sums["loss"]):
+                what = f"The loss is not finite ({sums['loss']}) at step {step + 1}"
+                raise loss_not_finite(what, "data.train", self._order, step)
+            progress.window = add_up([progress.window, sums])
+            progress.epoch = add_up([progress.epoch, sums]) if step % self._order.steps_per_epoch else sums
+
+    def scalars(self, page: Page) -> dict[str, float]:
+        """The means since the last call."""
+        window, self._progress.window = self._progress.window, {}
+        scalars = {f"train/{name}": mean for name, mean in means(window).items()}
+        return scalars | ({"train/lr": float(page.lr)} if window and page.lr is not None else {})

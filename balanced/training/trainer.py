@@ -1,0 +1,275 @@
+"""The training loop. There is one, and it never asks which strategy it has."""
+
+import logging
+import math
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import suppress
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import Any
+
+from torch.optim.lr_scheduler import ReduceLROnPlateau
+
+from balanced.comm.world import World
+from balanced.core.metrics import Reading, add_up, means
+from balanced.core.split import Splitter
+from balanced.memory.meters import imbalance
+from balanced.optim.update import Update
+from balanced.strategies.base import Strategy
+from balanced.training.build import Parts
+from balanced.training.callbacks.base import Observer, tell
+from balanced.training.checkpoint import files as checkpoints
+from balanced.training.checkpoint.state import Progress, capture
+from balanced.training.failures import Failures
+from balanced.training.layout import Layout
+from balanced.training.loading.loader import Loader
+from balanced.training.loading.order import Order, seed_step
+from balanced.training.loading.source import Source
+from balanced.training.metrics import NOT_FINITE, Ledger, Page, loss_not_finite
+from balanced.training.throughput import Gauges, Mark
+from balanced.utils.errors import RunError
+from balanced.utils.heartbeat import pulse
+from balanced.utils.run_folder import MODEL, write_summary
+
+log = logging.getLogger("balanced")
+
+
+@dataclass
+class Run:
+    """One rank's part of a run. All ranks go through the same steps; rank 0 has the observers and writes."""
+
+    parts: Parts
+    layout: Layout
+    strategy: Strategy
+    scheduler: Any
+    update: Update
+    gauges: Gauges
+    world: World
+    folder: Path
+    progress: Progress
+    facts: dict[str, Any] = field(default_factory=dict)  # for the summary
+    observers: Sequence[Observer] = ()
+    _has_saved: bool = False
+    _owed: tuple[Page, Mark] | None = None  # a log entry
+
+    def __post_init__(self) -> None:
+        self._ledger = Ledger(self.progress, self.world, self.parts.order)
+        self._failures = Failures(self.world)
+
+    def fit(self) -> dict[str, Any]:
+        """Train until the end or a signal. Returns the summary."""
+        self._write_summary("interrupted")  # which is true if the process is killed
+        try:
+            self._tell(lambda observer: observer.started(self))
+            status = self._train()
+        except BaseException as error:
+            if self.world.size == 1 and isinstance(error, Exception):  # other ranks would not take part
+                with suppress(Exception):
+                    self._log_owed()
+            with suppress(RunError):  # a full disk must not hide the first error
+                self._end("interrupted" if isinstance(error, KeyboardInterrupt) else "failed")
+            raise
+        self._end(status)
+        return self._summary(status)
+
+    def _train(self) -> str:
+        progress, total = self.progress, self.parts.total_steps
+        self._val_order = order = Order(len(self.parts.val), self.layout.batch_size, self.parts.config.seed, False)
+        self._val_loader = self._loader(self.parts.val, order, range(order.steps_per_epoch), self.layout.splitter)
+        if progress.step >= total or (self._at_epoch_end() and progress.evaluated_at < progress.step):
+            self._report()  # the run was stopped in, or just after, an evaluation
+        pulse.beat(f"loading the batch of step {progress.step + 1}")
+        for batch, size in self._batches():
+            if self.world.stopping:
+                break
+            self._step(batch, size)
+            self._report()
+            if self._failures.any or self.world.stopping:
+                break
+            pulse.beat(f"loading the batch of step {progress.step + 1}")
+        if failure := self._failures.first():
+            if progress.step:
+                self._save_and_stop()
+                self.world.gather(None)  # the first rank to fail ends the others, so rank 0 must have written
+                log.info("Step %d is saved. Once the fault is mended, go on with resume=%s", progress.step, self.folder)
+            raise failure
+        if progress.evaluated_at < total:
+            self._save_and_stop()
+            return "interrupted"
+        pulse.beat(None)
+        if self.world.rank == 0:
+            checkpoints.save(self.folder / MODEL, checkpoints.on_host(self.parts.model.state_dict()))
+        return "finished"
+
+    def _save_and_stop(self) -> None:
+        self._log_owed()
+        with self.gauges.off_the_clock():
+            self._ledger.add(self._ledger.close_page())
+            self.gauges.scalars()
+            self._save(numbered=True)
+
+    def _batches(self) -> Iterator[tuple[Any, int]]:
+        """Which rows a rank loads depends on the micro-batches, so the loader starts anew after a recovery."""
+        parts, recovery = self.parts, self.strategy.recovery
+        guarded = self._failures.in_step if self.world.size == 1 else self._failures.ahead
+        while (steps := range(self.progress.step, parts.total_steps)) and not self._failures.any:
+            splitter = recovery.training
+            for batch in guarded(self._loader(parts.train, parts.order, steps, splitter)):
+                yield batch
+                if self.world.size > 1 and recovery.training is not splitter:
+                    break
+
+    def _step(self, batch: Any, size: int) -> None:
+        progress, optimizer = self.progress, self.strategy.optimizer
+        pulse.beat(f"step {progress.step + 1}")
+        gpus = {lane.device for lane in self.strategy.lanes if lane.stream is not None}
+        seed_step(self.parts.config.seed, progress.step, self.world.rank, gpus)
+        lr = optimizer.param_groups[0].get("lr")
+        with self.gauges.training(batch, size):
+            self._ledger.note(self.strategy.train(batch, size), lr)
+        if self.scheduler is not None and not isinstance(self.scheduler, ReduceLROnPlateau):
+            self.scheduler.step()
+        progress.step += 1
+        self._tell(lambda observer: observer.stepped(progress.step))
+
+    def _tell(self, news: Callable[[Observer], None]) -> None:
+        tell(self.observers, news, self.folder)
+
+    def _at_epoch_end(self) -> bool:
+        return self.progress.step % self.parts.order.steps_per_epoch == 0
+
+    def _log_owed(self) -> None:
+        """It comes a step late, so that the devices have work while the host waits for it."""
+        if self._owed is not None:
+            (page, mark), self._owed = self._owed, None
+            awaited = not page.reading.arrived()
+            self._ledger.add(page)
+            self.gauges.reached(mark, just_now=awaited)
+            scalars = self._ledger.scalars(page) | self.gauges.scalars()
+            self._tell(lambda observer: observer.logged(page.step, scalars))
+
+    def _report(self) -> None:
+        """Log, evaluate and save, as far as each is due. Only the last two leave the devices without work."""
+        self._log_owed()
+        progress, trainer = self.progress, self.parts.config.trainer
+        last = progress.step >= self.parts.total_steps
+        evaluate = last or self._at_epoch_end()
+        show = evaluate or progress.step % trainer.log_every == 0
+        save = last or (trainer.checkpoint_every is not None and progress.step % trainer.checkpoint_every == 0)
+        if not (evaluate or save):
+            if show:
+                self._owed = self._ledger.close_page(), self.gauges.mark()
+            return
+        with self.gauges.off_the_clock():
+            self._ledger.add(page := self._ledger.close_page())
+            best = False
+            if show:
+                scalars = self._ledger.scalars(page)
+                if evaluate and self._evaluate():
+                    scalars |= {f"val/{name}": mean for name, mean in progress.val.items()}
+                    best = progress.best_loss is None or progress.val["loss"] < progress.best_loss
+                    progress.best_loss = progress.val["loss"] if best else progress.best_loss
+                scalars |= self.gauges.scalars()
+                self._tell(lambda observer: observer.logged(progress.step, scalars))
+            if save or best:
+                self._save(numbered=save, best=best)
+            self._write_summary("interrupted")
+
+    def _evaluate(self) -> bool:
+        """False if a signal or an error cut it short."""
+        progress, parts, samples = self.progress, [], 0
+        if self.world.stopping:
+            return False
+        task = f"the evaluation after step {progress.step}"
+        pulse.beat(task)
+        for batch, size in self._failures.in_step(self._val_loader):
+            if self.world.stopping:
+                break
+            try:
+                with self.gauges.evaluating(batch):
+                    parts.append(self.strategy.evaluate(batch, size))
+            except Exception as error:
+                self._failures.note(error)
+            samples += size
+            pulse.beat(task)
+        if self._failures.any:
+            return False
+        recovery, own = self.strategy.recovery, Reading(parts).result()
+        ranks, counts = zip(*self.world.gather((own, recovery.evaluation.accumulate)), strict=True)
+        recovery.keep(max(counts), training=False)  # a rank may have recovered alone, and only rank 0 has the console
+        if samples < len(self.parts.val):
+            return False
+        val = means(add_up(map(add_up, ranks)))
+        if not math.isfinite(val.get("loss", math.nan)):
+            self._failures.note(self._no_validation_loss([add_up(each) for each in zip(*ranks, strict=True)]))
+            return not self._failures.agree()
+        if isinstance(self.scheduler, ReduceLROnPlateau) and progress.evaluated_at < progress.step:
+            self.scheduler.step(val["loss"])
+        progress.val, progress.val_samples, progress.evaluated_at = val, samples, progress.step
+        return True
+
+    def _no_validation_loss(self, batches: list[dict[str, float]]) -> RunError:
+        for number, sums in enumerate(batches):
+            if not math.isfinite(loss := sums["loss"]):
+                what = f"The validation loss is not finite ({loss}) at step {self.progress.step}"
+                return loss_not_finite(what, "data.val", self._val_order, number)
+        return RunError("data.val has no target that counts, so there is no validation loss: check its targets.")
+
+    def _save(self, numbered: bool, best: bool = False) -> None:
+        pulse.beat(None)
+        progress, splitter = self.progress, self.strategy.recovery.training
+        progress.accumulate, progress.fitted = splitter.accumulate, splitter.fitted
+        progress.room = list(self.strategy.room) if self.strategy.room else None
+        progress.peaks, progress.samples_per_s = self.gauges.peaks, self._speed()
+        state = capture(self.parts, self.strategy.optimizer, self.scheduler, self.update, progress)
+        for name, _ in self.parts.model.named_parameters():
+            if name in state["model"] and not state["model"][name].isfinite().all():
+                raise RunError(f"The weights of {name} are not finite after step {progress.step}. {NOT_FINITE}")
+        if self.world.rank == 0:
+            keep = self.parts.config.trainer.keep_checkpoints
+            path = checkpoints.write(self.folder, state, numbered=numbered, best=best, keep=keep)
+            if not self._has_saved and (why := checkpoints.refusal(path)):
+                log.warning("%s", why)  # now, and not on the day that it is needed
+            self._has_saved = True
+
+    def _loader(self, source: Source, order: Order, steps: range, splitter: Splitter) -> Loader:
+        pin, workers = self.strategy.lanes[0].device.type == "cuda", self.parts.config.trainer.workers
+        return Loader(source, order, steps, self.world, splitter, workers, pin)
+
+    def _speed(self) -> float | None:
+        return self.gauges.speed() if self.gauges.steady else self.progress.samples_per_s or self.gauges.speed()
+
+    def _summary(self, status: str) -> dict[str, Any]:
+        progress, layout, peaks = self.progress, self.layout, self.gauges.peaks
+        return {
+            "status": status,
+            "strategy": layout.strategy,
+            "devices": [str(device) for device in layout.devices],
+            "virtual": layout.virtual,
+            "split": layout.split,
+            "accumulate": self.strategy.recovery.training.accumulate,
+            "steps": progress.step,
+            "train_loss": means(progress.epoch).get("loss"),
+            "val_loss": progress.val.get("loss"),
+            "val_accuracy": progress.val.get("accuracy"),
+            "val_samples": progress.val_samples,
+            "samples_per_s": self._speed(),
+            "peak_bytes": peaks or None,
+            "memory_source": self.gauges.meter.source,
+            "imbalance": imbalance(peaks) if peaks else None,
+            "val_metrics": progress.val,
+            **({"predicted_bytes": layout.predicted} if layout.predicted else {}),
+            **({"skipped_steps": self.update.skipped} if self.update.precision == "fp16" else {}),
+            **self.facts,
+        }
+
+    def _write_summary(self, status: str) -> None:
+        if self.world.rank == 0:
+            write_summary(self.folder, self._summary(status))
+
+    def _end(self, status: str) -> None:
+        pulse.beat(None)
+        try:
+            self._write_summary(status)
+        finally:
+            self._tell(lambda observer: observer.ended(self._summary(status)))
