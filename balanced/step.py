@@ -11,7 +11,7 @@ from torch.optim import Optimizer
 from balanced.checks.additivity import find_fault
 from balanced.core.batch import count_rows, narrow
 from balanced.core.devices import CPU, DeviceLike, emulated_bf16, resolve_devices
-from balanced.core.metrics import LossFn, Reading, Sums, add_up, means
+from balanced.core.metrics import LossFn, PendingSums, Sums, add_up, means
 from balanced.core.split import make_splitter
 from balanced.engine.engine import Engine
 from balanced.optim.update import MakeOptimizer, Update
@@ -195,7 +195,7 @@ class BalancedStep:
                 parts.append(self._engine.evaluate(part, rows.stop - start))
         if not parts:
             raise ValueError("evaluate() got no batches.")
-        return means(add_up(Reading(parts).result()))
+        return means(add_up(PendingSums(parts).result()))
 
     def refresh(self) -> None:
         """Copy the module to the other devices. Needed only after changing weights through `.data`."""
@@ -222,8 +222,8 @@ class BalancedStep:
         self._engine.update.load_state_dict(state["scaler"])
 
     def _refuse_gradient_hooks(self) -> None:
-        if len(self._engine.lanes) > 1 and any(
-            torch_internals.has_gradient_hooks(weight) for weight in self._engine.team.master.weights
+        if len(self._engine.streams) > 1 and any(
+            torch_internals.has_gradient_hooks(weight) for weight in self._engine.replica_set.master.weights
         ):
             raise SettingError(
                 "A parameter has a gradient hook, which would see device 0's share alone. Change the gradient in the "

@@ -12,7 +12,7 @@ from balanced.core.batch import count_rows, cut, unmark
 from balanced.core.devices import DeviceLike, all_gpus, parse_device, resolve_devices
 from balanced.core.metrics import divisor, score
 from balanced.core.split import make_splitter
-from balanced.data_parallel.scatter_gather import Fanout
+from balanced.data_parallel.scatter_gather import ScatterGather
 from balanced.replication.replicate import evaluating, is_lazy, refuse_nested
 from balanced.replication.sync_batchnorm.layers import POLICIES, scripted_norm
 from balanced.utils import pytree
@@ -92,7 +92,7 @@ class BalancedDataParallel(nn.DataParallel[nn.Module]):
         self._output = next(iter(self._devices), None)
         if output_device is not None:
             self._output = parse_device(output_device, f"output_device={output_device!r}")
-        self._fanout: Fanout | None = None
+        self._fanout: ScatterGather | None = None
         if len(self._devices) == 1:
             module.to(self._devices[0])
         self.register_load_state_dict_pre_hook(_add_prefix)
@@ -129,9 +129,9 @@ class BalancedDataParallel(nn.DataParallel[nn.Module]):
     def _shares(self, size: int) -> list[int]:
         return make_splitter(len(self._devices), self.gpu0_bsz).shares(size)
 
-    def _flow(self) -> Fanout:
+    def _flow(self) -> ScatterGather:
         if self._fanout is None:
-            self._fanout = Fanout(self._devices, self._batchnorm, self.dim)
+            self._fanout = ScatterGather(self._devices, self._batchnorm, self.dim)
         return self._fanout
 
     def _run(self, function: str | Callable[..., Any], args: Any, kwargs: Any, output_dim: Any) -> Any:

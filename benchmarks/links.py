@@ -8,7 +8,7 @@ import torch
 from torch import Tensor
 
 from balanced.comm import buckets as post
-from balanced.core.devices import Lane
+from balanced.core.devices import DeviceStream
 from balanced.engine import replica_set
 from balanced.replication import parallel_apply
 
@@ -18,7 +18,7 @@ _LARGEST = 2**27  # bytes, of any workload's parcels
 @contextmanager
 def packed() -> Iterator[None]:
     """Virtual devices send packed copies, as separate GPUs must."""
-    with mock.patch.object(Lane, "apart_from", lambda a, b: a is not b):
+    with mock.patch.object(DeviceStream, "apart_from", lambda a, b: a is not b):
         yield
 
 
@@ -39,12 +39,12 @@ def pcie() -> Iterator[None]:
 @contextmanager
 def pcie_after_backward() -> Iterator[None]:
     """The same with one band, so that nothing is sent before the backward passes have ended."""
-    with pcie(), mock.patch.object(replica_set, "make_bands", lambda sizes, _: [0] * len(sizes)):
+    with pcie(), mock.patch.object(replica_set, "make_layer_groups", lambda sizes, _: [0] * len(sizes)):
         yield
 
 
 @contextmanager
 def threads() -> Iterator[None]:
     """Packed copies, and replicas that all run at once in threads, where virtual devices take turns."""
-    with packed(), mock.patch.object(parallel_apply, "_hardware", lambda lane: lane):
+    with packed(), mock.patch.object(parallel_apply, "_hardware", lambda stream: stream):
         yield

@@ -31,7 +31,7 @@ def _planned(config: Config, devices: list[torch.device]) -> tuple[Layout, float
 def _step_ms(config: Config, layout: Layout) -> float:
     """The quickest step. Slow splits get only four: there the CPU sets the pace, and it needs no warming up."""
     parts, times = build_parts(config), list[float]()
-    strategy = BUILDERS["balanced"](replace(make_setup(parts, layout, World()), room=layout.room))
+    strategy = BUILDERS["balanced"](replace(make_setup(parts, layout, World()), state_split=layout.state_split))
     batch = parts.train.batch(range(layout.batch_size))
     while len(times) < 4 or (len(times) < _STEPS and min(times) < _SLOW_S):
         start = time.perf_counter()

@@ -12,11 +12,11 @@ import torch
 from balanced.comm.world import World
 from balanced.launch.watchdog import watched
 from balanced.training.callbacks.console import Console
-from balanced.training.callbacks.tensorboard import Board
+from balanced.training.callbacks.tensorboard import TensorBoardLogger
 from balanced.training.config import Config
 from balanced.training.layout import make_layout
 from balanced.training.setup import prepared
-from balanced.training.trainer import Run
+from balanced.training.trainer import Trainer
 from benchmarks.timing import CHECKED_STEPS, Finished, Result, Stopwatch
 
 
@@ -25,7 +25,7 @@ class _Listener:
     stepped: Callable[[int], None]
     logged: Callable[[int, Mapping[str, float]], None]
 
-    def started(self, run: Run) -> None:
+    def started(self, run: Trainer) -> None:
         pass
 
     def ended(self, summary: Mapping[str, Any]) -> None:
@@ -39,11 +39,11 @@ def _run(config: Config, devices: Sequence[torch.device], world: World, listener
         watched(config.parallel.timeout_s, world, "A benchmark", Path(folder), print),
         prepared(config, layout, world, Path(folder)) as run,
     ):
-        run.observers = [Console(), Board(), listener] if world.rank == 0 else [listener]
+        run.callbacks = [Console(), TensorBoardLogger(), listener] if world.rank == 0 else [listener]
         with suppress(Finished):
             run.fit()
-        run.gauges.scalars()
-        return run.gauges.peaks
+        run.meters.scalars()
+        return run.meters.peaks
 
 
 def timed(config: Config, devices: Sequence[torch.device], watch: Stopwatch, world: World) -> Result:

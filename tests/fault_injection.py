@@ -44,7 +44,7 @@ def _kill(folder, overrides, delay, in_write):
 
 def inject(root, kills, seed, overrides=()):
     """Counts of where the kills fell. Every other one waits for a checkpoint write."""
-    overrides, dice, counts = job(*SETTINGS, *overrides, dropout=0.5, norm=True), random.Random(seed), Counter()
+    overrides, rng, counts = job(*SETTINGS, *overrides, dropout=0.5, norm=True), random.Random(seed), Counter()
     with Apart(root / "whole", *overrides) as whole:
         whole.wait_for("config.yaml")
         start = time.monotonic()
@@ -52,7 +52,7 @@ def inject(root, kills, seed, overrides=()):
         seconds = time.monotonic() - start
     for attempt in range(20 * kills):
         folder = root / f"killed{attempt}"
-        if not _kill(folder, overrides, dice.uniform(0, seconds), in_write=counts["kills"] % 2):
+        if not _kill(folder, overrides, rng.uniform(0, seconds), in_write=counts["kills"] % 2):
             seconds *= 0.95  # the timed run may have been a slow one
             continue
         counts["kills"] += 1

@@ -314,6 +314,6 @@ def assert_matches(result, scenario):
     torch.testing.assert_close(result[1], losses, rtol=1e-9, atol=0)
 
 
-def in_bands():
+def in_layer_groups():
     """Even tiny models then have several, where their lanes are apart."""
-    return mock.patch("balanced.optim.partition.LEAST_PARCEL", 1)
+    return mock.patch("balanced.optim.partition.LEAST_BUCKET", 1)

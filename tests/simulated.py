@@ -9,7 +9,7 @@ from torch.utils._pytree import tree_leaves, tree_map
 aten = torch.ops.aten
 _FACTORIES = (aten.empty, aten.empty_strided, aten.zeros, aten.ones, aten.full, aten.arange, aten.scalar_tensor)
 _registrations = []
-observers = []  # each is told of every op
+callbacks = []  # each is told of every op
 
 
 class Placed(torch.Tensor):
@@ -79,7 +79,7 @@ def _compute(func, args, kwargs):
         result = result and [lift(value, device) for value, device in zip(result, places, strict=True)]
     else:
         result = tree_map(lambda value: lift(value, places[0]), result)
-    for observe in observers:
+    for observe in callbacks:
         observe(func, args, kwargs, result)
     return result
 

@@ -13,7 +13,7 @@ from tensorboard.plugins.hparams import api_pb2, metadata
 from torch.utils.tensorboard import SummaryWriter
 
 from balanced.training.callbacks.console import logging_to
-from balanced.training.trainer import Run
+from balanced.training.trainer import Trainer
 
 SHORT = "model=mlp", "trainer.log_every=2", "parallel.gpu0_bsz=2"
 TAGS = {
@@ -69,7 +69,7 @@ def test_one_run_holds_scalars_layout_hparams_and_text(train):
 
 
 def test_a_resumed_run_has_its_new_status_and_split_and_each_step_once(train, monkeypatch):
-    step = Run._step
+    step = Trainer._step
 
     def failing(run, *batch):
         if run.progress.step == 7:
@@ -77,7 +77,7 @@ def test_a_resumed_run_has_its_new_status_and_split_and_each_step_once(train, mo
         step(run, *batch)
 
     with monkeypatch.context() as patch:
-        patch.setattr(Run, "_step", failing)
+        patch.setattr(Trainer, "_step", failing)
         folder = train(*SHORT, "trainer.max_steps=8", "trainer.checkpoint_every=3", ok=False).folder
     assert session(read(folder))[1] == api_pb2.STATUS_FAILURE
     (folder / "checkpoints/step_00000006.pt").unlink()  # the log is now ahead of the checkpoint
@@ -94,7 +94,7 @@ def test_a_resumed_run_has_its_new_status_and_split_and_each_step_once(train, mo
 
 def test_a_run_stopped_in_its_evaluation_logs_that_step_once(train, monkeypatch):
     with monkeypatch.context() as patch:
-        patch.setattr(Run, "_evaluate", lambda run: False)  # as after a signal
+        patch.setattr(Trainer, "_evaluate", lambda run: False)  # as after a signal
         folder = train(*SHORT, "trainer.max_steps=2", ok=False).folder
     assert session(read(folder))[1] == api_pb2.STATUS_UNKNOWN
 

@@ -188,7 +188,7 @@ def test_an_optimizer_that_is_wrongly_sharded_fails(cli, monkeypatch):
 
 @pytest.mark.parametrize("cast", ["never", "input"])
 def test_replicas_that_miss_the_optimizers_step_fail(cli, monkeypatch, cast):
-    monkeypatch.setattr("balanced.engine.grad_sync.Exchange.publish", lambda self: None)
+    monkeypatch.setattr("balanced.engine.grad_sync.GradientSync.publish", lambda self: None)
     result = cli("check", *job(*SMALL, "model._target_=test_check.Redundant", cast=cast))
     assert result.status == 1 and "weight   2.weight" in result.out and "gradient " not in result.out, result.out
 

@@ -23,7 +23,7 @@ def clock(monkeypatch):
 def test_no_entry_shows_more_than_the_device_can_do(monkeypatch, clock, host_s):
     """The device takes a second for each step of 10 samples, and the host `host_s` to queue it."""
     monkeypatch.setattr(throughput, "_WARM_UP_STEPS", 0)
-    meter = throughput.Gauges(SimpleNamespace(sampled=False, peaks=lambda: [1]), [CPU], World(), separate=False)
+    meter = throughput.RunMeters(SimpleNamespace(sampled=False, peaks=lambda: [1]), [CPU], World(), separate=False)
     done, owed, speeds = 0.0, None, []
     for seconds in host_s:
         with meter.training(None, 10):

@@ -15,13 +15,13 @@ from balanced.models.cnn import CNN
 from balanced.models.lstm import LSTM
 from balanced.models.transformer import Transformer
 from ranks import in_ranks
-from scenarios import REPLAYED, SCENARIOS, assert_matches, assert_same_state, eventful_adam, in_bands, run
+from scenarios import REPLAYED, SCENARIOS, assert_matches, assert_same_state, eventful_adam, in_layer_groups, run
 from torch import nn
 from wrapper_cases import check_random_case
 
 from balanced import BalancedDataParallel, BalancedStep
 from balanced.comm import buckets as post
-from balanced.engine.cuda_graphs.optimizer_graph import Finale
+from balanced.engine.cuda_graphs.optimizer_graph import OptimizerGraph
 from balanced.strategies.dp import torch_dp
 from balanced.training.tasks import Classification
 from balanced.utils.errors import SettingError
@@ -91,7 +91,7 @@ def pictures(rows):
 
 
 def graph_count(step):
-    return sum(len(graphs._graphs) for graphs in step._engine.team.graphs.values())
+    return sum(len(graphs._graphs) for graphs in step._engine.replica_set.graphs.values())
 
 
 @pytest.mark.parametrize("devices", LISTS)
@@ -121,7 +121,7 @@ def test_graph_replay_equals_the_eager_step(make, batch, options, devices):
 
 @pytest.mark.parametrize("gpu0_bsz", [None, 0])
 def test_the_replayed_update_follows_whatever_happens_between_steps(gpu0_bsz):
-    with mock.patch.object(Finale, "_capture", autospec=True, side_effect=Finale._capture) as capture:
+    with mock.patch.object(OptimizerGraph, "_capture", autospec=True, side_effect=OptimizerGraph._capture) as capture:
         assert_same_state(eventful_adam(GPUS[0], True, gpu0_bsz), eventful_adam(GPUS[0], graphs=False), 1e-5)
     # At first, for the beta, for the state, if new graphs moved the gradients, and if the odd batch moved idle totals.
     assert 3 <= capture.call_count <= 4 + (gpu0_bsz == 0)
@@ -157,7 +157,7 @@ def test_a_graph_that_would_skip_python_is_refused():
 @pytest.mark.parametrize("devices", LISTS)
 def test_replayed_steps_are_exact(devices, apart):
     """With `apart`, lanes on one card send packed copies on their second streams, as separate GPUs do."""
-    with links.packed() if apart else nullcontext(), in_bands():
+    with links.packed() if apart else nullcontext(), in_layer_groups():
         for scenario in REPLAYED.values():
             assert_matches(run("balanced", scenario, [torch.device(d) for d in devices], graphs=True), scenario)
 
@@ -187,7 +187,7 @@ def test_a_band_leaves_after_its_own_gradients_and_before_the_others(graphs, acc
 
     torch.manual_seed(0)
     plain, sgd = nn.Sequential(*(nn.Linear(8, 8) for _ in range(6))).double().cuda(), partial(torch.optim.SGD, lr=0.01)
-    with links.packed(), in_bands(), mock.patch.object(post, "carry", carry):
+    with links.packed(), in_layer_groups(), mock.patch.object(post, "carry", carry):
         step, batches = (
             BalancedStep(copy.deepcopy(plain), loss_fn, sgd, [0, 0], graphs=graphs, accumulate=accumulate),
             [],

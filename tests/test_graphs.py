@@ -6,15 +6,15 @@ from unittest import mock
 
 import pytest
 import torch
-from scenarios import REPLAYED, assert_matches, assert_same_state, eventful_adam, fused_adam, in_bands, run
+from scenarios import REPLAYED, assert_matches, assert_same_state, eventful_adam, fused_adam, in_layer_groups, run
 from taped import Tape, graphs_on_the_cpu
 from torch import nn
 from torch.optim.optimizer import register_optimizer_step_post_hook
 
 from balanced import BalancedStep
 from balanced.core.devices import CPU
-from balanced.engine.cuda_graphs.optimizer_graph import Finale
-from balanced.replication.parallel_apply import Crew
+from balanced.engine.cuda_graphs.optimizer_graph import OptimizerGraph
+from balanced.replication.parallel_apply import ReplicaThreads
 from balanced.training.tasks import Classification
 from balanced.utils import torch_internals
 from benchmarks import links
@@ -32,7 +32,7 @@ def taped():
 @pytest.mark.parametrize("name", REPLAYED)
 def test_replayed_steps_are_exact(name, apart):
     before = Tape.replays
-    with links.packed() if apart else nullcontext(), in_bands():
+    with links.packed() if apart else nullcontext(), in_layer_groups():
         result = run("balanced", REPLAYED[name], [CPU] * 3, graphs=True, recover=False)
     assert_matches(result, REPLAYED[name])
     assert Tape.replays - before >= len(REPLAYED[name].sizes)
@@ -40,7 +40,7 @@ def test_replayed_steps_are_exact(name, apart):
 
 @pytest.mark.parametrize("gpu0_bsz", [None, 0])
 def test_the_replayed_update_follows_whatever_happens_between_steps(gpu0_bsz):
-    with mock.patch.object(Finale, "_capture", autospec=True, side_effect=Finale._capture) as capture:
+    with mock.patch.object(OptimizerGraph, "_capture", autospec=True, side_effect=OptimizerGraph._capture) as capture:
         assert_same_state(eventful_adam(CPU, True, gpu0_bsz), eventful_adam(CPU, graphs=False), 1e-5)
     # At first, for the beta, for the state, if new graphs moved the gradients, and if the odd batch moved idle totals.
     assert 3 <= capture.call_count <= 4 + (gpu0_bsz == 0)
@@ -52,9 +52,9 @@ def test_a_steady_step_runs_neither_python_of_the_model_nor_threads():
     for batch in batches[:3]:
         step(batch)
     before = Tape.replays
-    with mock.patch.object(Crew, "run") as crew, mock.patch.object(torch.optim.Adam, "step") as slow_step:
+    with mock.patch.object(ReplicaThreads, "run") as threads, mock.patch.object(torch.optim.Adam, "step") as slow_step:
         step(batches[3])
-    assert not crew.called and not slow_step.called
+    assert not threads.called and not slow_step.called
     assert Tape.replays - before == 2 * 7  # three meetings forward and three backward
 
 

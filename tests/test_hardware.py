@@ -62,7 +62,7 @@ def test_a_gpu_without_kernels_is_refused_with_advice():
 @pytest.mark.parametrize(("name", "capability"), [("Tesla T4", (7, 5)), ("A100", (8, 0))])
 def test_the_doctor_names_peer_links_and_emulated_bf16(cli, name, capability):
     answers = {"available": lambda _: 2**30, "require_kernels": mock.Mock(), "run_in_ranks": lambda *_: ""}
-    copies = mock.patch.object(doctor.links, "copy_speed", return_value=1e9)
+    copies = mock.patch.object(doctor.link_test, "copy_speed", return_value=1e9)
     with cards(name, capability), mock.patch.multiple(doctor, **answers), copies:
         out = cli("doctor", "--devices", "1,2").out
     assert "cuda:1 to cuda:2, peer to peer" in out and "virtual" not in out

@@ -10,7 +10,7 @@ from torch import nn
 from torch.nn.utils import parametrizations, prune
 
 from balanced.core.devices import CPU
-from balanced.memory.tracker import TensorCount
+from balanced.memory.tracker import MemoryTracker
 from balanced.training.chunked_loss import wide_head
 from balanced.training.tasks import Classification
 
@@ -87,7 +87,7 @@ def test_the_peak_is_the_size_of_the_outputs_and_not_three_times_that():
     model, peaks = Wide(4000), []
     batch = batch_for(model, 400)
     for net in model, nn.Sequential(model):
-        with (count := TensorCount([CPU])).counting():
+        with (count := MemoryTracker([CPU])).counting():
             Classification()(net, batch)[0].backward()
         peaks.append(count.peak[0] / (400 * 4000 * 4))
     assert peaks == pytest.approx([1, 3], abs=0.05)

@@ -15,7 +15,7 @@ from planted import Rows, job
 from separate import as_if_separate
 from taped import graphs_on_the_cpu
 
-from balanced.engine.cuda_graphs.segments import Chain
+from balanced.engine.cuda_graphs.segments import SegmentedGraph
 from balanced.training import setup as prepare
 
 pytestmark = pytest.mark.filterwarnings("ignore:The .grad attribute")  # the compiler hides it, unless it is an error
@@ -112,7 +112,9 @@ def check(train, tmp_path, monkeypatch):
         with ExitStack() as stack:
             if case["devices"] == "separate":
                 stack.enter_context(as_if_separate())
-            replay = stack.enter_context(mock.patch.object(Chain, "replay", autospec=True, side_effect=Chain.replay))
+            replay = stack.enter_context(
+                mock.patch.object(SegmentedGraph, "replay", autospec=True, side_effect=SegmentedGraph.replay)
+            )
             run = train(*job(*settings, batchnorm=case["batchnorm"], proof=str(proof)))
             if case["resume"]:
                 train(f"resume={run.folder}", f"trainer.max_steps={STEPS}")

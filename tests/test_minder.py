@@ -14,7 +14,7 @@ pytestmark = pytest.mark.skipif(sys.platform != "linux", reason="needs signals a
 RANK = f"""
 import os, runpy, signal, time
 os.setpgrp()
-minder = runpy.run_path({freeze_killer.__file__!r})["Minder"](7)
+minder = runpy.run_path({freeze_killer.__file__!r})["FreezeKiller"](7)
 """
 
 

@@ -7,7 +7,7 @@ from unittest import mock
 
 import pytest
 import simulated
-import streams
+import stream_order
 import torch
 from scenarios import SCENARIOS, Scenario, assert_matches, images, run, tokens
 from torch import nn
@@ -15,8 +15,8 @@ from torch.optim import LBFGS, SGD
 from wrapper_cases import check_random_case
 
 from balanced import BalancedStep
-from balanced.comm import copy as transfer
-from balanced.core.devices import Lane
+from balanced.comm import collectives
+from balanced.core.devices import DeviceStream
 from balanced.launch.spawn import run_in_children
 from balanced.replication.writes.audit import AuditSchedule
 from balanced.training.tasks import Classification
@@ -40,41 +40,41 @@ def wrapper_is_exact(rank, fail):
 def planted_faults_are_caught(rank, fail):
     devices = simulated.install(3)
     faults = [
-        mock.patch.object(Lane, "load", lambda self, tensor: tensor.to(devices[0])),
-        mock.patch.object(Lane, "apart_from", lambda self, other: False),
+        mock.patch.object(DeviceStream, "load", lambda self, tensor: tensor.to(devices[0])),
+        mock.patch.object(DeviceStream, "apart_from", lambda self, other: False),
         mock.patch("balanced.engine.replica.copies", lambda tensors, *_: [t.detach().clone() for t in tensors]),
     ]
     for fault in faults:
         with fault, pytest.raises(RuntimeError, match="same device"):
             run("balanced", SCENARIOS["uneven"], devices)
-    unfetched = mock.patch.object(transfer, "fetch", lambda tensor, source, target: tensor)
+    unfetched = mock.patch.object(collectives, "fetch", lambda tensor, source, target: tensor)
     with unfetched, pytest.raises(RuntimeError, match="same device"):
         run("balanced_gather", SCENARIOS["uneven"], devices)
     return len(faults) + 1
 
 
-def races(scenario, devices, room=(1, 1, 1)):
+def races(scenario, devices, state_split=(1, 1, 1)):
     """A user's loop, which works on device 0's own stream between the steps. With no `room`, the first finds it."""
     job = replace(scenario, sizes=(12, 3, 12))
     (model, batches), options = job.build(), {"accumulate": job.accumulate, "clip_norm": job.clip_norm}
     step = BalancedStep(model, Classification(), job.optimizer, devices, job.gpu0_bsz, split=job.split, **options)
-    step._engine.place(room)
-    streams.races.clear()
+    step._engine.place(state_split)
+    stream_order.races.clear()
     for batch in batches:
         step([tensor.to(devices[0]) for tensor in batch]).item()
     step.load_state_dict(step.state_dict())
     step(batch)
     step.evaluate([batch])
-    return streams.races
+    return stream_order.races
 
 
 def streams_are_ordered(rank, fail):
     a, b = simulated.install(2)
-    streams.install()
+    stream_order.install()
     names = "even", "device 1 idle", "accumulation", "batchnorm, device 0 idle"
-    for name, (devices, room) in product(names, [([a, a, a], None), ([a, b, b], None), ([a, b, b], (1, 1, 1))]):
-        assert not races(SCENARIOS[name], devices, room), (name, devices, streams.races)
-    assert not races(images(optimizer=partial(LBFGS, lr=0.1, max_iter=1)), [a, b], None), streams.races
+    for name, (devices, state_split) in product(names, [([a, a, a], None), ([a, b, b], None), ([a, b, b], (1, 1, 1))]):
+        assert not races(SCENARIOS[name], devices, state_split), (name, devices, stream_order.races)
+    assert not races(images(optimizer=partial(LBFGS, lr=0.1, max_iter=1)), [a, b], None), stream_order.races
     waits = (
         "engine.engine.fork",
         "engine.engine.barrier",
@@ -83,7 +83,7 @@ def streams_are_ordered(rank, fail):
         "comm.buckets._wait",
     )
     with mock.patch.object(AuditSchedule, "due", return_value=False):  # an audit has barriers of its own
-        assert not races(Scenario(tokens), [a, a, b]), streams.races
+        assert not races(Scenario(tokens), [a, a, b]), stream_order.races
         for wait in waits:
             with mock.patch(f"balanced.{wait}"):
                 assert races(Scenario(tokens), [a, a, b]), wait
@@ -93,12 +93,12 @@ def streams_are_ordered(rank, fail):
 def links_work_side_by_side(rank, fail):
     """The sum and the broadcast are 12 copies each, in 3 rounds."""
     devices = simulated.install(4)
-    streams.install()
+    stream_order.install()
     step = BalancedStep(nn.Linear(64, 64, bias=False), lambda m, x: (m(x).sum(), len(x)), SGD, devices)
     step(torch.ones(8, 64))
-    before = streams.copies_in_a_row()
+    before = stream_order.copies_in_a_row()
     step(torch.ones(8, 64))
-    return streams.copies_in_a_row() - before
+    return stream_order.copies_in_a_row() - before
 
 
 @pytest.mark.parametrize(

@@ -23,9 +23,9 @@ from balanced.core.split import Splitter
 from balanced.memory.meters import make_meter
 from balanced.memory.optimizer_cost import StateCost, measure_state
 from balanced.memory.solver import Curve
-from balanced.memory.tracker import TensorCount
-from balanced.planning.cost_model import Forecast
-from balanced.planning.profiler import Costs, Probe, Workload
+from balanced.memory.tracker import MemoryTracker
+from balanced.planning.cost_model import CostModel
+from balanced.planning.profiler import Costs, MemoryProfiler, Workload
 from balanced.training.loading.source import Source
 from balanced.training.planning import longest
 from balanced.training.tasks import Classification
@@ -224,8 +224,8 @@ def test_summing_the_gradients_of_many_replicas_is_predicted(train, split):
 def test_ddp_shards_whole_tensors():
     nothing, state = Curve(((0, 0),)), StateCost(2 * 90, 0, sizes=(10, 50, 20, 10))
     costs = Costs(0, 0, 0, state, nothing, nothing, nothing, (), 0)
-    forecast = Forecast("ddp", [costs] * 3, [1000] * 3, shard_optimizer=True)
-    assert forecast.assess(Splitter(3), 3).peaks == (100, 40, 40)
+    cost_model = CostModel("ddp", [costs] * 3, [1000] * 3, shard_optimizer=True)
+    assert cost_model.assess(Splitter(3), 3).peaks == (100, 40, 40)
 
 
 def test_plans_overrides_can_be_added_to_its_own(cli, train):
@@ -239,7 +239,7 @@ def test_plans_overrides_can_be_added_to_its_own(cli, train):
 
 
 def test_counting_does_not_see_a_copy_that_only_counting_causes():
-    layer, rows, count = nn.Linear(2, 1000), torch.ones(8, 4, 2).transpose(0, 1), TensorCount(CPUS)
+    layer, rows, count = nn.Linear(2, 1000), torch.ones(8, 4, 2).transpose(0, 1), MemoryTracker(CPUS)
     with count.counting():
         outputs = layer(rows)
     assert count.peak[0] == pytest.approx(outputs.nbytes, rel=0.01)
@@ -296,7 +296,7 @@ def points(rows):
 
 def metered(model, optimizer, gpu0_bsz, limits):
     resident, made = list(model.parameters()), []
-    meter = make_meter(CPUS, lambda: made[0]._engine.lanes, resident, allocator=False)
+    meter = make_meter(CPUS, lambda: made[0]._engine.streams, resident, allocator=False)
     with meter.watch():
         made.append(BalancedStep(model, Classification(), optimizer, CPUS, gpu0_bsz, memory_limit=limits))
     return made[0], meter
@@ -333,7 +333,7 @@ def test_a_device_whose_room_is_too_small_for_a_whole_tensor_gets_no_state():
     limits, model = [1095130, 2419134], perceptron(256, 256, 128)
     step = BalancedStep(model, Classification(), OwnAdam, CPUS[:2], "auto", memory_limit=limits)
     step(points(256))
-    assert step._engine.room[0] == 0
+    assert step._engine.state_split[0] == 0
 
 
 def test_planning_does_not_step_an_optimizer_inside_another():
@@ -366,7 +366,7 @@ def test_the_scratch_of_two_tensors_in_a_row_is_planned_for():
     for weight in weights:
         weight.grad = torch.ones_like(weight)
     optimizer.step()
-    count = TensorCount(CPUS[:1])
+    count = MemoryTracker(CPUS[:1])
     for tensor in [*weights, *(w.grad for w in weights), *pytree.tensors(list(optimizer.state.values()))]:
         count.adopt(tensor, 0)
     with count.counting():
@@ -476,7 +476,7 @@ def test_the_garbage_collector_does_not_change_a_probe():
 
     def peak(threshold):
         gc.set_threshold(threshold, 10**6, 10**6)
-        return Probe(workload, torch.device("cpu"), allocator=False).costs().once(64)
+        return MemoryProfiler(workload, torch.device("cpu"), allocator=False).costs().once(64)
 
     workload = Workload(nn.Linear(8, 2**10), littering, torch.optim.SGD, lambda rows: torch.randn(rows, 8))
     usual = gc.get_threshold()

@@ -124,7 +124,7 @@ class Habits(Net):
         super().__init__(dropout=0.5, norm=True)
         self.teacher, self.shift = nn.Parameter(torch.randn(200, 200), False), nn.Parameter(torch.zeros(6))
         self.centre, self.norm = nn.Buffer(torch.zeros(6)), nn.InstanceNorm1d(2, track_running_stats=True)
-        self.seen, self.tally, self.ready, self.dice = {"rows": []}, np.zeros(1), False, np.random.default_rng(0)
+        self.seen, self.tally, self.ready, self.rng = {"rows": []}, np.zeros(1), False, np.random.default_rng(0)
 
     def forward(self, x):
         if not self.ready:
@@ -134,7 +134,7 @@ class Habits(Net):
         self.seen["rows"].append(len(x))
         self.tally += 1
         x = self.norm(x.view(-1, 2, 3)).flatten(1) + x
-        y = super().forward(x + self.shift - self.centre + self.dice.random() + random.random() + np.random.rand())
+        y = super().forward(x + self.shift - self.centre + self.rng.random() + random.random() + np.random.rand())
         self.centre.lerp_(x.mean(0), 0.5)
         return y
 
@@ -234,7 +234,7 @@ def test_the_check_leaves_no_trace(device):
     torch.testing.assert_close(model.state_dict(), twin.state_dict(), rtol=0, atol=0)
     assert addresses == [w.data_ptr() for w in model.parameters()] and all(w.grad is None for w in model.parameters())
     assert (loss_fn.calls, model.calls, model.seen, model.tally, model.ready) == (0, 0, {"rows": []}, 0, False)
-    assert model.dice.random() == twin.dice.random() and all(each.training for each in model.modules())
+    assert model.rng.random() == twin.rng.random() and all(each.training for each in model.modules())
     assert not model.centre.requires_grad and torch.equal(
         model.layers[0].to("cpu")(batch[0]), twin.cpu().layers[0](batch[0])
     )
@@ -336,11 +336,11 @@ def test_a_run_names_coupling_where_it_does_harm(train, settings, named):
 class Drawing(Rows):
     def __init__(self, **options):
         super().__init__(**options)
-        self.dice, self.reads = np.random.RandomState(0), 0
+        self.rng, self.reads = np.random.RandomState(0), 0
 
     def __getitem__(self, index):
         self.reads += 1
-        return self.x[index] + self.dice.rand() + self.reads / 100, self.y[index]
+        return self.x[index] + self.rng.rand() + self.reads / 100, self.y[index]
 
 
 def test_the_check_changes_no_result(train):

@@ -172,7 +172,7 @@ class Note:
     pass
 
 
-class Noted(Net):
+class PassMoments(Net):
     def get_extra_state(self):
         return Note()
 

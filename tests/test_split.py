@@ -59,10 +59,10 @@ def test_dp_cuts_as_torch_does():
 def test_every_element_has_one_owner_in_proportion_to_room(seed):
     draw = random.Random(seed)
     sizes = [draw.choice([0, 1, 7, 100, 5000]) for _ in range(draw.randint(1, 12))]
-    room = [*(draw.randint(0, 3) for _ in range(draw.randint(0, 5))), 1]
+    state_split = [*(draw.randint(0, 3) for _ in range(draw.randint(0, 5))), 1]
     divisible = [seed % 2 == 0 or draw.random() < 0.5 for _ in sizes]
-    bands = [draw.randrange(1 + seed % 3) for _ in sizes]
-    parts, held = assign(sizes, divisible, room, bands), [0] * len(room)
+    layer_groups = [draw.randrange(1 + seed % 3) for _ in sizes]
+    parts, held = assign(sizes, divisible, state_split, layer_groups), [0] * len(state_split)
     for tensor, size in enumerate(sizes):
         own = [part for part in parts if part.tensor == tensor]
         assert [i for part in own for i in range(size)[part.span or slice(None)]] == [*range(size)]
@@ -70,9 +70,9 @@ def test_every_element_has_one_owner_in_proportion_to_room(seed):
         assert [part.owner for part in own] == sorted({part.owner for part in own})  # state is joined in that order
         for part in own:
             held[part.owner] += len(range(size)[part.span or slice(None)])
-    assert all(weight or not elements for weight, elements in zip(room, held, strict=True))
+    assert all(weight or not elements for weight, elements in zip(state_split, held, strict=True))
     if all(divisible):
         assert all(
-            abs(n - sum(sizes) * r / sum(room)) <= 8 * len(room) * len(set(bands))
-            for n, r in zip(held, room, strict=True)
+            abs(n - sum(sizes) * r / sum(state_split)) <= 8 * len(state_split) * len(set(layer_groups))
+            for n, r in zip(held, state_split, strict=True)
         )

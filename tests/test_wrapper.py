@@ -20,7 +20,7 @@ from torch.utils.checkpoint import checkpoint, create_selective_checkpoint_conte
 from wrapper_cases import batchnorm_orders_its_streams, check_random_case
 
 from balanced import BalancedDataParallel, along, whole
-from balanced.core.devices import current_lane
+from balanced.core.devices import active_stream
 from balanced.launch.spawn import run_in_children
 from balanced.utils import torch_internals
 
@@ -129,7 +129,7 @@ class NormThenAct(nn.BatchNorm1d):
 
 
 def current_index():
-    return getattr(current_lane(), "index", None)
+    return getattr(active_stream(), "index", None)
 
 
 def twice(self, x):

@@ -7,13 +7,13 @@ from dataclasses import dataclass
 from unittest import mock
 
 import simulated
-import streams
+import stream_order
 import torch
 from scenarios import assert_same_state
 from torch import nn
 
 from balanced import BalancedDataParallel
-from balanced.core.devices import Lane
+from balanced.core.devices import DeviceStream
 from balanced.data_parallel import scatter_gather
 
 _WAITING = "comm.collectives", "replication.sync_batchnorm.joint"
@@ -98,21 +98,23 @@ def _races(devices):
     module = nn.Sequential(nn.BatchNorm1d(4), Double(), nn.BatchNorm1d(4))
     net = BalancedDataParallel(None, module, devices).to(devices[0])
     x = torch.randn(9, 4).to(devices[0])
-    streams.races.clear()
+    stream_order.races.clear()
     for _ in range(2):
         net(x).sin().sum().backward()
         with torch.no_grad():
             net(x)
-    return streams.races
+    return stream_order.races
 
 
 def batchnorm_orders_its_streams(rank, fail):
     a, b = simulated.install(2)
-    streams.install()
-    scatter_gather.plain_lane = lambda i, device: Lane(i, device, streams.current_stream(device))
-    scatter_gather.make_lanes = lambda devices, **_: [Lane(i, d, streams.Stream(d)) for i, d in enumerate(devices)]
+    stream_order.install()
+    scatter_gather.caller_stream = lambda i, device: DeviceStream(i, device, stream_order.current_stream(device))
+    scatter_gather.make_streams = lambda devices, **_: [
+        DeviceStream(i, d, stream_order.Stream(d)) for i, d in enumerate(devices)
+    ]
     for devices in [a, a, a], [a, b, b], [a, a, b]:
-        assert not _races(devices), (devices, streams.races)
+        assert not _races(devices), (devices, stream_order.races)
     waits = [f"{module}.{wait}" for module in _WAITING for wait in ("fork", "join")]
     for wait in waits:
         with mock.patch(f"balanced.{wait}"):

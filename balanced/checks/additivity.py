@@ -23,7 +23,7 @@ from balanced.optim.update import Update
 from balanced.replication.sync_batchnorm.layers import norm_layers, scripted_norm
 from balanced.utils import pytree, torch_internals
 from balanced.utils.errors import RunError
-from balanced.utils.heartbeat import pulse
+from balanced.utils.heartbeat import heartbeat
 
 TASK = "the check before the first step"  # for the watchdog
 ROWS = 8  # of a batch, at most
@@ -121,7 +121,7 @@ class _Passes:
 
     def run(self, rows: Rows, seed: int = 0, outputs: bool = False) -> dict[str, float]:
         """The loss and its count. With `outputs`, also a sum over the rows of each tensor that the model returned."""
-        pulse.beat(TASK)
+        heartbeat.beat(TASK)
         batch, returned = pytree.map_tensors(lambda t: t.to(self.device, copy=True), self.batch(rows, seed)), []
         if outputs:
             self._module.register_forward_hook(lambda model, inputs, output: returned.extend(pytree.tensors(output)))
@@ -251,7 +251,7 @@ def _traceless(device: torch.device) -> Iterator[None]:
             warnings.simplefilter("ignore")
             yield
     finally:
-        pulse.beat(None)
+        heartbeat.beat(None)
         if gpu and torch.cuda.max_memory_allocated(device) > peak:
             torch.cuda.empty_cache()
             torch.cuda.reset_peak_memory_stats(device)

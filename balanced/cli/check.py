@@ -13,7 +13,7 @@ from balanced.launch.spawn import Fail
 from balanced.training.config import Config
 from balanced.training.layout import Layout, make_layout
 from balanced.training.parity.comparison import Difference, Record, differences
-from balanced.training.parity.runs import Trial, likely_causes
+from balanced.training.parity.runs import ParityCheck, likely_causes
 from balanced.training.preflight import compare_ranks
 from balanced.utils.errors import GraphError, RunError
 
@@ -55,7 +55,7 @@ def _each_message_once() -> Iterator[None]:
 
 @_each_message_once()
 def _verdict(config: Config, layout: Layout, world: World, fail: Fail | None = None) -> tuple[list[str], bool]:
-    trial = Trial(config, layout, world)
+    trial = ParityCheck(config, layout, world)
     compare_ranks(trial.parts, world)
     layout = trial.layout
     lines = [

@@ -13,12 +13,12 @@ from balanced.comm.world import World
 from balanced.core.devices import hardware_name, resolve_devices
 from balanced.core.split import Chunker
 from balanced.memory.budget import less_margin
-from balanced.planning.cost_model import Forecast
-from balanced.planning.measure import Survey
+from balanced.planning.cost_model import CostModel
+from balanced.planning.measure import Measurements
 from balanced.training.build import build_parts
 from balanced.training.config import Config
 from balanced.training.layout import Layout, make_layout
-from balanced.training.planning import forecast_of, limit_setting, take_survey
+from balanced.training.planning import cost_model_of, limit_setting, measure_run
 from balanced.training.setup import make_setup
 from balanced.utils.errors import SettingError, whole_number
 from balanced.utils.units import format_bytes, parse_bytes
@@ -38,7 +38,7 @@ def _runs(values: Sequence[object]) -> str:
     return ", ".join(f"{value}" if count == 1 else f"{value} x{count}" for value, count in counted)
 
 
-def _device_table(forecast: Forecast, names: Sequence[str]) -> str:
+def _device_table(cost_model: CostModel, names: Sequence[str]) -> str:
     rows = [["device", "hardware", "budget", "weights", "gradients", "workspace", "per sample", "in evaluation"]]
     described = [
         [
@@ -47,7 +47,7 @@ def _device_table(forecast: Forecast, names: Sequence[str]) -> str:
                 format_bytes, (budget, c.weights, c.grads, c.workspace, c.once.lines[-1][1], c.evaluation.lines[-1][1])
             ),
         ]
-        for name, budget, c in zip(names, forecast.budgets, forecast.costs, strict=True)
+        for name, budget, c in zip(names, cost_model.budgets, cost_model.costs, strict=True)
     ]
     for row, same in groupby(enumerate(described), key=lambda pair: pair[1]):
         first, *rest = (index for index, _ in same)
@@ -55,12 +55,14 @@ def _device_table(forecast: Forecast, names: Sequence[str]) -> str:
     return _table(rows)
 
 
-def _largest_batch(forecast: Forecast, accumulate: int) -> int:
+def _largest_batch(cost_model: CostModel, accumulate: int) -> int:
     def too_large(batch: int) -> bool:
-        if forecast.strategy == "dp":
-            return not forecast.fits(forecast.assess(Chunker(len(forecast.budgets), accumulate=accumulate), batch))
-        plan = forecast.best(batch, accumulate, more=False)
-        return plan is None or not forecast.fits(plan)
+        if cost_model.strategy == "dp":
+            return not cost_model.fits(
+                cost_model.assess(Chunker(len(cost_model.budgets), accumulate=accumulate), batch)
+            )
+        plan = cost_model.best(batch, accumulate, more=False)
+        return plan is None or not cost_model.fits(plan)
 
     return bisect_left(range(1, _LARGEST + 1), True, key=too_large)
 
@@ -87,33 +89,33 @@ def _report(config: Config, gpus: int | None, size: int | None) -> int:
         layout = replace(layout, limits=_budgets(gpus, size, layout))
     parts, batch = build_parts(config), layout.batch_size
     setup = make_setup(parts, layout, World())
-    found = take_survey(parts, layout, World(), gathered=True)
+    found = measure_run(parts, layout, World(), gathered=True)
     names = [hardware_name(device) for device in layout.devices]
     if gpus is not None and layout.limits:
-        found, layout = Survey(found.costs, layout.limits, None), replace(layout, virtual=False)
+        found, layout = Measurements(found.costs, layout.limits, None), replace(layout, virtual=False)
         print(f"An estimate for {f'{gpus} separate GPUs' if gpus > 1 else 'one GPU'}, from probes on {names[0]}.")
         names = ["GPU"] * gpus
     elif layout.virtual:
         print("These devices are virtual: they share hardware, and divide its free memory.")
-    base = forecast_of(layout, setup, found)
+    base = cost_model_of(layout, setup, found)
     print(f"\n{_device_table(base, names)}\nOptimizer state: {format_bytes(found.costs[0].state.total)} in all.\n")
 
     given = config.parallel.split is not None or isinstance(config.parallel.gpu0_bsz, int)
     accumulate, plans = layout.splitter.accumulate, {}
     rows = [["strategy", f"split of {batch}", "micro-batches", "predicted peaks", "fits", "largest batch"]]
     for strategy in _STRATEGIES:
-        forecast = replace(base, strategy=strategy)
+        cost_model = replace(base, strategy=strategy)
         splitter = Chunker(len(layout.devices), accumulate=accumulate) if strategy == "dp" else layout.splitter
-        best = plans[strategy] = forecast.find(splitter, batch, auto=not given and strategy != "dp")
-        shown = best or forecast.assess(splitter, batch)
-        largest = _largest_batch(forecast, accumulate)
+        best = plans[strategy] = cost_model.find(splitter, batch, auto=not given and strategy != "dp")
+        shown = best or cost_model.assess(splitter, batch)
+        largest = _largest_batch(cost_model, accumulate)
         rows.append(
             [
                 strategy,
                 _runs(shown.split),
                 str(shown.accumulate),
                 _runs([format_bytes(peak) for peak in shown.peaks]),
-                "yes" if forecast.fits(shown) else "no",
+                "yes" if cost_model.fits(shown) else "no",
                 f"{largest:,}" + "+" * (largest == _LARGEST),
             ]
         )

@@ -20,7 +20,7 @@ from balanced.launch.spawn import Fail
 from balanced.launch.watchdog import handling, watched
 from balanced.training.callbacks.console import Console, console_handler, file_handler, logging_to
 from balanced.training.callbacks.profiler import Profiler
-from balanced.training.callbacks.tensorboard import Board
+from balanced.training.callbacks.tensorboard import TensorBoardLogger
 from balanced.training.checkpoint import files as checkpoints
 from balanced.training.config import Config
 from balanced.training.layout import Layout
@@ -124,9 +124,9 @@ def run_rank(job: Job, world: World, fail: Fail) -> dict[str, Any]:
             if world.rank == 0:
                 job.write_records()
                 checkpoints.set_aside_later(folder, run.progress.step)
-                run.observers = Console(), Board()
+                run.callbacks = Console(), TensorBoardLogger()
             if job.config.trainer.profile:
-                run.observers = *run.observers, Profiler()
+                run.callbacks = *run.callbacks, Profiler()
             summary = run.fit()
             log.debug("Rank %d ended after step %d: %s", world.rank, summary["steps"], summary["status"])
             world.gather(None)  # rank 0 has written everything

@@ -30,7 +30,7 @@ _in_a_job = threading.Lock()
 
 
 @dataclass
-class Tether:
+class SweepLock:
     """It travels with each job. It holds nothing unless `tie` found a local launcher."""
 
     path: Path | None = None

@@ -15,7 +15,7 @@ from balanced.cli.compose import drop_if_empty, quoted, run_hydra, users_parts, 
 from balanced.cli.job import JobFailedError, Request, run_job, run_worker
 from balanced.cli.resume import RESUMED, resumed_settings, resuming, working_as
 from balanced.cli.stored_run import HYDRA_CONFIG, OVERRIDES, UNRESOLVED, read_stored
-from balanced.cli.sweep_lock import Tether
+from balanced.cli.sweep_lock import SweepLock
 from balanced.launch import torchrun
 from balanced.report.sweep import reporting_sweeps
 from balanced.training.callbacks.console import console_handler, logging_to
@@ -31,7 +31,7 @@ def _is_later_rank() -> bool:
 
 
 @contextmanager
-def _requested(composed: DictConfig, tether: Tether) -> Iterator[Request]:
+def _requested(composed: DictConfig, sweep_lock: SweepLock) -> Iterator[Request]:
     hydra = HydraConfig.get()
     resume = composed.get("resume")
     folder = (
@@ -46,7 +46,7 @@ def _requested(composed: DictConfig, tether: Tether) -> Iterator[Request]:
         contents = {HYDRA_CONFIG: {"hydra": OmegaConf.to_container(hydra)}, OVERRIDES: list(hydra.overrides.task)}
         records = {name: OmegaConf.to_yaml(content) for name, content in {**contents, UNRESOLVED: composed}.items()}
     with working_as(stored) if stored else nullcontext():
-        yield Request(composed, folder, records, hydra.mode == RunMode.MULTIRUN, tether.is_cut)
+        yield Request(composed, folder, records, hydra.mode == RunMode.MULTIRUN, sweep_lock.is_cut)
 
 
 def _after_restart(arguments: Sequence[str]) -> Sequence[str]:
@@ -57,7 +57,7 @@ def _after_restart(arguments: Sequence[str]) -> Sequence[str]:
     return with_overrides(arguments, [f"resume={quoted(folder)}"])
 
 
-def job(composed: DictConfig, tether: Tether) -> float | None:
+def job(composed: DictConfig, sweep_lock: SweepLock) -> float | None:
     """Hydra calls this once per job, perhaps in another process. The validation loss is for its sweepers."""
     in_sweep = HydraConfig.get().mode == RunMode.MULTIRUN
     console = console_handler()
@@ -68,9 +68,9 @@ def job(composed: DictConfig, tether: Tether) -> float | None:
             if in_sweep and torchrun.is_worker():  # a restarted worker could not tell which job it was in
                 log.error("A sweep (-m) cannot run under torchrun: start torchrun once for each job.")
                 raise SystemExit(1)
-            if tether.is_cut():
+            if sweep_lock.is_cut():
                 raise JobFailedError
-            with _requested(composed, tether) as request:
+            with _requested(composed, sweep_lock) as request:
                 summary = run_worker(request) if torchrun.is_worker() else run_job(request)
         except (JobFailedError, SettingError, RunError) as error:
             if not isinstance(error, JobFailedError):
@@ -89,25 +89,25 @@ def job(composed: DictConfig, tether: Tether) -> float | None:
 
 
 def main(arguments: Sequence[str]) -> int:
-    tether, tied, stopped = Tether(), ExitStack(), False
+    sweep_lock, tied, stopped = SweepLock(), ExitStack(), False
 
     def task(composed: DictConfig) -> float | None:
         try:
-            with tether.at_work():
-                return job(composed, tether)
+            with sweep_lock.at_work():
+                return job(composed, sweep_lock)
         except (KeyboardInterrupt, SystemExit) as error:
-            if tether.path is None or getattr(error, "code", 130) != 130:
+            if sweep_lock.path is None or getattr(error, "code", 130) != 130:
                 raise
-            tether.cut()
+            sweep_lock.cut()
             raise JobFailedError from None  # or the launcher would kill the jobs that are still saving
 
     try:
-        with nullcontext() if _is_later_rank() else reporting_sweeps(lambda config: tether.tie(config, tied)), tied:
+        with nullcontext() if _is_later_rank() else reporting_sweeps(lambda config: sweep_lock.tie(config, tied)), tied:
             try:
                 with resuming(_after_restart(arguments)) as adapted:
                     run_hydra(task, adapted)
             finally:
-                stopped = tether.is_cut()
+                stopped = sweep_lock.is_cut()
     except JobFailedError:
         return 130 if stopped else 1
     return 130 if stopped else 0

@@ -7,57 +7,62 @@ from itertools import groupby
 import torch
 from torch import Tensor
 
-from balanced.comm.copy import buckets, by_dtype
-from balanced.core.devices import Lane, side_lane
+from balanced.comm.copy import by_dtype, by_size
+from balanced.core.devices import DeviceStream, side_stream
 from balanced.utils import torch_internals
 
 Apply = Callable[[list[Tensor], list[Tensor]], None]
-Marks = dict[int, torch.cuda.Event]  # by band: the point in a lane's work from which it leaves that band alone
-LEAST_PARCEL, _MOST = 8 * 2**20, 64 * 2**20
+ReadyEvents = dict[int, torch.cuda.Event]  # by band: the point in a lane's work from which it leaves that band alone
+LEAST_BUCKET, _MOST = 8 * 2**20, 64 * 2**20
 _SLACK = 128  # bytes: parts are aligned, so a device may own a little more than its even share
 
 
-def parcel_bytes(weights: int, devices: int) -> int:
+def bucket_bytes(weights: int, devices: int) -> int:
     """Each parcel costs the host the same, and a device holds two: one that leaves and one that arrives."""
-    return min(max(weights // 8, LEAST_PARCEL), _MOST, weights // devices + _SLACK)
+    return min(max(weights // 8, LEAST_BUCKET), _MOST, weights // devices + _SLACK)
 
 
 @dataclass(frozen=True)
-class Parcel:
-    source: Lane
-    target: Lane
-    band: int
+class Bucket:
+    source: DeviceStream
+    target: DeviceStream
+    layer_group: int
     contents: list[Tensor]
     places: list[Tensor]
     sizes: list[int] | None = None  # given if all of them are flat, which makes packing cheaper
 
 
-class Post:
+class BucketSender:
     """Each lane sends on a second stream and receives on a third, beside its own work.
 
     torch orders a copy between GPUs against the current stream of both, so on one stream for both directions every
     copy would wait for the one before.
     """
 
-    def __init__(self, lanes: Sequence[Lane], weights: int) -> None:
-        self._count, self._limit = len(lanes), parcel_bytes(weights, len(lanes))
-        needed = any(lane.apart_from(lanes[0]) for lane in lanes)
-        self._sides = {lane: (side_lane(lane), side_lane(lane)) for lane in lanes if needed}
+    def __init__(self, streams: Sequence[DeviceStream], weights: int) -> None:
+        self._count, self._limit = len(streams), bucket_bytes(weights, len(streams))
+        needed = any(stream.apart_from(streams[0]) for stream in streams)
+        self._sides = {stream: (side_stream(stream), side_stream(stream)) for stream in streams if needed}
         self.staging = 2 * self._limit if needed else 0
 
-    def parcels(
-        self, source: Lane, target: Lane, contents: list[Tensor], places: list[Tensor], band: int = 0
-    ) -> Iterator[Parcel]:
+    def buckets(
+        self,
+        source: DeviceStream,
+        target: DeviceStream,
+        contents: list[Tensor],
+        places: list[Tensor],
+        layer_group: int = 0,
+    ) -> Iterator[Bucket]:
         apart = source.apart_from(target)
         if apart:
             contents, places = self._cut(contents, places)
-        for group in buckets(contents, self._limit) if apart else by_dtype(contents):
+        for group in by_size(contents, self._limit) if apart else by_dtype(contents):
             sent, filled = [contents[i] for i in group], [places[i] for i in group]
             if apart and all(map(Tensor.is_contiguous, sent + filled)):
                 sent, filled = ([tensor.view(-1) for tensor in each] for each in (sent, filled))
-                yield Parcel(source, target, band, sent, filled, list(map(Tensor.numel, sent)))
+                yield Bucket(source, target, layer_group, sent, filled, list(map(Tensor.numel, sent)))
             else:
-                yield Parcel(source, target, band, sent, filled)
+                yield Bucket(source, target, layer_group, sent, filled)
 
     def _cut(self, contents: list[Tensor], places: list[Tensor]) -> tuple[list[Tensor], list[Tensor]]:
         """Tensors above the limit in flat parts, unless they are not contiguous."""
@@ -69,32 +74,34 @@ class Post:
                 parts += tensor.view(-1).split(self._limit // tensor.itemsize) if large else [tensor]
         return sent, filled
 
-    def in_rounds(self, parcels: Iterable[Parcel]) -> list[Parcel]:
+    def in_rounds(self, buckets: Iterable[Bucket]) -> list[Bucket]:
         """The last band first. In round k every lane sends to the k-th after it: no two use one link the same way."""
-        return sorted(parcels, key=lambda p: (-p.band, (p.target.index - p.source.index) % self._count))
+        return sorted(buckets, key=lambda p: (-p.layer_group, (p.target.index - p.source.index) % self._count))
 
-    def deliver(self, apply: Apply, parcels: Sequence[Parcel], marks: Mapping[Lane, Marks], *, by_source: bool) -> None:
+    def deliver(
+        self, apply: Apply, buckets: Sequence[Bucket], marks: Mapping[DeviceStream, ReadyEvents], *, by_source: bool
+    ) -> None:
         """`apply(places, contents)` for each parcel, after its band's marks, or else after all the work of its lanes.
 
         On shared hardware the target does that, or with `by_source` the source, and the caller must order the two.
         """
-        for band, own in groupby((p for p in parcels if p.source.apart_from(p.target)), lambda p: p.band):
-            for lane, sides in self._sides.items():
+        for layer_group, own in groupby((p for p in buckets if p.source.apart_from(p.target)), lambda p: p.layer_group):
+            for stream, sides in self._sides.items():
                 for side in sides:
-                    _wait(side, lane, marks.get(lane, {}).get(band))
-            for parcel in own:
-                self._send(apply, parcel)
-        for lane, sides in self._sides.items():
+                    _wait(side, stream, marks.get(stream, {}).get(layer_group))
+            for bucket in own:
+                self._send(apply, bucket)
+        for stream, sides in self._sides.items():
             for side in sides:
-                _wait(lane, side)
-        for parcel in parcels:
-            if not parcel.source.apart_from(parcel.target):
-                with (parcel.source if by_source else parcel.target).scope():
-                    apply(parcel.places, parcel.contents)
+                _wait(stream, side)
+        for bucket in buckets:
+            if not bucket.source.apart_from(bucket.target):
+                with (bucket.source if by_source else bucket.target).scope():
+                    apply(bucket.places, bucket.contents)
 
-    def _send(self, apply: Apply, parcel: Parcel) -> None:
-        (sender, _), (_, receiver) = self._sides[parcel.source], self._sides[parcel.target]
-        contents, sizes = parcel.contents, parcel.sizes
+    def _send(self, apply: Apply, bucket: Bucket) -> None:
+        (sender, _), (_, receiver) = self._sides[bucket.source], self._sides[bucket.target]
+        contents, sizes = bucket.contents, bucket.sizes
         with receiver.scope():
             size = sum(sizes or map(Tensor.numel, contents))
             arrived = torch.empty(size, dtype=contents[0].dtype, device=receiver.device)
@@ -105,7 +112,7 @@ class Post:
                 carry(packed, arrived)
             _wait(receiver, sender)
             parts = arrived.split_with_sizes(sizes) if sizes else torch_internals.unflatten(arrived, contents)
-            apply(parcel.places, list(parts))
+            apply(bucket.places, list(parts))
 
 
 def carry(packed: Tensor, arrived: Tensor) -> None:
@@ -113,6 +120,6 @@ def carry(packed: Tensor, arrived: Tensor) -> None:
     arrived.copy_(packed, non_blocking=arrived.is_cuda)
 
 
-def _wait(lane: Lane, other: Lane, mark: torch.cuda.Event | None = None) -> None:
-    if lane.stream is not None and other.stream is not None:
-        lane.stream.wait_event(mark or other.stream.record_event())
+def _wait(stream: DeviceStream, other: DeviceStream, mark: torch.cuda.Event | None = None) -> None:
+    if stream.cuda is not None and other.cuda is not None:
+        stream.cuda.wait_event(mark or other.cuda.record_event())

@@ -7,14 +7,14 @@ import torch
 from torch import Tensor
 
 from balanced.comm.copy import by_dtype, copies, fetch
-from balanced.core.devices import Lane, barrier, fork, join
+from balanced.core.devices import DeviceStream, barrier, fork, join
 from balanced.core.split import spans
 from balanced.utils import torch_internals
 
 _EXACT_TIMES_ONE = (torch.float16, torch.bfloat16, torch.float32, torch.float64, torch.int64)
 
 
-def _quick_copies(tensors: Sequence[Tensor], source: Lane, target: Lane) -> list[Tensor]:
+def _quick_copies(tensors: Sequence[Tensor], source: DeviceStream, target: DeviceStream) -> list[Tensor]:
     """`copies`, with one op for each dtype on shared hardware instead of one for each tensor."""
     if source.device != target.device:
         return copies(tensors, source, target)
@@ -51,7 +51,9 @@ class _Spread(torch.autograd.Function):
     """
 
     @staticmethod
-    def forward(ctx: Any, source: Lane, targets: Sequence[Lane], *tensors: Tensor) -> tuple[Tensor, ...]:
+    def forward(
+        ctx: Any, source: DeviceStream, targets: Sequence[DeviceStream], *tensors: Tensor
+    ) -> tuple[Tensor, ...]:
         ctx.source, ctx.targets = source, targets
         ctx.set_materialize_grads(False)  # an unused weight must keep its gradient of None
         barrier([source, *targets])
@@ -75,26 +77,26 @@ class _Spread(torch.autograd.Function):
         return None, None, *map(totals.get, range(count))
 
 
-def spread(tensors: Sequence[Tensor], source: Lane, targets: Sequence[Lane]) -> list[list[Tensor]]:
+def spread(tensors: Sequence[Tensor], source: DeviceStream, targets: Sequence[DeviceStream]) -> list[list[Tensor]]:
     """A copy of `tensors` on each target. Their gradients come back summed, in the targets' order."""
     flat = _Spread.apply(source, targets, *tensors)[1:] if tensors and targets else ()
     return [list(flat[span]) for span in spans([len(tensors)] * len(targets))]
 
 
-def own_node(tensor: Tensor, lane: Lane) -> Tensor:
+def own_node(tensor: Tensor, stream: DeviceStream) -> Tensor:
     """`tensor`, as an input for a node that spans lanes, also where it comes from another such node.
 
     Autograd would add the gradient to others on the stream that both nodes share, and free it at once on `lane`'s.
     """
     if tensor.layout != torch.strided or not isinstance(tensor.grad_fn, torch.autograd.function.BackwardCFunction):
         return tensor
-    with lane.scope():
+    with stream.scope():
         return tensor.view_as(tensor)
 
 
 class _Gather(torch.autograd.Function):
     @staticmethod
-    def forward(ctx: Any, sources: Sequence[Lane], target: Lane, dim: int, *parts: Tensor) -> Tensor:
+    def forward(ctx: Any, sources: Sequence[DeviceStream], target: DeviceStream, dim: int, *parts: Tensor) -> Tensor:
         ctx.sources, ctx.target, ctx.dim = sources, target, dim
         ctx.sizes = [part.size(dim) for part in parts]
         with target.scope():
@@ -107,73 +109,78 @@ class _Gather(torch.autograd.Function):
     def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
         parts = zip(grad.split(ctx.sizes, ctx.dim), ctx.sources, strict=True)
         if torch.is_grad_enabled():  # for a second derivative
-            grads = [spread([g], ctx.target, [lane])[0][0] for g, lane in parts]
+            grads = [spread([g], ctx.target, [stream])[0][0] for g, stream in parts]
         else:
             barrier([ctx.target, *ctx.sources])
-            grads = [g if lane.index == ctx.target.index else copies([g], ctx.target, lane)[0] for g, lane in parts]
+            grads = [
+                g if stream.index == ctx.target.index else copies([g], ctx.target, stream)[0] for g, stream in parts
+            ]
             barrier([ctx.target, *ctx.sources])
         return None, None, None, *grads
 
 
-def gather(parts: Sequence[Tensor], sources: Sequence[Lane], target: Lane, dim: int = 0) -> Tensor:
+def gather(parts: Sequence[Tensor], sources: Sequence[DeviceStream], target: DeviceStream, dim: int = 0) -> Tensor:
     """`torch.cat` of one part from each source, on `target`."""
     whole: Tensor = _Gather.apply(sources, target, dim, *map(own_node, parts, sources))
     return whole
 
 
 def pool(
-    offers: Sequence[Tensor], places: Sequence[Tensor], lanes: Sequence[Lane], reduce: Callable[[Tensor], Tensor]
+    offers: Sequence[Tensor],
+    places: Sequence[Tensor],
+    streams: Sequence[DeviceStream],
+    reduce: Callable[[Tensor], Tensor],
 ) -> None:
     """Write `reduce` of one small offer from each lane, stacked, to each lane's place. The host does not wait."""
-    hub, near = lanes[0], []
+    hub, near = streams[0], []
     with hub.scope():
-        join(lanes)
-        result = reduce(torch.stack([fetch(offer, lane, hub) for offer, lane in zip(offers, lanes, strict=True)]))
-        for place, lane in zip(places, lanes, strict=True):
-            if lane.device == hub.device:
+        join(streams)
+        result = reduce(torch.stack([fetch(offer, stream, hub) for offer, stream in zip(offers, streams, strict=True)]))
+        for place, stream in zip(places, streams, strict=True):
+            if stream.device == hub.device:
                 near.append(place)
             else:
-                with lane.scope():
+                with stream.scope():
                     place.copy_(result, non_blocking=place.is_cuda)
         torch_internals.copy_all(near, [result] * len(near))
-        fork(lanes)
+        fork(streams)
 
 
-def stack_rows(rows: Sequence[Sequence[Tensor]], lanes: Sequence[Lane]) -> Tensor:
+def stack_rows(rows: Sequence[Sequence[Tensor]], streams: Sequence[DeviceStream]) -> Tensor:
     """[lanes, rows, length] from a few vectors of each lane. Call it in the first lane's scope, without gradients.
 
     Keep `rows` until `hand_out` has made their lanes wait for this.
     """
-    first, pieces = lanes[0], list[Tensor]()
-    for own, lane in zip(rows, lanes, strict=True):
-        if lane.device == first.device:
+    first, pieces = streams[0], list[Tensor]()
+    for own, stream in zip(rows, streams, strict=True):
+        if stream.device == first.device:
             pieces += own
         else:
-            with lane.scope():
-                pieces.append(fetch(torch.cat(list(own)), lane, first))
-    join(lane for lane in lanes if lane.device == first.device)
-    return torch.cat(pieces).view(len(lanes), len(rows[0]), -1)
+            with stream.scope():
+                pieces.append(fetch(torch.cat(list(own)), stream, first))
+    join(stream for stream in streams if stream.device == first.device)
+    return torch.cat(pieces).view(len(streams), len(rows[0]), -1)
 
 
-def hand_out(rows: Sequence[Tensor], lanes: Sequence[Lane]) -> list[Sequence[Tensor]]:
+def hand_out(rows: Sequence[Tensor], streams: Sequence[DeviceStream]) -> list[Sequence[Tensor]]:
     """The first lane's vectors, readable on each lane. Call it in that lane's scope, without gradients.
 
     Lanes on its hardware get no copy: keep the result until they have been joined.
     """
-    first = lanes[0]
-    near = [lane for lane in lanes if lane.device == first.device]
+    first = streams[0]
+    near = [stream for stream in streams if stream.device == first.device]
     fork(near)
-    if len(near) == len(lanes):
-        return [rows] * len(lanes)
+    if len(near) == len(streams):
+        return [rows] * len(streams)
     packed = torch.stack(list(rows))
-    return [rows if lane in near else fetch(packed, first, lane).unbind() for lane in lanes]
+    return [rows if stream in near else fetch(packed, first, stream).unbind() for stream in streams]
 
 
 class _Broadcast(torch.autograd.Function):
     """Its backward sums in the targets' order. Autograd's own order depends on what their threads did before."""
 
     @staticmethod
-    def forward(ctx: Any, source: Lane, targets: Sequence[Lane], tensor: Tensor) -> tuple[Tensor, ...]:
+    def forward(ctx: Any, source: DeviceStream, targets: Sequence[DeviceStream], tensor: Tensor) -> tuple[Tensor, ...]:
         ctx.source, ctx.targets = source, targets
         fork(targets)
         results = []
@@ -189,8 +196,10 @@ class _Broadcast(torch.autograd.Function):
             return None, None, gather([grad.unsqueeze(0) for grad in grads], ctx.targets, ctx.source).sum(0)
 
 
-def all_reduce(parts: Sequence[Tensor], lanes: Sequence[Lane], reduce: Callable[[Tensor], Tensor]) -> list[Tensor]:
+def all_reduce(
+    parts: Sequence[Tensor], streams: Sequence[DeviceStream], reduce: Callable[[Tensor], Tensor]
+) -> list[Tensor]:
     """Like `pool`, but differentiable, and slower."""
-    with lanes[0].scope():
-        result = reduce(gather([part.unsqueeze(0) for part in parts], lanes, lanes[0]))
-        return list(_Broadcast.apply(lanes[0], lanes, result))
+    with streams[0].scope():
+        result = reduce(gather([part.unsqueeze(0) for part in parts], streams, streams[0]))
+        return list(_Broadcast.apply(streams[0], streams, result))

@@ -5,7 +5,7 @@ from collections.abc import Iterator, Sequence
 import torch
 from torch import Tensor
 
-from balanced.core.devices import Lane
+from balanced.core.devices import DeviceStream
 from balanced.utils import torch_internals
 
 # A copy between GPUs costs the host the same whatever its size, so small tensors travel packed.
@@ -22,7 +22,7 @@ def by_dtype(tensors: Sequence[Tensor]) -> list[list[int]]:
     return list(groups.values())
 
 
-def buckets(tensors: Sequence[Tensor], limit: int) -> Iterator[list[int]]:
+def by_size(tensors: Sequence[Tensor], limit: int) -> Iterator[list[int]]:
     """Like `by_dtype`, in groups of at most `limit` bytes. A larger tensor is a group of its own."""
     for group in by_dtype(tensors):
         bucket: list[int] = []
@@ -36,7 +36,7 @@ def buckets(tensors: Sequence[Tensor], limit: int) -> Iterator[list[int]]:
         yield bucket
 
 
-def fetch(tensor: Tensor, source: Lane, target: Lane) -> Tensor:
+def fetch(tensor: Tensor, source: DeviceStream, target: DeviceStream) -> Tensor:
     """`tensor`, readable on `target`. On shared hardware it is not copied: put a `barrier` on both sides."""
     if tensor.device == target.device:
         return tensor
@@ -45,10 +45,10 @@ def fetch(tensor: Tensor, source: Lane, target: Lane) -> Tensor:
         return tensor.to(target.device, non_blocking=target.device.type == "cuda")
 
 
-def copy_into(targets: Sequence[Tensor], sources: Sequence[Tensor], source: Lane, target: Lane) -> None:
+def copy_into(targets: Sequence[Tensor], sources: Sequence[Tensor], source: DeviceStream, target: DeviceStream) -> None:
     """For dense tensors. Call it in `target`'s scope, between barriers."""
     local = source.device == target.device
-    for group in by_dtype(sources) if local else buckets(sources, _BUCKET_BYTES):
+    for group in by_dtype(sources) if local else by_size(sources, _BUCKET_BYTES):
         parts = [sources[i] for i in group]
         if not local:
             with source.scope():
@@ -57,7 +57,7 @@ def copy_into(targets: Sequence[Tensor], sources: Sequence[Tensor], source: Lane
         torch_internals.copy_all([targets[i] for i in group], parts)
 
 
-def copies(tensors: Sequence[Tensor], source: Lane, target: Lane) -> list[Tensor]:
+def copies(tensors: Sequence[Tensor], source: DeviceStream, target: DeviceStream) -> list[Tensor]:
     """New tensors on `target`, with the same values and strides. Call it between barriers."""
     with source.scope(), target.scope(), torch.no_grad():
         new = [

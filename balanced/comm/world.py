@@ -7,7 +7,7 @@ import torch
 import torch.distributed as dist
 
 from balanced.utils import torch_internals
-from balanced.utils.heartbeat import pulse
+from balanced.utils.heartbeat import heartbeat
 
 T = TypeVar("T")
 
@@ -37,7 +37,7 @@ class World:
             return list(flags)
         before, self._own_graphs = self._own_graphs, torch_internals.graphs_compiled()
         values = torch.tensor([self.stop_signal, self._own_graphs != before, *flags])
-        with pulse.wait():
+        with heartbeat.wait():
             dist.all_reduce(values, dist.ReduceOp.MAX, self._group)
         self._agreed_signal, compiled, *agreed = values.tolist()
         self._compilations += compiled
@@ -48,7 +48,7 @@ class World:
         if self.size == 1:
             return [value]
         values: list[Any] = [None] * self.size
-        with pulse.wait():
+        with heartbeat.wait():
             dist.all_gather_object(values, value, self._group)
         return values
 
@@ -57,6 +57,6 @@ class World:
         if self.size == 1:
             return [value]
         values: list[Any] = [None] * self.size if self.rank == 0 else []
-        with pulse.wait():
+        with heartbeat.wait():
             dist.gather_object(value, values or None, 0, self._group)
         return values

@@ -119,12 +119,12 @@ def separate_gpus(devices: Sequence[torch.device]) -> bool:
 
 
 @dataclass(frozen=True, eq=False)
-class Lane:
+class DeviceStream:
     """One entry of a device list. On a GPU its stream tells it from other entries on the same card."""
 
     index: int
     device: torch.device
-    stream: torch.cuda.Stream | None = None
+    cuda: torch.cuda.Stream | None = None
 
     def __str__(self) -> str:
         return f"device {self.index} ({self.device})"
@@ -132,17 +132,17 @@ class Lane:
     @contextmanager
     def scope(self) -> Iterator[None]:
         """Work done inside is queued on this lane, and its memory counts as this lane's."""
-        outer = current_lane()
-        back = None if self.stream is None else torch_internals.switch_stream(self.stream)
-        _scope.lane = self
+        outer = active_stream()
+        back = None if self.cuda is None else torch_internals.switch_stream(self.cuda)
+        _scope.stream = self
         try:
             yield
         finally:
-            _scope.lane = outer
+            _scope.stream = outer
             if back:
                 back()
 
-    def apart_from(self, other: "Lane") -> bool:
+    def apart_from(self, other: "DeviceStream") -> bool:
         """False if one can read the other's memory."""
         return self.device != other.device
 
@@ -151,62 +151,64 @@ class Lane:
         return tensor.to(self.device, non_blocking=self.device.type == "cuda", copy=True)
 
 
-def current_lane() -> Lane | None:
+def active_stream() -> DeviceStream | None:
     return getattr(_scope, "lane", None)
 
 
-def plain_lane(index: int, device: torch.device) -> Lane:
+def caller_stream(index: int, device: torch.device) -> DeviceStream:
     """A lane on the stream that the caller is using."""
-    return Lane(index, device, torch.cuda.current_stream(device) if device.type == "cuda" else None)
+    return DeviceStream(index, device, torch.cuda.current_stream(device) if device.type == "cuda" else None)
 
 
-def make_lanes(devices: Sequence[torch.device], *, own_streams: bool) -> list[Lane]:
+def make_streams(devices: Sequence[torch.device], *, own_streams: bool) -> list[DeviceStream]:
     """Without `own_streams`, the first lane of each GPU stays on the caller's stream."""
     for device in devices:
         require_kernels(device)
     return [
-        Lane(i, device, torch.cuda.Stream(device))
+        DeviceStream(i, device, torch.cuda.Stream(device))
         if device.type == "cuda" and (own_streams or device in devices[:i])
-        else plain_lane(i, device)
+        else caller_stream(i, device)
         for i, device in enumerate(devices)
     ]
 
 
-def side_lane(lane: Lane) -> Lane:
+def side_stream(stream: DeviceStream) -> DeviceStream:
     """For short work beside `lane`'s own, which must not queue behind that."""
-    return Lane(lane.index, lane.device, None if lane.stream is None else torch.cuda.Stream(lane.device, priority=-1))
+    return DeviceStream(
+        stream.index, stream.device, None if stream.cuda is None else torch.cuda.Stream(stream.device, priority=-1)
+    )
 
 
-def _side_streams(lanes: Iterable[Lane]) -> Iterator[tuple[torch.cuda.Stream, list[torch.cuda.Stream]]]:
+def _side_cuda_streams(streams: Iterable[DeviceStream]) -> Iterator[tuple[torch.cuda.Stream, list[torch.cuda.Stream]]]:
     by_gpu: dict[torch.device, list[torch.cuda.Stream]] = {}
-    for lane in lanes:
-        if lane.stream is not None:
-            by_gpu.setdefault(lane.device, []).append(lane.stream)
-    for device, streams in by_gpu.items():
+    for stream in streams:
+        if stream.cuda is not None:
+            by_gpu.setdefault(stream.device, []).append(stream.cuda)
+    for device, cuda_streams in by_gpu.items():
         current = torch.cuda.current_stream(device)
-        if others := [stream for stream in streams if stream != current]:
+        if others := [cuda_stream for cuda_stream in cuda_streams if cuda_stream != current]:
             yield current, others
 
 
-def fork(lanes: Iterable[Lane]) -> None:
+def fork(streams: Iterable[DeviceStream]) -> None:
     """The lanes wait for the current stream of their GPU. The host does not wait."""
-    for current, others in _side_streams(lanes):
+    for current, others in _side_cuda_streams(streams):
         event = current.record_event()
-        for stream in others:
-            stream.wait_event(event)
+        for cuda_stream in others:
+            cuda_stream.wait_event(event)
 
 
-def join(lanes: Iterable[Lane]) -> None:
+def join(streams: Iterable[DeviceStream]) -> None:
     """The current stream of each GPU waits for its lanes. The host does not wait."""
-    for current, others in _side_streams(lanes):
-        for stream in others:
-            current.wait_stream(stream)
+    for current, others in _side_cuda_streams(streams):
+        for cuda_stream in others:
+            current.wait_stream(cuda_stream)
 
 
-def barrier(lanes: Sequence[Lane]) -> None:
+def barrier(streams: Sequence[DeviceStream]) -> None:
     """Lanes on one GPU wait for each other. Between GPUs, torch's copies order themselves."""
-    join(lanes)
-    fork(lanes)
+    join(streams)
+    fork(streams)
 
 
 def synchronize(devices: Iterable[torch.device]) -> None:

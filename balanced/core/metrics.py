@@ -69,7 +69,7 @@ def _scalar(name: str, value: Any, device: torch.device) -> Tensor:
     return value.detach().reshape(()).to(device, torch.float64)
 
 
-class Reading:
+class PendingSums:
     """Many sums of one device, on their way to the host in one transfer. None reads as no sums."""
 
     def __init__(self, parts: Sequence[Sums | None]) -> None:

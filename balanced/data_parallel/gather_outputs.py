@@ -11,7 +11,7 @@ from torch.nn.utils.rnn import PackedSequence, pack_sequence, unpack_sequence
 
 from balanced.comm.collectives import gather
 from balanced.core.batch import holds_graphs, sample_lists
-from balanced.core.devices import Lane
+from balanced.core.devices import DeviceStream
 from balanced.utils import geometric, pytree
 
 
@@ -59,10 +59,10 @@ def _same(a: Any, b: Any) -> bool:
 
 
 @dataclass(frozen=True)
-class Joiner:
-    lanes: Sequence[Lane]
+class OutputGatherer:
+    streams: Sequence[DeviceStream]
     shares: list[int]
-    target: Lane
+    target: DeviceStream
     dim: int
     batch: Any = None  # the inputs, for where the shapes of the outputs leave a doubt
 
@@ -117,7 +117,7 @@ class Joiner:
     def _tensor(self, parts: Sequence[Tensor], axis: int | None, path: str) -> Tensor:
         shapes = [tuple(part.shape) for part in parts]
         if all(shape == () for shape in shapes) or (set(shapes) == {(1,)} and set(self.shares) != {1}):
-            values = gather([part.reshape(1) for part in parts], self.lanes, self.target)
+            values = gather([part.reshape(1) for part in parts], self.streams, self.target)
             return PerReplica.of(values, self.shares) if len(set(self.shares)) > 1 else values
         rank = len(shapes[0])
         if all(len(shape) == rank for shape in shapes):
@@ -126,7 +126,7 @@ class Joiner:
                 raise ValueError(f"{path} has shapes {shapes}, with no axis {dim}: give its batch axis in output_dim.")
             dim %= rank
             if len({shape[:dim] + shape[dim + 1 :] for shape in shapes}) == 1:
-                return gather(parts, self.lanes, self.target, dim)
+                return gather(parts, self.streams, self.target, dim)
         raise ValueError(
             f"{path} has shapes {shapes} for shares {self.shares}, which differ beyond the batch axis. Pad to one "
             "length in every replica (total_length= in pad_packed_sequence), keep the batch axis (squeeze() drops "

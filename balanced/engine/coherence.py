@@ -3,7 +3,7 @@
 from collections.abc import Callable, Collection, Sequence
 from itertools import count
 
-from balanced.core.devices import Lane, barrier
+from balanced.core.devices import DeviceStream, barrier
 from balanced.engine.replica import Replica
 from balanced.replication.module_state import Entry, adds_code, changes_the_tree
 from balanced.replication.writes.checksum import Checksum
@@ -18,9 +18,9 @@ class Coherence:
     """
 
     def __init__(
-        self, replicas: Sequence[Replica], tracker: WriteTracker, forget_graphs: Callable[[Lane], None]
+        self, replicas: Sequence[Replica], tracker: WriteTracker, forget_graphs: Callable[[DeviceStream], None]
     ) -> None:
-        self._replicas, self._master, self._lanes = replicas, replicas[0], [replica.lane for replica in replicas]
+        self._replicas, self._master, self._streams = replicas, replicas[0], [replica.stream for replica in replicas]
         self.tracker, self._forget_graphs = tracker, forget_graphs
         self._trained = [weight.requires_grad for weight in self._master.weights]
         self._checksums: dict[str, Checksum] = {}  # of the last audit
@@ -50,7 +50,7 @@ class Coherence:
         if touched and (self._addresses != master.addresses() or self._refrozen()):
             return False
         if entries:
-            self._forget_graphs(master.lane)
+            self._forget_graphs(master.stream)
         if force or outdated or touched or self._mistrusted:
             self.realign()
             self._mistrusted = False
@@ -71,17 +71,17 @@ class Coherence:
         """Make every replica like the master."""
         master, outdated = self._master, [r for r in self._replicas if not r.state.unchanged()]
         entries = sorted(set[Entry]().union(*(replica.state.changes() for replica in outdated)), key=repr)
-        barrier(self._lanes)
+        barrier(self._streams)
         self._copy(master.state.watched, master)
         for replica in self._replicas[1:] if entries else ():
-            self._forget_graphs(replica.lane)
-            copy_entries(entries, master.state, replica.state, mover(master.lane, replica.lane))
-        barrier(self._lanes)
+            self._forget_graphs(replica.stream)
+            copy_entries(entries, master.state, replica.state, mover(master.stream, replica.stream))
+        barrier(self._streams)
         self._renew(self._replicas if entries else outdated, entries)
 
     def _copy(self, paths: Collection[str], source: Replica) -> None:
         for replica in self._replicas:
-            copy_tensors(paths, source.state, replica.state, source.lane, replica.lane)
+            copy_tensors(paths, source.state, replica.state, source.stream, replica.stream)
 
     def _renew(self, replicas: Sequence[Replica], entries: Collection[Entry]) -> None:
         for replica in replicas:
@@ -99,8 +99,8 @@ class Coherence:
         self.auditing = len(self._replicas) > 1 and tracker.begin_step((training, master.state.modes()))
         if not self.auditing:
             return
-        barrier(self._lanes)
-        own, *others = (Watch(replica.state, replica.lane, 0).checksums() for replica in self._replicas)
+        barrier(self._streams)
+        own, *others = (Watch(replica.state, replica.stream, 0).checksums() for replica in self._replicas)
         edited = {
             path
             for path, now in own.items()
@@ -109,13 +109,15 @@ class Coherence:
         self._checksums = own
         if edited := edited - tracker.exempt:
             self._copy(edited, master)
-            barrier(self._lanes)
+            barrier(self._streams)
             tracker.schedule.always = True
             tracker.name_edits(() if was_audited else edited)
 
     def watch(self, shares: Sequence[int]) -> list[Watch]:
         """Before a micro-batch whose Python runs, or that is audited."""
-        return [Watch(replica.state, replica.lane, rows) for replica, rows in zip(self._replicas, shares, strict=True)]
+        return [
+            Watch(replica.state, replica.stream, rows) for replica, rows in zip(self._replicas, shares, strict=True)
+        ]
 
     def _wrote(self, watches: Sequence[Watch]) -> bool:
         """All but the master take turns to have their attributes compared, as a change stays to be seen later."""
@@ -135,14 +137,14 @@ class Coherence:
             follow(writes, lead, others, tracker.named)
             for watch in others if entries else ():
                 if writes.new_tensors or not watch.rows:
-                    self._forget_graphs(watch.lane)
+                    self._forget_graphs(watch.stream)
             self._rebuild |= self._refrozen()
             for replica in self._replicas if writes.tensors else ():
                 replica.written = [t.data for path, t in replica.state.watched.items() if path in tracker.written]
         if replayed and tracker.written:
-            barrier(self._lanes)
+            barrier(self._streams)
             self._copy(tracker.written, self._replicas[shares.index(max(shares))])
-            barrier(self._lanes)
+            barrier(self._streams)
         self._renew(
             [r for r, watch in zip(self._replicas, watches, strict=False) if entries or watch.outdated], entries
         )

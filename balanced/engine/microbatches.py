@@ -5,15 +5,15 @@ from dataclasses import dataclass
 from typing import Any
 
 from balanced.core.batch import cut
-from balanced.core.devices import Lane
+from balanced.core.devices import DeviceStream
 from balanced.core.split import Splitter
 from balanced.engine.cuda_graphs.cache import Graph, no_collection
 from balanced.engine.cuda_graphs.segments import replay_together
 from balanced.engine.replica import Outcome, Replica
-from balanced.engine.replica_set import Passes, Team
-from balanced.replication.parallel_apply import Crew, Seat
+from balanced.engine.replica_set import Passes, ReplicaSet
+from balanced.replication.parallel_apply import ReplicaContext, ReplicaThreads
 from balanced.replication.replicate import evaluating
-from balanced.replication.sync_batchnorm.functional import Exchange, meeting_both_ways
+from balanced.replication.sync_batchnorm.functional import Exchange, syncing_both_ways
 from balanced.replication.sync_batchnorm.layers import uses_batch_statistics
 from balanced.utils import pytree
 
@@ -26,40 +26,46 @@ class _Micro:
     firsts: set[Replica]  # for which it is the step's first pass
 
 
-class Runner:
-    def __init__(self, team: Team, dim: int) -> None:
-        self._team, self._dim, self._crew = team, dim, Crew([lane.device for lane in team.lanes])
+class MicroBatchRunner:
+    def __init__(self, replica_set: ReplicaSet, dim: int) -> None:
+        self._replica_set, self._dim, self._threads = (
+            replica_set,
+            dim,
+            ReplicaThreads([stream.device for stream in replica_set.streams]),
+        )
 
     def close(self) -> None:
-        self._crew.close()
+        self._threads.close()
 
     def train(self, batch: Any, size: int, splitter: Splitter) -> Passes:
-        for replica in self._team.replicas:
+        for replica in self._replica_set.replicas:
             replica.follow_scale()
-        modes = self._team.master.state.modes()
-        for graphs in self._team.graphs.values():
+        modes = self._replica_set.master.state.modes()
+        for graphs in self._replica_set.graphs.values():
             graphs.follow_modes(modes)
         return self._run(batch, size, splitter, training=True)
 
     def evaluate(self, batch: Any, size: int, splitter: Splitter) -> Passes:
         with ExitStack() as stack:
-            for replica in self._team.replicas:
+            for replica in self._replica_set.replicas:
                 stack.enter_context(evaluating(replica.modules))
             return self._run(batch, size, splitter, training=False)
 
     def _run(self, batch: Any, size: int, splitter: Splitter, training: bool) -> Passes:
         passes: Passes = []
-        whole_batch = self._team.batchnorm == "sync" and uses_batch_statistics(self._team.master.layers)
-        fresh, coherence = set(self._team.replicas), self._team.coherence
+        whole_batch = self._replica_set.batchnorm == "sync" and uses_batch_statistics(self._replica_set.master.layers)
+        fresh, coherence = set(self._replica_set.replicas), self._replica_set.coherence
         for rows in splitter.rows(size):
             shares = [span.stop - span.start for span in rows]
-            shards = {r: cut(batch, rows[i], size, self._dim) for i, r in enumerate(self._team.replicas) if shares[i]}
+            shards = {
+                r: cut(batch, rows[i], size, self._dim) for i, r in enumerate(self._replica_set.replicas) if shares[i]
+            }
             micro = _Micro(shards, shares, whole_batch and len(shards) > 1, fresh & shards.keys())
             watches = coherence.watch(shares) if coherence.auditing else []
             if not (outcomes := self._replay(micro) if training else None):
                 watches = watches or coherence.watch(shares)
-                outcomes = self._in_crew(micro, training)
-            coherence.reconcile(watches, shares, replayed=training and bool(self._team.graphs))
+                outcomes = self._in_threads(micro, training)
+            coherence.reconcile(watches, shares, replayed=training and bool(self._replica_set.graphs))
             passes.append(dict(zip(shards, outcomes, strict=True)))
             fresh -= micro.firsts
         return passes
@@ -68,33 +74,36 @@ class Runner:
         """The quick way, for when every replica has its graph ready."""
         ready: dict[Replica, Graph] = {}
         for replica, shard in micro.shards.items():
-            graphs = self._team.graphs.get(replica.lane)
+            graphs = self._replica_set.graphs.get(replica.stream)
             if graphs is None or not (graph := graphs.ready(shard, micro.meet, replica in micro.firsts)):
                 return None
             ready[replica] = graph
         if len({graph.chain.keys for graph in ready.values()}) > 1:
             return None
 
-        def start(lane: Lane) -> None:
-            replica = self._team.replicas[lane.index]
-            self._team.graphs[lane].prepare(ready[replica], replica in micro.firsts)
+        def start(stream: DeviceStream) -> None:
+            replica = self._replica_set.replicas[stream.index]
+            self._replica_set.graphs[stream].prepare(ready[replica], replica in micro.firsts)
             ready[replica].load(micro.shards[replica])
 
-        with self._crew.seeded(replica.lane for replica in ready):
-            replay_together({replica.lane: graph.chain for replica, graph in ready.items()}, start)
+        with self._threads.seeded(replica.stream for replica in ready):
+            replay_together({replica.stream: graph.chain for replica, graph in ready.items()}, start)
         outcomes = []
         for replica, graph in ready.items():
-            with replica.lane.scope():
+            with replica.stream.scope():
                 outcomes.append(graph.outcome())
         return outcomes
 
-    def _in_crew(self, micro: _Micro, training: bool) -> list[Outcome]:
-        def job(seat: Seat) -> Outcome:
-            replica, graphs = self._team.replicas[seat.lane.index], self._team.graphs.get(seat.lane)
+    def _in_threads(self, micro: _Micro, training: bool) -> list[Outcome]:
+        def job(context: ReplicaContext) -> Outcome:
+            replica, graphs = (
+                self._replica_set.replicas[context.stream.index],
+                self._replica_set.graphs.get(context.stream),
+            )
             shard = micro.shards[replica]
 
             def run(loaded: Any, exchange: Exchange) -> Outcome:
-                sync = meeting_both_ways(exchange) if micro.meet else None
+                sync = syncing_both_ways(exchange) if micro.meet else None
                 if training:
                     return replica.train(loaded, sync, micro.shares, cache_casts=graphs is None)
                 return replica.evaluate(loaded, sync, micro.shares)
@@ -102,11 +111,13 @@ class Runner:
             if graphs is None:
                 if training and replica in micro.firsts:
                     replica.drop_grads()
-                return run(pytree.map_tensors(seat.lane.load, shard), seat.exchange)
+                return run(pytree.map_tensors(context.stream.load, shard), context.exchange)
             if training:
-                return graphs.train(run, shard, seat, micro.meet, replica in micro.firsts)
-            return graphs.eagerly(run, shard, seat.exchange)
+                return graphs.train(run, shard, context, micro.meet, replica in micro.firsts)
+            return graphs.eagerly(run, shard, context.exchange)
 
-        active = {replica.lane: micro.shares[replica.lane.index] for replica in micro.shards}
-        with no_collection() if self._team.graphs else nullcontext():
-            return self._crew.run(job, active, meet=micro.meet, inline=bool(self._team.graphs), training=training)
+        active = {replica.stream: micro.shares[replica.stream.index] for replica in micro.shards}
+        with no_collection() if self._replica_set.graphs else nullcontext():
+            return self._threads.run(
+                job, active, meet=micro.meet, inline=bool(self._replica_set.graphs), training=training
+            )

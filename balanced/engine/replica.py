@@ -6,16 +6,16 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor, nn
 
-from balanced.comm.buckets import Marks
+from balanced.comm.buckets import ReadyEvents
 from balanced.comm.copy import copies
-from balanced.core.devices import Lane
+from balanced.core.devices import DeviceStream
 from balanced.core.metrics import LossFn, Sums, score
-from balanced.engine.overlap import marking
+from balanced.engine.overlap import recording_ready_events
 from balanced.optim.update import Update, separate_gradients
 from balanced.replication.module_state import ModuleState
 from balanced.replication.replicate import Cloner
 from balanced.replication.sync_batchnorm.functional import Normalise
-from balanced.replication.sync_batchnorm.layers import Norms, Noted, norm_layers
+from balanced.replication.sync_batchnorm.layers import BatchNormOverride, PassMoments, norm_layers
 from balanced.replication.thread_safety import sharing_cpu_generator
 
 Grads = list[Tensor | None]
@@ -23,33 +23,39 @@ Grads = list[Tensor | None]
 
 class Outcome(NamedTuple):
     sums: Sums
-    noted: Noted
-    marks: Marks
+    noted: PassMoments
+    marks: ReadyEvents
 
 
 class Replica:
     """On device 0 it is the user's module itself."""
 
     def __init__(
-        self, lane: Lane, home: Lane, module: nn.Module, loss_fn: LossFn, update: Update, batchnorm: str
+        self,
+        stream: DeviceStream,
+        home: DeviceStream,
+        module: nn.Module,
+        loss_fn: LossFn,
+        update: Update,
+        batchnorm: str,
     ) -> None:
-        self.lane, self._loss_fn, self._update = lane, loss_fn, update
+        self.stream, self._loss_fn, self._update = stream, loss_fn, update
         self.state = ModuleState(module)
         self.weights: list[Tensor] = list(module.parameters())
-        if lane is not home:
+        if stream is not home:
             masters, self.weights, buffers = self.weights, [], list(module.buffers())
-            for master, copy in zip(masters, copies(masters, home, lane), strict=True):
+            for master, copy in zip(masters, copies(masters, home, stream), strict=True):
                 self.weights.append(nn.Parameter(copy, master.requires_grad))
                 vars(self.weights[-1]).update(vars(master))
-            new = [*self.weights, *copies(buffers, home, lane)]
-            with lane.scope(), torch.no_grad():
-                self.state = Cloner(self.state)([*masters, *buffers], new, home.device, lane.device)
+            new = [*self.weights, *copies(buffers, home, stream)]
+            with stream.scope(), torch.no_grad():
+                self.state = Cloner(self.state)([*masters, *buffers], new, home.device, stream.device)
         self.modules = self.state.modules
         self.layers = norm_layers(self.modules, batchnorm)
         self.written: list[Tensor] = []  # what its passes have been seen to write
-        self.bands = [0] * len(self.weights)
-        with lane.scope():
-            self._scale = torch.ones((), device=lane.device)
+        self.layer_groups = [0] * len(self.weights)
+        with stream.scope():
+            self._scale = torch.ones((), device=stream.device)
         self._scale_value = 1.0
         # Held here and not in `.grad`, where `zero_grad()` could free what a graph writes to.
         self.grads: Grads = [None] * len(self.weights)
@@ -68,7 +74,7 @@ class Replica:
     def follow_scale(self) -> None:
         if self._scale_value != self._update.scale:
             self._scale_value = self._update.scale
-            with self.lane.scope():
+            with self.stream.scope():
                 self._scale.fill_(self._scale_value)
 
     def train(self, shard: Any, sync: Normalise | None, shares: Sequence[int], cache_casts: bool = True) -> Outcome:
@@ -76,13 +82,16 @@ class Replica:
         self.derived.clear()
         for weight, grad in zip(self.weights, self.grads, strict=True):
             weight.grad = grad
-        norms = Norms(self.layers, sync, shares)
+        norms = BatchNormOverride(self.layers, sync, shares)
         try:
             # Autograd has one thread per GPU: replicas that met in it would wait on each other for ever.
             with norms.installed(), torch.enable_grad(), torch.autograd.set_multithreading_enabled(False):
-                with self._update.autocast(self.lane.device, cache_casts):
+                with self._update.autocast(self.stream.device, cache_casts):
                     loss, sums = score(self._loss_fn(self.modules[0], shard))
-                with marking(self.weights, self.bands, self.lane) as marks, sharing_cpu_generator():
+                with (
+                    recording_ready_events(self.weights, self.layer_groups, self.stream) as marks,
+                    sharing_cpu_generator(),
+                ):
                     self._update.backward(loss, self._scale)
             separate_gradients(self.weights)
         finally:
@@ -92,6 +101,6 @@ class Replica:
         return Outcome(sums, norms.noted(), marks)
 
     def evaluate(self, shard: Any, sync: Normalise | None, shares: Sequence[int]) -> Outcome:
-        norms = Norms([layer for layer in self.layers if layer.running_mean is None], sync, shares)
-        with norms.installed(), torch.no_grad(), self._update.autocast(self.lane.device):
-            return Outcome(score(self._loss_fn(self.modules[0], shard))[1], Noted(), {})
+        norms = BatchNormOverride([layer for layer in self.layers if layer.running_mean is None], sync, shares)
+        with norms.installed(), torch.no_grad(), self._update.autocast(self.stream.device):
+            return Outcome(score(self._loss_fn(self.modules[0], shard))[1], PassMoments(), {})

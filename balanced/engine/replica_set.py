@@ -7,15 +7,15 @@ import torch
 from torch import nn
 
 from balanced.comm.copy import fetch
-from balanced.core.devices import Lane, barrier
+from balanced.core.devices import DeviceStream, barrier
 from balanced.core.metrics import LossFn, Sums, total
 from balanced.engine.coherence import Coherence
-from balanced.engine.cuda_graphs.cache import Graphs
+from balanced.engine.cuda_graphs.cache import GraphCache
 from balanced.engine.replica import Outcome, Replica
-from balanced.optim.partition import make_bands
+from balanced.optim.partition import make_layer_groups
 from balanced.optim.update import Update
 from balanced.replication.replicate import saved_buffers
-from balanced.replication.sync_batchnorm.layers import Noted
+from balanced.replication.sync_batchnorm.layers import PassMoments
 from balanced.replication.sync_batchnorm.running_stats import copy_buffers, pool_running
 from balanced.replication.writes.reconcile import copy_tensors
 from balanced.replication.writes.tracker import WriteTracker
@@ -25,31 +25,39 @@ _GRAPH_TOLERANCE = {"fp64": 1e-8, "fp32": 1e-3, "bf16": 2e-2, "fp16": 1e-2}
 Passes = list[dict[Replica, Outcome]]  # for each micro-batch
 
 
-class Team:
+class ReplicaSet:
     def __init__(
-        self, module: nn.Module, loss_fn: LossFn, lanes: Sequence[Lane], update: Update, batchnorm: str, graphs: bool
+        self,
+        module: nn.Module,
+        loss_fn: LossFn,
+        streams: Sequence[DeviceStream],
+        update: Update,
+        batchnorm: str,
+        graphs: bool,
     ) -> None:
-        self.lanes, self.batchnorm = lanes, batchnorm
+        self.streams, self.batchnorm = streams, batchnorm
         self._module, self._loss_fn, self._update = module, loss_fn, update
         self._use_graphs = graphs
-        self.graphs: dict[Lane, Graphs] = {}
+        self.graphs: dict[DeviceStream, GraphCache] = {}
         self._tracker = WriteTracker()
         self._build()
 
     def _build(self) -> None:
         self.drop_graphs(renew=False)
         self.replicas: list[Replica] = []
-        barrier(self.lanes)
-        for lane in self.lanes:
+        barrier(self.streams)
+        for stream in self.streams:
             self.replicas.append(
-                Replica(lane, self.lanes[0], self._module, self._loss_fn, self._update, self.batchnorm)
+                Replica(stream, self.streams[0], self._module, self._loss_fn, self._update, self.batchnorm)
             )
-        barrier(self.lanes)
+        barrier(self.streams)
         self.master = self.replicas[0]
-        if any(map(self.master.lane.apart_from, self.lanes)):
-            bands = make_bands([w.nbytes * w.requires_grad for w in self.master.weights], len(self.lanes))
+        if any(map(self.master.stream.apart_from, self.streams)):
+            layer_groups = make_layer_groups(
+                [w.nbytes * w.requires_grad for w in self.master.weights], len(self.streams)
+            )
             for replica in self.replicas:
-                replica.bands = bands
+                replica.layer_groups = layer_groups
         self._statistics = saved_buffers(self.master.layers)
         self.drop_graphs()
         self._tracker.track(self.master.state, self.batchnorm, self._loss_fn)
@@ -60,38 +68,38 @@ class Team:
         if not self.coherence.follow_master(force):
             self._build()
 
-    def _forget_graphs(self, lane: Lane) -> None:
-        if lane in self.graphs:
-            self.graphs[lane].follow_modes(None)
+    def _forget_graphs(self, stream: DeviceStream) -> None:
+        if stream in self.graphs:
+            self.graphs[stream].follow_modes(None)
 
     def drop_graphs(self, renew: bool = True) -> None:
         while self.graphs:
             self.graphs.popitem()[1].close()
         if renew and self._use_graphs:
             tolerance = _GRAPH_TOLERANCE[self._update.precision]
-            able = [replica for replica in self.replicas if replica.lane.device.type == _CAPTURES_ON]
-            self.graphs = {replica.lane: Graphs(replica, len(self.lanes), tolerance) for replica in able}
+            able = [replica for replica in self.replicas if replica.stream.device.type == _CAPTURES_ON]
+            self.graphs = {replica.stream: GraphCache(replica, len(self.streams), tolerance) for replica in able}
 
     def grown(self) -> set[torch.device]:
         """The GPUs whose graphs may have taken more memory since the last call."""
-        devices = {lane.device for lane, graphs in self.graphs.items() if graphs.may_have_grown}
+        devices = {stream.device for stream, graphs in self.graphs.items() if graphs.may_have_grown}
         for graphs in self.graphs.values():
             graphs.may_have_grown = False
         return devices
 
     def release_grads(self) -> None:
         for replica in self.replicas:
-            if replica.lane not in self.graphs:
+            if replica.stream not in self.graphs:
                 replica.drop_grads()
 
     def add_up(self, passes: Passes) -> Sums:
         """The sums of all passes, on device 0. Call it between barriers."""
-        outcomes = [(replica.lane, outcome.sums) for micro in passes for replica, outcome in micro.items()]
-        home, names = self.master.lane, outcomes[0][1].names
+        outcomes = [(replica.stream, outcome.sums) for micro in passes for replica, outcome in micro.items()]
+        home, names = self.master.stream, outcomes[0][1].names
         if any(sums.names != names for _, sums in outcomes):
             total(sums for _, sums in outcomes)  # raises, with the names
         with home.scope():
-            return Sums(names, torch.stack([fetch(sums.values, lane, home) for lane, sums in outcomes]).sum(0))
+            return Sums(names, torch.stack([fetch(sums.values, stream, home) for stream, sums in outcomes]).sum(0))
 
     def share_statistics(self, passes: Passes) -> None:
         """Pool BatchNorm's running statistics, and give them to every replica. Call it between barriers."""
@@ -100,10 +108,12 @@ class Team:
             return
         lead = max(self.replicas, key=lambda replica: sum(replica in micro for micro in passes))
         for replica in self.replicas if unpooled else ():
-            copy_tensors(unpooled, lead.state, replica.state, lead.lane, replica.lane)
+            copy_tensors(unpooled, lead.state, replica.state, lead.stream, replica.stream)
         for micro in passes:
-            seen: list[tuple[Lane, Any, Noted]] = [(r.lane, r.layers, outcome.noted) for r, outcome in micro.items()]
-            pool_running(master.layers, master.lane, seen)
-        barrier(self.lanes)
+            seen: list[tuple[DeviceStream, Any, PassMoments]] = [
+                (r.stream, r.layers, outcome.noted) for r, outcome in micro.items()
+            ]
+            pool_running(master.layers, master.stream, seen)
+        barrier(self.streams)
         for replica in self.replicas[1:]:
-            copy_buffers(self._statistics, master.layers, replica.layers, master.lane, replica.lane)
+            copy_buffers(self._statistics, master.layers, replica.layers, master.stream, replica.stream)

@@ -12,8 +12,8 @@ import torch
 from torch import Tensor
 from torch.optim import Optimizer
 
-from balanced.core.devices import CPU, Lane, barrier, fork, join
-from balanced.engine.grad_sync import Exchange, Piece, view
+from balanced.core.devices import CPU, DeviceStream, barrier, fork, join
+from balanced.engine.grad_sync import GradientSync, OwnedPart, view
 from balanced.engine.replica import Replica
 from balanced.memory.optimizer_cost import corner
 from balanced.optim.fused_adam import QuickAdam, quick_options
@@ -40,14 +40,14 @@ def _join_states(states: list[State], like: Tensor) -> State:
 
 @dataclass
 class _Shard:
-    lane: Lane
-    pieces: list[Piece]
+    stream: DeviceStream
+    pieces: list[OwnedPart]
     optimizer: Optimizer
     quick: QuickAdam | None = None
     capturable: bool = True  # as far as its last step showed
 
     def step(self, *closure: Callable[[], Any]) -> None:
-        with self.lane.scope():
+        with self.stream.scope():
             self.capturable = self.quick is not None and self.quick.step()
             if not self.capturable:
                 self.optimizer.step(*closure)
@@ -136,38 +136,38 @@ class ShardedOptimizer(Optimizer):
     def show_gradients(self, realign: Callable[[], None]) -> None:
         """Put the whole gradient on the module's weights, for step hooks. `realign` spreads what they change."""
         if not self.whole:
-            self.exchange.gather_gradients()
+            self.grad_sync.gather_gradients()
             self._realign = realign
-        join(replica.lane for replica in self.exchange.replicas)
+        join(replica.stream for replica in self.grad_sync.replicas)
 
     def _params(self) -> list[Tensor]:
         return [p for group in self.param_groups for p in group["params"]]
 
-    def place(self, replicas: Sequence[Replica], room: Sequence[int]) -> None:
+    def place(self, replicas: Sequence[Replica], state_split: Sequence[int]) -> None:
         """Divide the parameters among `replicas` in proportion to `room`, keeping any state so far."""
         params = self._params()
-        bands = dict(zip(replicas[0].weights, replicas[0].bands, strict=True))
-        if not all(param in bands for param in params):
+        layer_groups = dict(zip(replicas[0].weights, replicas[0].layer_groups, strict=True))
+        if not all(param in layer_groups for param in params):
             raise SettingError("The optimizer has a parameter that is not the module's: register it in the module.")
         held = {} if self.whole else {(self._placed[1] or params)[i]: state for i, state in self._states().items()}
         states = {i: held[param] for i, param in enumerate(params) if param in held}
         parts = assign(
             [p.numel() if p.requires_grad else 0 for p in params],
             can_cut(self.template, params, replicas[0].modules),
-            [1] if self.whole else room,
-            [bands[param] for param in params],
+            [1] if self.whole else state_split,
+            [layer_groups[param] for param in params],
         )
-        self.exchange = Exchange(replicas, params, parts, own=not self.whole)
+        self.grad_sync = GradientSync(replicas, params, parts, own=not self.whole)
         self._single_precision = all(p.dtype != torch.float64 for p in params)  # a tensor holds the rate in fp32
         self._shards = []
-        for replica, pieces in zip(replicas[:1] if self.whole else replicas, self.exchange.owned, strict=False):
+        for replica, pieces in zip(replicas[:1] if self.whole else replicas, self.grad_sync.owned, strict=False):
             optimizer = self.template if self.whole else self._optimizer_of(pieces)
-            self._shards.append(_Shard(replica.lane, pieces, optimizer))
+            self._shards.append(_Shard(replica.stream, pieces, optimizer))
         self.template.param_groups = self.param_groups
-        self._placed, self._room = (replicas, params), room
+        self._placed, self._state_split = (replicas, params), state_split
         self._load_states(states)
 
-    def _optimizer_of(self, pieces: list[Piece]) -> Optimizer:
+    def _optimizer_of(self, pieces: list[OwnedPart]) -> Optimizer:
         group_of = [g for g, group in enumerate(self.param_groups) for _ in group["params"]]
         groups: list[State] = [
             {k: v for k, v in group.items() if k != "param_names"} | {"params": []} for group in self.param_groups
@@ -179,21 +179,21 @@ class ShardedOptimizer(Optimizer):
         return shard
 
     def step(self, closure: Callable[[], Any] | None = None) -> Any:
-        lanes, hooked = [replica.lane for replica in self.exchange.replicas], self.has_own_hooks()
+        streams, hooked = [replica.stream for replica in self.grad_sync.replicas], self.has_own_hooks()
         if hooked:  # hooks run on the caller's stream
-            fork(lanes)
+            fork(streams)
         if self._realign:
             self._realign()
-            self.exchange.scatter_gradients()
+            self.grad_sync.scatter_gradients()
         try:
             if self.whole:
                 self._shards[0].step(*([closure] if closure else []))
             else:
                 self._step_shards()
         finally:  # after Ctrl-C too, or the parts that were stepped would be lost
-            self.exchange.publish()
+            self.grad_sync.publish()
         if hooked:
-            join(lanes)
+            join(streams)
 
     def _step_shards(self) -> None:
         stepped = None
@@ -252,12 +252,12 @@ class ShardedOptimizer(Optimizer):
         return {i: _join_states(found[i], params[i]) for i in sorted(found)}
 
     def _load_states(self, states: dict[int, State]) -> None:
-        lanes, self._loads = [shard.lane for shard in self._shards], self._loads + 1
+        streams, self._loads = [shard.stream for shard in self._shards], self._loads + 1
         self._unplaced, self._checked_out = {}, None
         if self.awaits_plan and not self.whole:
             self._unplaced, states = {i: _on_host(state) for i, state in states.items()}, {}
-        self.exchange.forget()  # so that the next step is no replay: it may have to make state
-        barrier(lanes)
+        self.grad_sync.forget()  # so that the next step is no replay: it may have to make state
+        barrier(streams)
         for shard in () if self.whole else self._shards:
             own = {
                 i: pytree.map_tensors(lambda t, span=piece.part.span: (view(t, span) if t.dim() else t).clone(), state)  # type: ignore[misc]
@@ -267,10 +267,10 @@ class ShardedOptimizer(Optimizer):
             optimizer, groups = shard.optimizer, shard.optimizer.param_groups
             optimizer.state.clear()
             shard.quick = QuickAdam(optimizer)
-            with shard.lane.scope():
+            with shard.stream.scope():
                 optimizer.load_state_dict({**optimizer.state_dict(), "state": own})
             optimizer.param_groups = groups
-        barrier(lanes)
+        barrier(streams)
 
     def state_dict(self) -> State:
         """What the user's optimizer would give on one device, on the CPU."""
@@ -289,11 +289,11 @@ class ShardedOptimizer(Optimizer):
             self.template.load_state_dict(state_dict)
             return
         if not self.is_placed_on(self._placed[0]):
-            self.place(self._placed[0], self._room)  # for a group that was added since the last step
+            self.place(self._placed[0], self._state_split)  # for a group that was added since the last step
         groups = keep_kernel_choice(state_dict["param_groups"], self.param_groups)
         order = [key for group in groups for key in group["params"]]
         loader = self.template if self.whole else self._without_state()
-        with self._shards[0].lane.scope():
+        with self._shards[0].stream.scope():
             loader.load_state_dict(
                 _on_host(state_dict | {"param_groups": groups} | ({} if self.whole else {"state": {}}))
             )

@@ -8,20 +8,20 @@ from torch.optim import Optimizer
 from balanced.memory.budget import free_parts, less_margin
 from balanced.memory.optimizer_cost import measure_state
 from balanced.memory.solver import Curve, Device, place_state
-from balanced.memory.tracker import TensorCount
+from balanced.memory.tracker import MemoryTracker
 
 _ALIKE = 0.05  # budgets this close are the same, or noise in the free memory would move the state
 
 
-class RoomFinder:
+class StatePlacer:
     def __init__(self, devices: Sequence[torch.device], shares: Sequence[int]) -> None:
         self._devices, budgets = devices, [less_margin(size) for size in free_parts(devices)]
         alike = min(budgets) > (1 - _ALIKE) * max(budgets)
         self._budgets = [2**40] * len(devices) if alike else budgets
         self.needed = not alike or max(shares) - min(shares) > 1
-        self.count = TensorCount(devices)
+        self.count = MemoryTracker(devices)
 
-    def room(self, template: Optimizer, weights: int) -> list[int] | None:
+    def state_split(self, template: Optimizer, weights: int) -> list[int] | None:
         """Bytes of state for each device; None if there is no state. `weights` is a replica's bytes."""
         state, gpus = measure_state(template), any(device.type == "cuda" for device in self._devices)
         devices = []
@@ -29,5 +29,5 @@ class RoomFinder:
             peak = Curve(((weights + self.count.peak[i], 0),))
             updating = weights + self.count.live[i] + state.spike
             devices.append(Device(budget, 0, peak, peak, updating, state.scratch, slow=gpus and device.type != "cuda"))
-        room = [round(part) for part in place_state(devices, [1] * len(devices), 1, state.total)]
-        return room if any(room) else None
+        state_split = [round(part) for part in place_state(devices, [1] * len(devices), 1, state.total)]
+        return state_split if any(state_split) else None

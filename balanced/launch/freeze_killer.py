@@ -21,7 +21,7 @@ _TICK_S = 0.25
 _LAST_WORDS_S = 2.0
 
 
-class Minder:
+class FreezeKiller:
     def __init__(self, rank: int) -> None:
         faulthandler.register(signal.Signals[SIGNAL_NAME], file=2, chain=True)
         command = [sys.executable, "-I", "-S", __file__, str(os.getpid()), str(rank)]

@@ -13,7 +13,7 @@ from balanced.comm.world import World
 from balanced.core.devices import synchronize
 from balanced.training.layout import Layout
 from balanced.utils.errors import RunError
-from balanced.utils.heartbeat import pulse
+from balanced.utils.heartbeat import heartbeat
 
 log = logging.getLogger("balanced")
 BRIEF = 2**18  # elements
@@ -33,7 +33,7 @@ def _pattern(size: int, salt: int) -> Tensor:
 def _timed(what: str, devices: Sequence[torch.device], move: Callable[[], Tensor], expected: Tensor) -> float:
     """Bytes per second, from the second of two tries: the first opens the link."""
     for _ in range(2):
-        pulse.beat(what, advice=REMEDIES, patience=PATIENCE_S)
+        heartbeat.beat(what, advice=REMEDIES, patience=PATIENCE_S)
         synchronize(devices)
         start = time.perf_counter()
         result = move()
@@ -42,7 +42,7 @@ def _timed(what: str, devices: Sequence[torch.device], move: Callable[[], Tensor
         if wrong := int(((got := result.cpu()) != expected).sum()):
             zeros = " as zeros" if not got.any() else ""
             raise RunError(f"In {what}, {wrong:,} of {len(got):,} values arrived wrong{zeros}. {REMEDIES}")
-    pulse.beat(None)
+    heartbeat.beat(None)
     return expected.nbytes / seconds
 
 
@@ -61,7 +61,7 @@ def all_reduce_speed(device: torch.device, world: World, size: int) -> float:
     own = (base * (world.rank % 3 + 1)).to(device)
 
     def reduce() -> Tensor:
-        with pulse.wait():
+        with heartbeat.wait():
             dist.all_reduce(total := own.clone())
             synchronize([device])
         return total

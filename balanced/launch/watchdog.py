@@ -15,7 +15,7 @@ from typing import Any, NamedTuple
 
 from balanced.comm.world import World
 from balanced.launch import freeze_killer, torchrun
-from balanced.utils.heartbeat import pulse
+from balanced.utils.heartbeat import heartbeat
 
 IF_SLOW = "If steps are that slow, raise parallel.timeout_s."
 _TICK_S = 0.25
@@ -64,7 +64,7 @@ class _Watchdog(threading.Thread):
 
     @property
     def _timeout(self) -> float:
-        return min(self._limit, pulse.patience)
+        return min(self._limit, heartbeat.patience)
 
     def run(self) -> None:
         beats, stalled, tick = -1, 0.0, 0
@@ -74,11 +74,15 @@ class _Watchdog(threading.Thread):
         while not self.done.wait(_TICK_S):
             tick += 1
             # Ticks, not the clock: a run that was suspended as a whole has not stalled.
-            resting = (pulse.task is None and not pulse.waiting) or (stalled > 0 and _compiling())
-            stalled = 0.0 if resting or pulse.beats != beats else stalled + _TICK_S
-            beats = pulse.beats
+            resting = (heartbeat.task is None and not heartbeat.waiting) or (stalled > 0 and _compiling())
+            stalled = 0.0 if resting or heartbeat.beats != beats else stalled + _TICK_S
+            beats = heartbeat.beats
             status = Status(
-                tick, stalled, pulse.task, pulse.waiting, ", ".join(pulse.working.copy().values()) or self._where
+                tick,
+                stalled,
+                heartbeat.task,
+                heartbeat.waiting,
+                ", ".join(heartbeat.working.copy().values()) or self._where,
             )
             with suppress(RuntimeError):  # the store is gone, and so is whoever would listen
                 if verdict := self._judge(status):
@@ -114,7 +118,7 @@ class _Watchdog(threading.Thread):
         frozen = self._frozen()  # now, while the store is still there
         if self._store is not None:
             time.sleep(4 * _TICK_S)  # the other ranks write their stacks meanwhile
-        advice = pulse.advice or IF_SLOW
+        advice = heartbeat.advice or IF_SLOW
         try:
             self._report(
                 f"{verdict} (no progress for {self._timeout:g} s). "
@@ -133,13 +137,13 @@ class _Watchdog(threading.Thread):
         return []
 
 
-def _keep_backstop(timeout: float, outside: freeze_killer.Minder | None, done: threading.Event) -> None:
+def _keep_backstop(timeout: float, outside: freeze_killer.FreezeKiller | None, done: threading.Event) -> None:
     """For a stall that holds the interpreter. It has its own thread, as the watchdog's may be waiting for the store."""
     while not done.is_set():
-        seconds = min(timeout, pulse.patience) + _GRACE_S
+        seconds = min(timeout, heartbeat.patience) + _GRACE_S
         if outside is not None:
-            outside.expect(seconds, unless_busy=pulse.task is None)
-        elif pulse.task is None:
+            outside.expect(seconds, unless_busy=heartbeat.task is None)
+        elif heartbeat.task is None:
             faulthandler.cancel_dump_traceback_later()
         else:
             faulthandler.dump_traceback_later(seconds, exit=True, file=2)
@@ -175,10 +179,10 @@ def watched(
     if timeout is None:
         yield
         return
-    pulse.beat(None)
+    heartbeat.beat(None)
     stacks = folder / ("stacks.txt" if world.size == 1 else f"stacks_rank{world.rank}.txt")
     dog = _Watchdog(timeout, world, where, stacks, report)
-    outside = freeze_killer.Minder(world.rank) if world.size > 1 and freeze_killer.AVAILABLE else None
+    outside = freeze_killer.FreezeKiller(world.rank) if world.size > 1 and freeze_killer.AVAILABLE else None
     backstop = threading.Thread(target=_keep_backstop, args=(timeout, outside, dog.done), daemon=True)
     dog.start()
     backstop.start()

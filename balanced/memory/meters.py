@@ -8,11 +8,11 @@ from typing import Any, Protocol
 import torch
 from torch import Tensor
 
-from balanced.core.devices import Lane, separate_gpus
-from balanced.memory.tracker import TensorCount
+from balanced.core.devices import DeviceStream, separate_gpus
+from balanced.memory.tracker import MemoryTracker
 from balanced.utils import torch_internals
 
-Lanes = Callable[[], Sequence[Lane]]
+Streams = Callable[[], Sequence[DeviceStream]]
 
 
 class Meter(Protocol):
@@ -47,8 +47,8 @@ class StreamMeter:
 
     source, sampled = "allocator", True
 
-    def __init__(self, devices: Sequence[torch.device], lanes: Lanes) -> None:
-        self._devices, self._lanes = devices, lanes
+    def __init__(self, devices: Sequence[torch.device], streams: Streams) -> None:
+        self._devices, self._streams = devices, streams
         self._peak: Counter[int] = Counter()
         torch.cuda.init()
 
@@ -69,18 +69,18 @@ class StreamMeter:
             self._replay(device, held + events[device.index])
 
     def _replay(self, device: torch.device, events: Iterable[dict[str, Any]]) -> None:
-        lanes = {x.stream.cuda_stream: x.index for x in self._lanes() if x.device == device and x.stream is not None}
+        streams = {x.cuda.cuda_stream: x.index for x in self._streams() if x.device == device and x.cuda is not None}
         first = self._devices.index(device)
         live: Counter[int] = Counter()
         blocks: dict[int, tuple[int, int]] = {}
         for event in events:
             if event["action"] == "alloc":
-                lane, size = blocks[event["addr"]] = lanes.get(event["stream"], first), event["size"]
-                live[lane] += size
-                self._peak[lane] = max(self._peak[lane], live[lane])
+                stream, size = blocks[event["addr"]] = streams.get(event["stream"], first), event["size"]
+                live[stream] += size
+                self._peak[stream] = max(self._peak[stream], live[stream])
             elif event["action"] == "free_requested" and event["addr"] in blocks:
-                lane, size = blocks.pop(event["addr"])
-                live[lane] -= size
+                stream, size = blocks.pop(event["addr"])
+                live[stream] -= size
 
     def peaks(self) -> list[int]:
         return [self._peak[i] for i in range(len(self._devices))]
@@ -92,7 +92,7 @@ class TensorMeter:
     source, sampled = "tensors", True
 
     def __init__(self, devices: Sequence[torch.device], resident: Iterable[Tensor]) -> None:
-        self._count, self._size = TensorCount(devices), len(devices)
+        self._count, self._size = MemoryTracker(devices), len(devices)
         for tensor in resident:
             self._count.adopt(tensor, 0)
 
@@ -103,11 +103,11 @@ class TensorMeter:
         return [self._count.peak[i] for i in range(self._size)]
 
 
-def make_meter(devices: Sequence[torch.device], lanes: Lanes, resident: Iterable[Tensor], allocator: bool) -> Meter:
+def make_meter(devices: Sequence[torch.device], streams: Streams, resident: Iterable[Tensor], allocator: bool) -> Meter:
     """`resident` is what device 0 already holds. Without `allocator`, tensors are counted on GPUs too."""
     if not allocator:
         return TensorMeter(devices, resident)
-    return GpuMeter(devices) if separate_gpus(devices) else StreamMeter(devices, lanes)
+    return GpuMeter(devices) if separate_gpus(devices) else StreamMeter(devices, streams)
 
 
 def card_figures(device: torch.device) -> dict[str, int]:

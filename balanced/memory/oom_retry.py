@@ -22,7 +22,7 @@ T = TypeVar("T")
 log = logging.getLogger("balanced")
 
 
-class Backup:
+class BufferBackup:
     """Copies of the buffers, and `also` of other tensors, that a forward pass may change before it is run again."""
 
     def __init__(self, modules: Sequence[nn.Module], enabled: bool = True, also: Sequence[Tensor] = ()) -> None:
@@ -68,7 +68,7 @@ def cannot_fit(devices: Sequence[torch.device], when: str = "even with one sampl
     )
 
 
-class Recovery:
+class OomRetry:
     """Holds the splitters of training and evaluation, and raises their micro-batch counts as needed."""
 
     def __init__(self, splitter: Splitter, devices: Sequence[torch.device], enabled: bool, batchnorm: bool) -> None:

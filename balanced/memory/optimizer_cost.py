@@ -8,8 +8,8 @@ import torch
 from torch import Tensor, nn
 from torch.optim import Optimizer
 
-from balanced.memory.tracker import TensorCount
-from balanced.optim.partition import assign, can_cut, make_bands
+from balanced.memory.tracker import MemoryTracker
+from balanced.optim.partition import assign, can_cut, make_layer_groups
 from balanced.optim.update import fuse, needs_closure, optimizer_like
 from balanced.utils import pytree
 
@@ -34,11 +34,11 @@ class StateCost:
     def spike_of(self, sizes: Sequence[float]) -> float:
         return max((self.spike_factor * size + self.overlap * last for last, size in pairwise([0, *sizes])), default=0)
 
-    def owned(self, room: Sequence[int], apart: bool) -> list[list[float]]:
+    def owned(self, state_split: Sequence[int], apart: bool) -> list[list[float]]:
         """For each device, the bytes of every part of the weights that the sharded optimizer gives it."""
         counts, cut = zip(*self.forms or ((size, True) for size in self.sizes), strict=True)
-        parts: list[list[float]] = [[] for _ in room]
-        for part in assign(counts, cut, room, make_bands(self.sizes, len(room)) if apart else ()):
+        parts: list[list[float]] = [[] for _ in state_split]
+        for part in assign(counts, cut, state_split, make_layer_groups(self.sizes, len(state_split)) if apart else ()):
             fraction = 1 if part.span is None else (part.span.stop - part.span.start) / counts[part.tensor]
             parts[part.owner].append(fraction * self.sizes[part.tensor])
         return parts
@@ -75,7 +75,7 @@ def measure_state(
             weight.grad = ones.to_sparse(1) if isinstance(template, torch.optim.SparseAdam) else ones
             optimizer.state[weight] = pytree.map_tensors(small, dict(template.state.get(largest, {})))
         optimizer.step()
-        counter = TensorCount([device])
+        counter = MemoryTracker([device])
         state = [tensor for tensor in pytree.tensors(list(optimizer.state.values())) if tensor.dim()]
         for tensor in [*state, *weights, *(weight.grad for weight in weights if weight.grad is not None)]:
             counter.adopt(tensor, 0)

@@ -12,7 +12,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from balanced.core.devices import current_lane
+from balanced.core.devices import active_stream
 from balanced.utils import torch_internals
 from balanced.utils.torch_internals import TorchDispatchMode
 
@@ -38,12 +38,12 @@ def _adds_linear_bias(func: Any, args: Any) -> bool:
 
 @dataclass
 class _Block:
-    lane: int
+    stream: int
     size: int
     alive: Any  # the weak reference whose callback frees the block
 
 
-class TensorCount(TorchDispatchMode):
+class MemoryTracker(TorchDispatchMode):
     """Charges each new storage to the lane in scope or else, as on real devices, to that of the op's input."""
 
     def __init__(self, devices: Sequence[torch.device]) -> None:
@@ -71,38 +71,38 @@ class TensorCount(TorchDispatchMode):
         return result
 
     def charge(self, func: Any, args: Any, result: Any) -> int:
-        lane = self._lane_of(args)
+        stream = self._stream_of(args)
         if _adds_linear_bias(func, args) and (key := id(args[0].untyped_storage())) in self._blocks:
             self._free(key)
         for tensor in _dense(result):
-            self.adopt(tensor, lane)
-        return lane
+            self.adopt(tensor, stream)
+        return stream
 
-    def _lane_of(self, args: Any) -> int:
-        if (scope := current_lane()) is not None:
+    def _stream_of(self, args: Any) -> int:
+        if (scope := active_stream()) is not None:
             return scope.index
         for tensor in _dense(args):
             if block := self._blocks.get(id(tensor.untyped_storage())):
-                self._last = block.lane
+                self._last = block.stream
                 break
         return self._last
 
-    def adopt(self, tensor: Tensor, lane: int) -> None:
+    def adopt(self, tensor: Tensor, stream: int) -> None:
         if tensor.layout != torch.strided:
             return
         storage = tensor.untyped_storage()
         key = id(storage)
         with self._lock:
             if key not in self._blocks:
-                if tensor.device != self._devices[lane]:
+                if tensor.device != self._devices[stream]:
                     return  # such as a batch on the host, on its way to a GPU
-                self._blocks[key] = _Block(lane, 0, weakref.ref(storage, lambda _: self._free(key)))
+                self._blocks[key] = _Block(stream, 0, weakref.ref(storage, lambda _: self._free(key)))
             block = self._blocks[key]
-            self.live[block.lane] += storage.nbytes() - block.size
+            self.live[block.stream] += storage.nbytes() - block.size
             block.size = storage.nbytes()
-            self.peak[block.lane] = max(self.peak[block.lane], self.live[block.lane])
+            self.peak[block.stream] = max(self.peak[block.stream], self.live[block.stream])
 
     def _free(self, key: int) -> None:
         with self._lock:
             block = self._blocks.pop(key)
-            self.live[block.lane] -= block.size
+            self.live[block.stream] -= block.size

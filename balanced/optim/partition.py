@@ -6,7 +6,7 @@ from itertools import accumulate
 
 from torch import Tensor, nn, optim
 
-from balanced.comm.buckets import LEAST_PARCEL, parcel_bytes
+from balanced.comm.buckets import LEAST_BUCKET, bucket_bytes
 from balanced.core.split import proportional
 from balanced.optim.update import sparse_weights
 
@@ -29,23 +29,23 @@ def can_cut(optimizer: optim.Optimizer, params: Sequence[Tensor], modules: Seque
 
 
 def assign(
-    sizes: Sequence[int], divisible: Sequence[bool], room: Sequence[int], bands: Sequence[int] = ()
+    sizes: Sequence[int], divisible: Sequence[bool], state_split: Sequence[int], layer_groups: Sequence[int] = ()
 ) -> list[Part]:
     """Give each device elements in proportion to its `room`. Only `divisible` tensors may be cut.
 
     Every band is shared out among all, so that its gradients travel over all links and not into one.
     """
-    left = proportional(sum(sizes), room)
-    owners = [i for i, weight in enumerate(room) if weight]
+    left = proportional(sum(sizes), state_split)
+    owners = [i for i, weight in enumerate(state_split) if weight]
     parts = []
     for tensor in sorted((i for i, ok in enumerate(divisible) if not ok), key=lambda i: -sizes[i]):
         owner = max(owners, key=left.__getitem__)
         left[owner] -= sizes[tensor]
         parts.append(Part(tensor, owner, None))
-    shares, bands = [max(count, 0) for count in left], bands or [0] * len(sizes)
-    for band in set(bands):
-        own = {i: size for i, size in enumerate(sizes) if divisible[i] and bands[i] == band}
-        parts += _in_a_row(own, owners[:], proportional(sum(own.values()), shares if any(shares) else room))
+    shares, layer_groups = [max(count, 0) for count in left], layer_groups or [0] * len(sizes)
+    for layer_group in set(layer_groups):
+        own = {i: size for i, size in enumerate(sizes) if divisible[i] and layer_groups[i] == layer_group}
+        parts += _in_a_row(own, owners[:], proportional(sum(own.values()), shares if any(shares) else state_split))
     return sorted(parts, key=lambda part: part.tensor)
 
 
@@ -64,10 +64,10 @@ def _in_a_row(sizes: dict[int, int], owners: list[int], left: list[int]) -> Iter
                 break
 
 
-def make_bands(sizes: Sequence[int], devices: int) -> list[int]:
+def make_layer_groups(sizes: Sequence[int], devices: int) -> list[int]:
     """Each weight's band, from its bytes. More bands mean more parcels, so there are few, and one for a small model."""
     total = max(sum(sizes), 1)
     each = -(-total // devices)
-    count = max(1, min(each // LEAST_PARCEL, -(-each // parcel_bytes(total, devices)) + 1))
+    count = max(1, min(each // LEAST_BUCKET, -(-each // bucket_bytes(total, devices)) + 1))
     middles = (end - size // 2 for end, size in zip(accumulate(sizes), sizes, strict=True))
     return [min(middle * count // total, count - 1) for middle in middles]

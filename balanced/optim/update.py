@@ -13,7 +13,7 @@ from torch.optim import Optimizer
 
 from balanced.comm.collectives import gather
 from balanced.comm.copy import by_dtype, fetch
-from balanced.core.devices import Lane, fork
+from balanced.core.devices import DeviceStream, fork
 from balanced.core.metrics import Sums, divisor
 from balanced.optim.fused_adam import QuickAdam
 from balanced.utils import torch_internals
@@ -114,13 +114,13 @@ class Update:
             (loss if self.precision != "fp16" else loss * (self.scale if scale is None else scale)).backward()
 
     @torch.no_grad()
-    def finish(self, grads: Mapping[Lane, list[Tensor]], count: Tensor, averaged_over: int = 1) -> bool:
+    def finish(self, grads: Mapping[DeviceStream, list[Tensor]], count: Tensor, averaged_over: int = 1) -> bool:
         """Turn summed `grads` into the clipped mean gradient. False if fp16 overflowed: skip the step.
 
         Each element of the gradient is on one lane only, and `count` is on the first. DDP has already
         divided by its number of ranks, which `averaged_over` undoes.
         """
-        home, *_ = lanes = list(grads)
+        home, *_ = streams = list(grads)
         norm = self._norm(grads) if self.clip_norm is not None or self.precision == "fp16" else None
         with home.scope():
             factor = averaged_over / self.scale / divisor(count)
@@ -128,24 +128,24 @@ class Update:
                 return False
             if norm is not None and self.clip_norm is not None:
                 factor = factor * (self.clip_norm / (norm * factor + 1e-6)).clamp(max=1)
-            if len(lanes) > 1:
-                fork(lanes)
+            if len(streams) > 1:
+                fork(streams)
                 self._factor = factor  # kept, as the other lanes read it later
-        for lane in lanes:
-            with lane.scope():
-                own, stored = fetch(factor, home, lane), [_stored(grad) for grad in grads[lane]]
+        for stream in streams:
+            with stream.scope():
+                own, stored = fetch(factor, home, stream), [_stored(grad) for grad in grads[stream]]
                 for group in by_dtype(stored):
                     torch_internals.scale_all([stored[i] for i in group], own.to(stored[group[0]].real.dtype))
         return True
 
     @staticmethod
-    def _norm(grads: Mapping[Lane, list[Tensor]]) -> Tensor:
-        lanes, squares = list(grads), []
-        for lane in lanes:
-            with lane.scope():
-                squares.append(_squared_norm(grads[lane], lane.device))
-        with lanes[0].scope():
-            return gather(squares, lanes, lanes[0]).sum().sqrt()
+    def _norm(grads: Mapping[DeviceStream, list[Tensor]]) -> Tensor:
+        streams, squares = list(grads), []
+        for stream in streams:
+            with stream.scope():
+                squares.append(_squared_norm(grads[stream], stream.device))
+        with streams[0].scope():
+            return gather(squares, streams, streams[0]).sum().sqrt()
 
     def _rescale(self, finite: bool) -> bool:
         self._good_steps = self._good_steps + 1 if finite else 0

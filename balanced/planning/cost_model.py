@@ -7,7 +7,7 @@ from dataclasses import dataclass, replace
 from functools import partial
 from typing import Any
 
-from balanced.comm.buckets import parcel_bytes
+from balanced.comm.buckets import bucket_bytes
 from balanced.core.split import Splitter
 from balanced.memory import solver
 from balanced.memory.solver import Curve, Device, Plan
@@ -27,7 +27,7 @@ class Speed:
 
 
 @dataclass(frozen=True)
-class Forecast:
+class CostModel:
     strategy: str
     costs: Sequence[Costs]  # by device
     budgets: Sequence[int]
@@ -97,7 +97,7 @@ class Forecast:
             evaluation += costs.grads
         stepped = state.sizes if self._spread and not state.total else owned  # with no state, every device steps some
         updating = base + costs.grads + state.spike_of(stepped) + held * state.scratch
-        staging, summing = 2 * parcel_bytes(costs.weights, count) if self._apart else 0, None
+        staging, summing = 2 * bucket_bytes(costs.weights, count) if self._apart else 0, None
         if self._spread and state.total:
             idle, summing = staging, costs.grads / state.total
         once, repeated = (once | evaluation) + base, (repeated | evaluation) + base
@@ -136,11 +136,11 @@ class Forecast:
             return plan
         return self._search(devices, fitting) or plan
 
-    def _holding(self, room: Sequence[int]) -> list[Device]:
+    def _holding(self, state_split: Sequence[int]) -> list[Device]:
         """Once the state has its place, each device's largest tensor is known, and with it the step's spike."""
         state, devices = self.costs[0].state, []
-        owned = state.owned(room, self._apart)
-        for device, costs, held, parts in zip(self.devices(0), self.costs, room, owned, strict=True):
+        owned = state.owned(state_split, self._apart)
+        for device, costs, held, parts in zip(self.devices(0), self.costs, state_split, owned, strict=True):
             device = replace(device, spike=costs.state.spike_of(parts))
             devices.append(device.holding(state.total * sum(parts) / sum(state.sizes) if state.forms else held))
         return devices

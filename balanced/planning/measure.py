@@ -13,13 +13,13 @@ from balanced.core.devices import hardware_name
 from balanced.memory.budget import available
 from balanced.memory.oom_retry import cannot_fit
 from balanced.planning.cost_model import Speed
-from balanced.planning.profiler import Costs, Probe, Workload, probing
+from balanced.planning.profiler import Costs, MemoryProfiler, Workload, probing
 from balanced.utils.errors import RunError
-from balanced.utils.heartbeat import pulse
+from balanced.utils.heartbeat import heartbeat
 
 
 @dataclass(frozen=True)
-class Survey:
+class Measurements:
     costs: list[Costs]
     free: list[int]
     speeds: list[Speed] | None  # measured only where the hardware differs
@@ -31,7 +31,7 @@ def _probe(
     """None if not even two rows fit."""
 
     def measure(rows: int) -> tuple[Costs, Speed]:
-        probe = Probe(workload, device, allocator, rows)
+        probe = MemoryProfiler(workload, device, allocator, rows)
         costs = probe.costs(gathered_share)
         most = costs.once.rows_within(available(device) / 2 - costs.weights, workload.batch)
         return costs, Speed(*probe.speed(most)) if timed else Speed(0, 0)
@@ -44,7 +44,9 @@ def _probe(
     return None
 
 
-def survey(workload: Workload, own: Sequence[torch.device], world: World, allocator: bool, gathered: bool) -> Survey:
+def measure_devices(
+    workload: Workload, own: Sequence[torch.device], world: World, allocator: bool, gathered: bool
+) -> Measurements:
     """`own` are this process's devices: under `ddp` no rank touches another's GPU. Every rank must call it."""
     facts = [(hardware_name(d), (socket.gethostname(), str(d)), available(d)) for d in own]
     ranks = world.gather(facts)
@@ -58,7 +60,7 @@ def survey(workload: Workload, own: Sequence[torch.device], world: World, alloca
                 mine[kind] = probed
             else:
                 failed = own[index - offset]
-    pulse.beat(None)
+    heartbeat.beat(None)
     gc.collect()
     torch.cuda.empty_cache()
     if failed is not None:
@@ -68,7 +70,7 @@ def survey(workload: Workload, own: Sequence[torch.device], world: World, alloca
         )
     found = {kind: result for rank in world.gather(mine) for kind, result in rank.items()}
     least = {place: min(size for p, size in zip(places, free, strict=True) if p == place) for place in set(places)}
-    return Survey(
+    return Measurements(
         [found[kind][0] for kind in kinds],
         [least[place] // places.count(place) for place in places],
         [found[kind][1] for kind in kinds] if len(roomiest) > 1 else None,

@@ -12,10 +12,10 @@ from balanced.core.split import Splitter
 from balanced.engine.engine import Engine
 from balanced.memory.budget import FROM_FREE_MEMORY, budgets
 from balanced.memory.solver import Plan
-from balanced.planning.cost_model import Forecast
-from balanced.planning.measure import Survey, survey
+from balanced.planning.cost_model import CostModel
+from balanced.planning.measure import Measurements, measure_devices
 from balanced.planning.profiler import Workload
-from balanced.replication.sync_batchnorm.layers import meets, uses_batch_statistics
+from balanced.replication.sync_batchnorm.layers import syncs_batchnorm, uses_batch_statistics
 from balanced.utils import pytree
 from balanced.utils.units import format_bytes
 
@@ -33,7 +33,7 @@ class Planning:
             make = workload.make_optimizer
             self._workload = replace(workload, make_optimizer=lambda _: make(list(engine.module.parameters())))
         self._rows, self._length, self._trained = 0, 0, set[int]()
-        self._longest: Survey | None = None
+        self._longest: Measurements | None = None
         engine.optimizer.awaits_plan = True
 
     def _trained_now(self) -> set[int]:
@@ -49,7 +49,7 @@ class Planning:
     def plan(self, batch: Any, size: int) -> None:
         engine, trained = self._engine, self._trained_now()
         engine.refresh()
-        devices, length = [lane.device for lane in engine.lanes], _row_length(batch, size, self._dim)
+        devices, length = [stream.device for stream in engine.streams], _row_length(batch, size, self._dim)
         batch_size = max(size, self._rows, sum(self._splitter.split or ()))
         if (found := self._longest) is None or length >= self._length or not trained <= self._trained:
             workload = replace(
@@ -58,28 +58,28 @@ class Planning:
                 batch=batch_size,
                 most_rows=size,
             )
-            found = survey(workload, devices, World(), allocator=True, gathered=False)
+            found = measure_devices(workload, devices, World(), allocator=True, gathered=False)
         else:
             length = self._length
-        forecast = Forecast(
+        cost_model = CostModel(
             "balanced",
             found.costs,
             budgets(found.free, self._limits, "memory_limit"),
             found.speeds,
             is_virtual(devices),
-            meets(engine.module, self._workload.batchnorm, len(devices)),
-            bool(engine.team.graphs),
+            syncs_batchnorm(engine.module, self._workload.batchnorm, len(devices)),
+            bool(engine.replica_set.graphs),
             not engine.optimizer.whole,
         )
         limits = ", ".join(map(format_bytes, self._limits or ()))
         setting = f"memory_limit=[{limits}]" if limits else FROM_FREE_MEMORY
         recovery = engine.recovery
         least = replace(self._splitter, accumulate=recovery.training.accumulate, fitted=recovery.training.fitted)
-        plan = forecast.choose(least, batch_size, self._auto, setting)
+        plan = cost_model.choose(least, batch_size, self._auto, setting)
         log.info(
             "Planned the split %s: predicted peaks %s.", list(plan.split), ", ".join(map(format_bytes, plan.peaks))
         )
-        normalises = uses_batch_statistics(engine.team.master.layers)
+        normalises = uses_batch_statistics(engine.replica_set.master.layers)
         recovery.training = follow(plan, least, self._auto, normalises)
         recovery.evaluation = replace(
             recovery.training, accumulate=max(plan.accumulate, recovery.evaluation.accumulate)

@@ -12,20 +12,20 @@ import torch
 from torch import Tensor, nn
 
 from balanced.core.batch import count_rows
-from balanced.core.devices import CPU, current_gpu, make_lanes, synchronize
+from balanced.core.devices import CPU, current_gpu, make_streams, synchronize
 from balanced.core.metrics import LossFn, score
-from balanced.data_parallel.scatter_gather import Fanout
+from balanced.data_parallel.scatter_gather import ScatterGather
 from balanced.engine.cuda_graphs.cache import no_collection
 from balanced.engine.replica import Replica
 from balanced.memory.optimizer_cost import StateCost, measure_state
 from balanced.memory.solver import Curve
-from balanced.memory.tracker import TensorCount
+from balanced.memory.tracker import MemoryTracker
 from balanced.optim.update import MakeOptimizer, Update
 from balanced.replication.replicate import clone_modules, evaluating
-from balanced.replication.sync_batchnorm.functional import Normalise, meeting_both_ways
+from balanced.replication.sync_batchnorm.functional import Normalise, syncing_both_ways
 from balanced.utils import pytree, torch_internals
 from balanced.utils.errors import SplitError
-from balanced.utils.heartbeat import pulse
+from balanced.utils.heartbeat import heartbeat
 from balanced.utils.seeding import untouched_randomness
 
 Line = tuple[float, float]
@@ -64,7 +64,7 @@ class Costs:
     pass_rows: float  # a pass's fixed time in rows, estimated without a clock
 
 
-class _Timeline(TensorCount):
+class _Timeline(MemoryTracker):
     """Each lane's bytes at every op. With `gpu`, an op's own scratch memory is taken from the allocator."""
 
     def __init__(self, devices: Sequence[torch.device], gpu: torch.device | None) -> None:
@@ -82,15 +82,15 @@ class _Timeline(TensorCount):
             torch.cuda.reset_peak_memory_stats(self._gpu)
         before = self.live.total()
         result = func(*args, **(kwargs or {}))
-        lane = self.charge(func, args, result)
+        stream = self.charge(func, args, result)
         self.allocated += max(0, self.live.total() - before)
         scratch = [0, 0]
         if self._gpu is not None:
             asked = torch.cuda.memory_stats_as_nested_dict(self._gpu)["requested_bytes"]["all"]
-            scratch[min(lane, 1)] = asked["peak"] - asked["current"]
+            scratch[min(stream, 1)] = asked["peak"] - asked["current"]
         self._seen[func] += 1
         self.points[func, self._seen[func]] = [(self.live[i], scratch[i]) for i in range(2)]
-        if lane and func is torch.ops.aten.sum.dim_IntList and args[1] == list(range(args[0].dim() - 1)):
+        if stream and func is torch.ops.aten.sum.dim_IntList and args[1] == list(range(args[0].dim() - 1)):
             self.bias_sums[func, self._seen[func]] = math.prod(args[0].shape[:-1]), result.numel()
         return result
 
@@ -141,34 +141,36 @@ def _through(small: int, large: int, rows: tuple[int, int]) -> Line:
     return large - slope * rows[1], slope
 
 
-class Probe:
+class MemoryProfiler:
     """The copy has its own buffers and gradients, and takes no optimizer step."""
 
     def __init__(self, workload: Workload, device: torch.device, allocator: bool, most: int = 4) -> None:
         self._work, self._device = workload, device
         self._gpu = device if allocator and device.type == "cuda" else None
-        (self._lane,) = make_lanes([device], own_streams=False)
+        (self._stream,) = make_streams([device], own_streams=False)
         self._update = Update(workload.precision)
         module = workload.module
         weights, buffers = list(module.parameters()), list(module.buffers())
         new = [nn.Parameter(w.detach().to(device), w.requires_grad) for w in weights]
         new += [buffer.to(device, copy=True) for buffer in buffers]  # type: ignore[misc]
         clones = clone_modules(list(module.modules()), [*weights, *buffers], new, weights[0].device, device)
-        self._replica = Replica(self._lane, self._lane, clones[0], workload.loss_fn, self._update, workload.batchnorm)
+        self._replica = Replica(
+            self._stream, self._stream, clones[0], workload.loss_fn, self._update, workload.batchnorm
+        )
         self._weights = _bytes(new)
         most = min(most, workload.most_rows or most)
         self._rows = -(-most // 2), most
         self._sync: Normalise | None = None
         if workload.batchnorm == "sync":  # as in a meeting, which keeps other tensors than torch's layer does
-            self._sync = meeting_both_ways(lambda key, tensor, reduce: reduce(tensor.unsqueeze(0)))
+            self._sync = syncing_both_ways(lambda key, tensor, reduce: reduce(tensor.unsqueeze(0)))
 
     def _train(self, batch: Any) -> None:
-        pulse.beat("planning")
-        self._replica.train(pytree.map_tensors(self._lane.load, batch), self._sync, [2])
+        heartbeat.beat("planning")
+        self._replica.train(pytree.map_tensors(self._stream.load, batch), self._sync, [2])
 
     def _evaluate(self, batch: Any) -> None:
         with evaluating(self._replica.modules):
-            self._replica.evaluate(pytree.map_tensors(self._lane.load, batch), self._sync, [2])
+            self._replica.evaluate(pytree.map_tensors(self._stream.load, batch), self._sync, [2])
 
     def _lines(self, run: Callable[[Any], None], batches: Callable[[int], Any], fresh: bool) -> dict[Any, Sides]:
         self._timelines = []
@@ -195,7 +197,7 @@ class Probe:
 
     def _gathered(self, share: int, once: Curve) -> list[Sides]:
         """With no share for device 0, all that it holds is what gathering costs."""
-        flow, module = Fanout([self._device] * 2, self._work.batchnorm, quorum=1), self._replica.modules[0]
+        flow, module = ScatterGather([self._device] * 2, self._work.batchnorm, quorum=1), self._replica.modules[0]
 
         class Net(nn.Module):
             def forward(self, /, *args: Any, **kwargs: Any) -> Any:
@@ -203,9 +205,9 @@ class Probe:
                 return flow(lambda replica, shard: replica(*shard[0], **shard[1]), module, (args, kwargs), shares)
 
         def run(batch: Any) -> None:
-            pulse.beat("planning")
+            heartbeat.beat("planning")
             with self._update.autocast(self._device):
-                loss, _ = score(self._work.loss_fn(Net(), pytree.map_tensors(self._lane.load, batch)))
+                loss, _ = score(self._work.loss_fn(Net(), pytree.map_tensors(self._stream.load, batch)))
             loss.backward()
             module.zero_grad()
 

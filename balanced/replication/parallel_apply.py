@@ -15,13 +15,13 @@ import torch
 from torch import Tensor
 
 from balanced.comm.collectives import pool
-from balanced.core.devices import CPU, Lane
-from balanced.replication.rng import Dice, thrown
+from balanced.core.devices import CPU, DeviceStream
+from balanced.replication.rng import ReplicaRng, seeding
 from balanced.replication.sync_batchnorm.functional import Reduce
 from balanced.replication.thread_safety import Permit, SharedLock, guard_torch
 from balanced.utils import torch_internals
 from balanced.utils.errors import RunError
-from balanced.utils.heartbeat import pulse
+from balanced.utils.heartbeat import heartbeat
 
 T = TypeVar("T")
 Offer = TypeVar("Offer")
@@ -44,7 +44,7 @@ class _Modes:
         self._casts = {k: torch.get_autocast_dtype(k) for k in ("cpu", "cuda") if torch.is_autocast_enabled(k)}
         self._cache = torch.is_autocast_cache_enabled()
         self._dispatch = torch_internals.dispatch_modes()
-        self._streams = torch_internals.side_streams()  # a copy from a GPU waits only for the current stream there
+        self._cuda_streams = torch_internals.side_streams()  # a copy from a GPU waits only for the current stream there
 
     @contextmanager
     def worn(self) -> Iterator[None]:
@@ -54,13 +54,13 @@ class _Modes:
             for kind, dtype in self._casts.items():
                 stack.enter_context(torch.autocast(kind, dtype, cache_enabled=self._cache))
             stack.enter_context(torch_internals.dispatching(self._dispatch))
-            for stream in self._streams:
-                stack.callback(torch_internals.switch_stream(stream))
+            for cuda_stream in self._cuda_streams:
+                stack.callback(torch_internals.switch_stream(cuda_stream))
             yield
 
 
-def _hardware(lane: Lane) -> torch.device:
-    return lane.device if lane.device.type == "cuda" else CPU
+def _hardware(stream: DeviceStream) -> torch.device:
+    return stream.device if stream.device.type == "cuda" else CPU
 
 
 def _bind(device: torch.device) -> None:
@@ -78,35 +78,35 @@ def _blame(error: BaseException, where: str) -> None:
         error.add_note(f"[{where}]")
 
 
-class Seat:
+class ReplicaContext:
     """A job's place in a round."""
 
-    def __init__(self, lane: Lane, dice: Dice, table: "_Table") -> None:
-        self.lane, self.dice, self._table = lane, dice, table
-        self._permit = Permit(dice, table.running)
+    def __init__(self, stream: DeviceStream, rng: ReplicaRng, table: "Rendezvous") -> None:
+        self.stream, self.rng, self._table = stream, rng, table
+        self._permit = Permit(rng, table.running)
 
     def _sit(self) -> None:
-        self._table.await_turn(self.lane)
+        self._table.await_turn(self.stream)
         self._permit.acquire()
-        pulse.working[self.lane.index] = str(self.lane)
+        heartbeat.working[self.stream.index] = str(self.stream)
 
     def _stand(self) -> None:
-        pulse.working.pop(self.lane.index, None)
+        heartbeat.working.pop(self.stream.index, None)
         self._permit.release()
-        self._table.hand_over(self.lane)
+        self._table.hand_over(self.stream)
 
-    def run(self, job: Callable[["Seat"], T]) -> T:
-        self._table.arrive(self.lane)
+    def run(self, job: Callable[["ReplicaContext"], T]) -> T:
+        self._table.arrive(self.stream)
         self._sit()
         try:
-            with self.lane.scope():
+            with self.stream.scope():
                 return job(self)
         finally:
             self._stand()
 
-    def meet(self, key: Hashable, offer: Offer, settle: Callable[[dict[Lane, Offer]], Sequence[T]]) -> T:
+    def meet(self, key: Hashable, offer: Offer, settle: Callable[[dict[DeviceStream, Offer]], Sequence[T]]) -> T:
         """Wait for the other jobs. The last to come runs `settle`, which turns all offers into a result for each."""
-        while (result := self._table.meet(self.lane, key, offer, settle)) is None:
+        while (result := self._table.meet(self.stream, key, offer, settle)) is None:
             self._stand()
             self._sit()
         return result
@@ -114,7 +114,7 @@ class Seat:
     def exchange(self, key: Hashable, tensor: Tensor, reduce: Reduce) -> Tensor:
         """Wait for the other jobs, and get `reduce` of all their tensors, stacked."""
 
-        def settle(come: dict[Lane, tuple[Tensor, Tensor]]) -> Sequence[Tensor]:
+        def settle(come: dict[DeviceStream, tuple[Tensor, Tensor]]) -> Sequence[Tensor]:
             offers, places = zip(*come.values(), strict=True)
             pool(offers, places, list(come), reduce)
             return places
@@ -122,52 +122,54 @@ class Seat:
         return self.meet(key, (tensor, torch.empty_like(tensor)), settle)
 
 
-class _Table:
+class Rendezvous:
     """Where the jobs of one round take turns and meet. A job that has ended is no longer waited for.
 
     Waking a thread is slow, so one is woken only when it has both a reason to go on and the turn.
     """
 
-    def __init__(self, lanes: Sequence[Lane]) -> None:
+    def __init__(self, streams: Sequence[DeviceStream]) -> None:
         self._lock = threading.Lock()
-        self._present = list(lanes)
-        self._queues = {_hardware(lane): deque[Lane]() for lane in lanes}  # the first of each has the turn
+        self._present = list(streams)
+        self._queues = {
+            _hardware(stream): deque[DeviceStream]() for stream in streams
+        }  # the first of each has the turn
         self.running = SharedLock() if len(self._queues) > 1 else None
-        self._bells = {lane: threading.Lock() for lane in lanes}  # released to wake that lane
+        self._bells = {stream: threading.Lock() for stream in streams}  # released to wake that lane
         for bell in self._bells.values():
             bell.acquire()
-        self._waiting: dict[Lane, tuple[Hashable, Any]] = {}
-        self._results: dict[Lane, Any] = {}
+        self._waiting: dict[DeviceStream, tuple[Hashable, Any]] = {}
+        self._results: dict[DeviceStream, Any] = {}
         self.abandoned = False
 
-    def _line_up(self, lane: Lane) -> None:
-        queue = self._queues[_hardware(lane)]
-        queue.append(lane)
+    def _line_up(self, stream: DeviceStream) -> None:
+        queue = self._queues[_hardware(stream)]
+        queue.append(stream)
         if len(queue) == 1:
-            self._bells[lane].release()
+            self._bells[stream].release()
 
     def _dismiss(self) -> None:
-        for lane in self._waiting:
-            self._line_up(lane)
+        for stream in self._waiting:
+            self._line_up(stream)
         self._waiting.clear()
 
-    def arrive(self, lane: Lane) -> None:
+    def arrive(self, stream: DeviceStream) -> None:
         with self._lock:
-            self._line_up(lane)
+            self._line_up(stream)
 
-    def await_turn(self, lane: Lane) -> None:
-        self._bells[lane].acquire()
+    def await_turn(self, stream: DeviceStream) -> None:
+        self._bells[stream].acquire()
 
-    def hand_over(self, lane: Lane) -> None:
+    def hand_over(self, stream: DeviceStream) -> None:
         with self._lock:
-            queue = self._queues[_hardware(lane)]
+            queue = self._queues[_hardware(stream)]
             queue.popleft()
             if queue:
                 self._bells[queue[0]].release()
 
-    def leave(self, lane: Lane) -> None:
+    def leave(self, stream: DeviceStream) -> None:
         with self._lock:
-            self._present.remove(lane)
+            self._present.remove(stream)
             if len(self._waiting) == len(self._present):  # they offer again, and now one of them is the last
                 self._dismiss()
 
@@ -178,34 +180,38 @@ class _Table:
             self._dismiss()
 
     def meet(
-        self, lane: Lane, key: Hashable, offer: Offer, settle: Callable[[dict[Lane, Offer]], Sequence[T]]
+        self,
+        stream: DeviceStream,
+        key: Hashable,
+        offer: Offer,
+        settle: Callable[[dict[DeviceStream, Offer]], Sequence[T]],
     ) -> T | None:
         """The result for `lane`. On None it must hand over, and is lined up when it is time to ask again."""
         with self._lock:
             if self.abandoned:
                 raise _AbandonedError
-            if lane not in self._results:
+            if stream not in self._results:
                 if len(self._waiting) + 1 < len(self._present):
-                    self._waiting[lane] = key, offer
+                    self._waiting[stream] = key, offer
                     return None
-                come = self._waiting | {lane: (key, offer)}
+                come = self._waiting | {stream: (key, offer)}
                 keys = [come[each][0] for each in self._present]
                 if len(set(keys)) > 1:
                     raise RunError(DIFFERENT_PATHS.format(f" ({', '.join(map(str, keys))})"))
                 results = settle({each: come[each][1] for each in self._present})
                 self._results.update(zip(self._present, results, strict=True))
                 self._dismiss()
-            result: T = self._results.pop(lane)
+            result: T = self._results.pop(stream)
             return result
 
 
-class Crew:
+class ReplicaThreads:
     """The threads and random streams of a device list."""
 
     def __init__(self, devices: Sequence[torch.device]) -> None:
         if any(device.type == "cuda" for device in devices):
             torch.cuda.init()
-        self._dice = [Dice(device) for device in devices]
+        self._rng = [ReplicaRng(device) for device in devices]
         self._draws_on_cpu = False  # whether a replica on a GPU has, as LayerDrop does
         self._tried: set[Hashable] = set()  # the kinds of pass that have been watched for that
         # A lane keeps its thread: cuBLAS holds a workspace for each pair of thread and stream.
@@ -217,29 +223,29 @@ class Crew:
         for thread in self._threads:
             thread.shutdown()
 
-    def seeded(self, lanes: Iterable[Lane]) -> AbstractContextManager[None]:
+    def seeded(self, streams: Iterable[DeviceStream]) -> AbstractContextManager[None]:
         """New random streams for one pass of `lanes`."""
-        return thrown([self._dice[lane.index] for lane in lanes])
+        return seeding([self._rng[stream.index] for stream in streams])
 
     @contextmanager
-    def _seeded_for_jobs(self, lanes: Sequence[Lane], kind: Hashable, parallel: bool) -> Iterator[None]:
+    def _seeded_for_jobs(self, streams: Sequence[DeviceStream], kind: Hashable, parallel: bool) -> Iterator[None]:
         """Replicas on GPUs get CPU streams in the first pass of a `kind`, and from then on if they use them."""
-        dice = [self._dice[lane.index] for lane in lanes]
-        on_gpus = [die for die in dice if die.on_gpu] if len(dice) > 1 else []
+        rng = [self._rng[stream.index] for stream in streams]
+        on_gpus = [each for each in rng if each.on_gpu] if len(rng) > 1 else []
         on_cpu = bool(on_gpus) and (self._draws_on_cpu or kind not in self._tried)
         if parallel:
-            guard_torch(cpu_generator=on_cpu or len(on_gpus) < len(dice))
-        with thrown(dice, on_cpu):
+            guard_torch(cpu_generator=on_cpu or len(on_gpus) < len(rng))
+        with seeding(rng, on_cpu):
             before = torch.get_rng_state() if on_gpus and not self._draws_on_cpu else None
             yield
             if before is not None:
                 self._tried.add(kind)
-                self._draws_on_cpu = any(map(Dice.used_cpu, on_gpus)) or not before.equal(torch.get_rng_state())
+                self._draws_on_cpu = any(map(ReplicaRng.used_cpu, on_gpus)) or not before.equal(torch.get_rng_state())
 
     def run(
         self,
-        job: Callable[[Seat], T],
-        shares: Mapping[Lane, int],
+        job: Callable[[ReplicaContext], T],
+        shares: Mapping[DeviceStream, int],
         *,
         meet: bool = False,
         inline: bool = False,
@@ -249,42 +255,46 @@ class Crew:
 
         `inline` uses no thread, unless the jobs have needed theirs before.
         """
-        lanes = list(shares)
-        table, hardware = _Table(lanes), dict.fromkeys(map(_hardware, lanes))
-        results: dict[Lane, T] = {}
+        streams = list(shares)
+        table, hardware = Rendezvous(streams), dict.fromkeys(map(_hardware, streams))
+        results: dict[DeviceStream, T] = {}
         errors: list[BaseException] = []
 
-        def work(shift: Sequence[Lane]) -> None:
-            for lane in shift:
+        def work(shift: Sequence[DeviceStream]) -> None:
+            for stream in shift:
                 try:
                     if not table.abandoned:
-                        results[lane] = Seat(lane, self._dice[lane.index], table).run(job)
+                        results[stream] = ReplicaContext(stream, self._rng[stream.index], table).run(job)
                 except _AbandonedError:
                     pass
                 except BaseException as error:
-                    _blame(error, f"on {lane}, with a share of {shares[lane]} of {sum(shares.values())} rows")
+                    _blame(error, f"on {stream}, with a share of {shares[stream]} of {sum(shares.values())} rows")
                     errors.append(error)
                     table.abandon()
-                table.leave(lane)
+                table.leave(stream)
 
-        with self._busy, self._seeded_for_jobs(lanes, (training, torch.is_grad_enabled()), len(hardware) > 1):
+        with self._busy, self._seeded_for_jobs(streams, (training, torch.is_grad_enabled()), len(hardware) > 1):
             self._has_met |= meet
             if self._has_met:
-                self._in_threads(work, [[lane] for lane in lanes], table)
+                self._in_threads(work, [[stream] for stream in streams], table)
             elif inline or len(hardware) == 1:
-                work(sorted(lanes, key=lambda lane: lane.stream is None))  # GPUs first: they run on meanwhile
+                work(sorted(streams, key=lambda stream: stream.cuda is None))  # GPUs first: they run on meanwhile
             else:
-                self._in_threads(work, [[lane for lane in lanes if _hardware(lane) == h] for h in hardware], table)
+                self._in_threads(
+                    work, [[stream for stream in streams if _hardware(stream) == h] for h in hardware], table
+                )
             if errors:
                 results.clear()
                 del errors[1:]
                 raise errors.pop()
-        return [results.pop(lane) for lane in lanes]
+        return [results.pop(stream) for stream in streams]
 
-    def _in_threads(self, work: Callable[[Sequence[Lane]], None], shifts: list[list[Lane]], table: _Table) -> None:
+    def _in_threads(
+        self, work: Callable[[Sequence[DeviceStream]], None], shifts: list[list[DeviceStream]], table: Rendezvous
+    ) -> None:
         modes = _Modes()
 
-        def dressed(shift: Sequence[Lane]) -> None:
+        def dressed(shift: Sequence[DeviceStream]) -> None:
             with modes.worn():
                 work(shift)
 

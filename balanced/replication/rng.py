@@ -7,7 +7,7 @@ from contextlib import contextmanager
 import torch
 
 
-class Dice:
+class ReplicaRng:
     """A replica's generators, which stand in for the default ones between `take` and `put_back`."""
 
     def __init__(self, device: torch.device) -> None:
@@ -81,14 +81,14 @@ def _draw(count: int, generator: torch.Generator) -> list[int]:
 
 
 @contextmanager
-def thrown(dice: Sequence[Dice], on_cpu: bool = False) -> Iterator[None]:
+def seeding(rng: Sequence[ReplicaRng], on_cpu: bool = False) -> Iterator[None]:
     """Seed `dice` from the CPU's generator, so that `torch.manual_seed` governs them.
 
     That generator moves on only if a replica drew a number, as it would with the bare module.
     """
     cpu_lock = threading.Lock()  # a new one, as Ctrl-C may have left the last one held
-    for die, seed in zip(dice, _draw(len(dice), torch.default_generator.clone_state()), strict=True):
-        die.seed(seed, on_cpu, cpu_lock)
+    for each, seed in zip(rng, _draw(len(rng), torch.default_generator.clone_state()), strict=True):
+        each.seed(seed, on_cpu, cpu_lock)
     yield
-    if any(die.used() for die in dice):
-        _draw(len(dice), torch.default_generator)
+    if any(each.used() for each in rng):
+        _draw(len(rng), torch.default_generator)

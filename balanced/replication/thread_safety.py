@@ -9,7 +9,7 @@ from collections.abc import Iterator
 from contextlib import AbstractContextManager, contextmanager, nullcontext
 from typing import Any
 
-from balanced.replication.rng import Dice
+from balanced.replication.rng import ReplicaRng
 from balanced.utils import torch_internals
 
 _thread = threading.local()
@@ -37,17 +37,17 @@ class SharedLock:
 class Permit:
     """A replica's leave to run, with its generators in place. `running` is None if no other runs at the same time."""
 
-    def __init__(self, dice: Dice, running: SharedLock | None) -> None:
-        self.dice, self._running, self.exclusive = dice, running, False
+    def __init__(self, rng: ReplicaRng, running: SharedLock | None) -> None:
+        self.rng, self._running, self.exclusive = rng, running, False
 
     def acquire(self, exclusive: bool = False) -> None:
         if self._running:
             self._running.acquire(exclusive)
             self.exclusive, _thread.permit = exclusive, self
-        self.dice.take()
+        self.rng.take()
 
     def release(self) -> None:
-        self.dice.put_back()
+        self.rng.put_back()
         if self._running:
             _thread.permit = None
             self._running.release()
@@ -74,12 +74,12 @@ def exclusively() -> Iterator[None]:
 
 def sharing_cpu_generator() -> AbstractContextManager[None]:
     """Around a backward pass, so that only the forward passes of a model that draws on the CPU take turns."""
-    return permit.dice.holding_cpu(False) if (permit := _permit()) else nullcontext()
+    return permit.rng.holding_cpu(False) if (permit := _permit()) else nullcontext()
 
 
 def _rewinding() -> AbstractContextManager[Any]:
     if permit := _permit():
-        return permit.dice.holding_cpu(True)
+        return permit.rng.holding_cpu(True)
     return _recomputing if torch_internals.in_backward() else nullcontext()
 
 

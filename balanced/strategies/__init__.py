@@ -4,12 +4,12 @@ from collections.abc import Callable
 
 from balanced.strategies import balanced, balanced_gather, dp, single
 from balanced.strategies.base import Setup, Strategy
-from balanced.strategies.ddp.strategy import Distributed
+from balanced.strategies.ddp.strategy import DdpStrategy
 
 BUILDERS: dict[str, Callable[[Setup], Strategy]] = {
     "single": single.build,
     "dp": dp.build,
     "balanced_gather": balanced_gather.build,
     "balanced": balanced.build,
-    "ddp": Distributed,
+    "ddp": DdpStrategy,
 }

@@ -16,6 +16,6 @@ def build(setup: Setup) -> Strategy:
         graphs=setup.graphs,
         shard_optimizer=setup.shard_optimizer is not False,
         recover=setup.recover,
-        room=setup.room,
+        state_split=setup.state_split,
         left_alone=setup.left_alone,
     )

@@ -13,7 +13,7 @@ from balanced.core.collation import rows_per_sample
 from balanced.core.metrics import LossFn, Sums, score
 from balanced.core.split import proportional
 from balanced.strategies.base import Setup, Strategy
-from balanced.strategies.main_device import Central
+from balanced.strategies.main_device import MainDeviceStrategy
 from balanced.utils import pytree
 from balanced.utils.errors import RunError, SplitError
 from balanced.utils.seeding import untouched_randomness
@@ -29,7 +29,7 @@ class _Told(BalancedDataParallel):
     def __init__(self, setup: Setup, batchnorm: str) -> None:
         super().__init__(None, setup.module, setup.devices)
         self._batchnorm = batchnorm
-        self.lanes = self._flow().lanes
+        self.streams = self._flow().streams
 
     def told(self, shares: list[int]) -> nn.Module:
         self._next = shares
@@ -52,14 +52,14 @@ def _scored(task: LossFn, replica: nn.Module, shard: Any) -> tuple[Tensor, dict[
     return loss, dict(zip(sums.names, sums.values, strict=True))
 
 
-class Gathered(Central):
+class Gathered(MainDeviceStrategy):
     """The task runs on device 0 and the model's inputs are split. Where those have no rows, it runs in each replica."""
 
     def __init__(self, setup: Setup, batchnorm: str, net: nn.Module | None = None) -> None:
         """`net` splits the model's inputs in place of our own wrapper."""
         self._told = _Told(setup, batchnorm)
         self.task_in_replicas: bool | None = None  # for batches of `Samples`; None until the first
-        super().__init__(setup, self._told.told if net is None else lambda _: net, () if net else self._told.lanes)
+        super().__init__(setup, self._told.told if net is None else lambda _: net, () if net else self._told.streams)
 
     def _score(self, micro: Any, shares: list[int]) -> tuple[Tensor, Sums]:
         if isinstance(micro, Samples) and len(shares) > 1:
@@ -81,11 +81,11 @@ class Gathered(Central):
 
     def _inputs_have_rows(self, micro: Samples, shares: list[int]) -> bool:
         """The collate function and the task, up to its call of the model, are tried as one collation."""
-        net, lane = self._net_for(shares), self.lanes[0]
+        net, stream = self._net_for(shares), self.streams[0]
 
         def inputs(position: int, copies: int, seed: int) -> Any:
-            batch = pytree.map_tensors(lane.load, micro.collate([micro.start + position] * copies, seed))
-            with torch.no_grad(), untouched_randomness(lane.device):
+            batch = pytree.map_tensors(stream.load, micro.collate([micro.start + position] * copies, seed))
+            with torch.no_grad(), untouched_randomness(stream.device):
                 torch.default_generator.manual_seed(seed)
                 try:
                     self._setup.loss_fn(net, batch)

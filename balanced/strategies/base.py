@@ -9,12 +9,12 @@ from torch import nn
 from torch.optim import Optimizer
 
 from balanced.comm.world import World
-from balanced.core.devices import Lane
+from balanced.core.devices import DeviceStream
 from balanced.core.metrics import LossFn, Sums
 from balanced.core.split import Splitter
-from balanced.memory.oom_retry import Recovery
+from balanced.memory.oom_retry import OomRetry
 from balanced.optim.update import MakeOptimizer, Update
-from balanced.replication.sync_batchnorm.layers import meets
+from balanced.replication.sync_batchnorm.layers import syncs_batchnorm
 
 
 @dataclass(frozen=True)
@@ -30,29 +30,29 @@ class Setup:
     graphs: bool = False
     shard_optimizer: bool | None = None  # None: the strategy's default
     recover: bool = True
-    room: Sequence[int] | None = None  # the optimizer state's proportions
+    state_split: Sequence[int] | None = None  # the optimizer state's proportions
     left_alone: bool = False  # nothing changes the module or the optimizer's groups and state between steps
 
     @property
-    def meets(self) -> bool:
+    def syncs_batchnorm(self) -> bool:
         """Whether the replicas meet in BatchNorm layers."""
-        return meets(self.module, self.batchnorm, len(self.devices))
+        return syncs_batchnorm(self.module, self.batchnorm, len(self.devices))
 
 
 class Strategy(Protocol):
     """`batch` holds this process's rows of a batch of `size`. With no rows it is None, and so are the sums."""
 
     @property
-    def lanes(self) -> Sequence[Lane]: ...
+    def streams(self) -> Sequence[DeviceStream]: ...
 
     @property
     def optimizer(self) -> Optimizer: ...
 
     @property
-    def recovery(self) -> Recovery: ...
+    def recovery(self) -> OomRetry: ...
 
     @property
-    def room(self) -> Sequence[int] | None:
+    def state_split(self) -> Sequence[int] | None:
         """How the optimizer's state is spread, where the strategy chooses that."""
 
     def train(self, batch: Any, size: int) -> Sums | None: ...

@@ -30,7 +30,7 @@ def _switch(name: str, value: Any, *also: str) -> None:
 
 
 @dataclass(frozen=True)
-class Parallel:
+class ParallelConfig:
     strategy: str
     devices: str | int | list[str | int]
     gpu0_bsz: int | str | None
@@ -60,7 +60,7 @@ class Parallel:
 
 
 @dataclass(frozen=True)
-class Trainer:
+class TrainerConfig:
     batch_size: int
     accumulate: int
     epochs: int | None
@@ -101,8 +101,8 @@ class Trainer:
 class Config:
     seed: int
     resume: str | None
-    parallel: Parallel
-    trainer: Trainer
+    parallel: ParallelConfig
+    trainer: TrainerConfig
     model: Node
     data: Node
     task: Node
@@ -179,8 +179,8 @@ def parse(composed: DictConfig) -> Config:
         values: Any = OmegaConf.to_container(composed, resolve=True, throw_on_missing=True)
     except OmegaConfBaseException as error:
         raise SettingError(f"{error.full_key}: {str(error).splitlines()[0]}. Give it a value.") from None
-    values["parallel"] = _typed(Parallel, values.get("parallel"), "parallel.")
-    values["trainer"] = _typed(Trainer, values.get("trainer"), "trainer.")
+    values["parallel"] = _typed(ParallelConfig, values.get("parallel"), "parallel.")
+    values["trainer"] = _typed(TrainerConfig, values.get("trainer"), "trainer.")
     values.setdefault("scheduler", {})
     config = _typed(Config, values, "")
     if config.resume is None:  # stored settings may be resolved, and no longer show their references

@@ -23,7 +23,7 @@ class Layout:
     batch_size: int
     auto: bool = False  # the split is yet to be planned
     limits: list[int] | None = None
-    room: list[int] | None = None
+    state_split: list[int] | None = None
     predicted: list[int] | None = None
     virtual: bool = False
 

@@ -5,7 +5,7 @@ import math
 from typing import Any, NamedTuple
 
 from balanced.comm.world import World
-from balanced.core.metrics import Reading, Sums, add_up, means
+from balanced.core.metrics import PendingSums, Sums, add_up, means
 from balanced.training.checkpoint.state import Progress
 from balanced.training.loading.order import Order
 from balanced.training.loading.source import listed
@@ -19,15 +19,15 @@ def loss_not_finite(what: str, part: str, order: Order, step: int) -> RunError:
     return RunError(f"{what}, on {part}'s {listed(indices)}. {NOT_FINITE}")
 
 
-class Page(NamedTuple):
+class PendingSteps(NamedTuple):
     """The steps up to `step`, on which the devices may still be working."""
 
     step: int
     lr: Any  # of that step
-    reading: Reading
+    reading: PendingSums
 
 
-class Ledger:
+class MetricBuffer:
     def __init__(self, progress: Progress, world: World, order: Order) -> None:
         self._progress, self._world, self._order = progress, world, order
         self._unread: list[Sums | None] = []
@@ -37,12 +37,12 @@ class Ledger:
         self._unread.append(sums)
         self._lr = copy.deepcopy(lr)  # a scheduler changes a tensor in place
 
-    def close_page(self) -> Page:
+    def close_page(self) -> PendingSteps:
         """The host does not wait."""
         unread, self._unread = self._unread, []
-        return Page(self._progress.step, self._lr, Reading(unread))
+        return PendingSteps(self._progress.step, self._lr, PendingSums(unread))
 
-    def add(self, page: Page) -> None:
+    def add(self, page: PendingSteps) -> None:
         """Every rank must call it. It waits for the page's steps."""
         progress, ranks = self._progress, self._world.gather(page.reading.result())
         for step, parts in enumerate(zip(*ranks, strict=True), page.step - len(ranks[0])):
@@ -53,7 +53,7 @@ class Ledger:
             progress.window = add_up([progress.window, sums])
             progress.epoch = add_up([progress.epoch, sums]) if step % self._order.steps_per_epoch else sums
 
-    def scalars(self, page: Page) -> dict[str, float]:
+    def scalars(self, page: PendingSteps) -> dict[str, float]:
         """The means since the last call."""
         window, self._progress.window = self._progress.window, {}
         scalars = {f"train/{name}": mean for name, mean in means(window).items()}

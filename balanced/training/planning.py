@@ -12,17 +12,17 @@ from torch import Tensor
 
 from balanced.comm.world import World
 from balanced.memory.budget import FROM_FREE_MEMORY, budgets
-from balanced.planning.cost_model import Forecast
-from balanced.planning.measure import Survey, survey
+from balanced.planning.cost_model import CostModel
+from balanced.planning.measure import Measurements, measure_devices
 from balanced.planning.plan import follow
-from balanced.planning.profiler import Probe, Workload, probing
+from balanced.planning.profiler import MemoryProfiler, Workload, probing
 from balanced.replication.sync_batchnorm.layers import DEVICE0, normalises
 from balanced.strategies.base import Setup
 from balanced.training.build import Parts
 from balanced.training.layout import Layout
 from balanced.training.loading.source import Source
 from balanced.utils import pytree, torch_internals
-from balanced.utils.heartbeat import pulse
+from balanced.utils.heartbeat import heartbeat
 from balanced.utils.seeding import untouched_randomness
 from balanced.utils.units import format_bytes
 
@@ -56,7 +56,7 @@ def longest(source: Source) -> list[int]:
         for turn in range(count):
             index = turn * stride % count
             seen.setdefault(_sizes(source.samples([index])[0]), index)
-            pulse.beat("planning")
+            heartbeat.beat("planning")
             if not told and (spent := time.monotonic() - start) > _SCAN_S:
                 if len(seen) == 1:
                     break
@@ -81,23 +81,23 @@ def workload_of(parts: Parts) -> Workload:
     )
 
 
-def take_survey(parts: Parts, layout: Layout, world: World, gathered: bool) -> Survey:
+def measure_run(parts: Parts, layout: Layout, world: World, gathered: bool) -> Measurements:
     workload = workload_of(parts)
     if len(layout.devices) == 1 or layout.strategy == "dp":
         workload = replace(workload, batchnorm=DEVICE0)
-    found = survey(workload, layout.own_devices(world), world, layout.on_gpus, gathered)
+    found = measure_devices(workload, layout.own_devices(world), world, layout.on_gpus, gathered)
     torch_internals.clear_blas_workspaces()  # the probe's would otherwise count as device 0's
     return found
 
 
-def forecast_of(layout: Layout, setup: Setup, found: Survey) -> Forecast:
-    return Forecast(
+def cost_model_of(layout: Layout, setup: Setup, found: Measurements) -> CostModel:
+    return CostModel(
         layout.strategy,
         found.costs,
         budgets(found.free, layout.limits, "parallel.memory_limit"),
         found.speeds,
         layout.virtual,
-        setup.meets,
+        setup.syncs_batchnorm,
         setup.graphs,
         setup.shard_optimizer,
     )
@@ -112,18 +112,18 @@ def limit_setting(parts: Parts) -> str:
 def planned(parts: Parts, layout: Layout, setup: Setup) -> Layout:
     """`layout` with the split, the micro-batches and the optimizer state's place that its budgets allow."""
     start = time.monotonic()
-    found = take_survey(parts, layout, setup.world, gathered=layout.strategy in ("dp", "balanced_gather"))
-    forecast = forecast_of(layout, setup, found)
-    plan = forecast.choose(layout.splitter, layout.batch_size, layout.auto, limit_setting(parts))
+    found = measure_run(parts, layout, setup.world, gathered=layout.strategy in ("dp", "balanced_gather"))
+    cost_model = cost_model_of(layout, setup, found)
+    plan = cost_model.choose(layout.splitter, layout.batch_size, layout.auto, limit_setting(parts))
     log.info(
         "Planned in %.1f s: predicted peaks %s, within budgets of %s.",
         time.monotonic() - start,
         ", ".join(map(format_bytes, plan.peaks)),
-        ", ".join(map(format_bytes, forecast.budgets)),
+        ", ".join(map(format_bytes, cost_model.budgets)),
     )
     splitter = follow(plan, layout.splitter, layout.auto, normalises(parts.model), "trainer.accumulate")
-    room = list(plan.state) if any(plan.state) else None
-    return replace(layout, splitter=splitter, auto=False, room=room, predicted=list(plan.peaks))
+    state_split = list(plan.state) if any(plan.state) else None
+    return replace(layout, splitter=splitter, auto=False, state_split=state_split, predicted=list(plan.peaks))
 
 
 def one_device_speed(parts: Parts, layout: Layout) -> float | None:
@@ -134,10 +134,10 @@ def one_device_speed(parts: Parts, layout: Layout) -> float | None:
             batch = parts.train.batch([row % len(parts.train) for row in range(rows)])
             workload = Workload(parts.model, parts.task, parts.make_optimizer, lambda _: batch, batchnorm=DEVICE0)
             workload = replace(workload, precision=parts.config.trainer.precision)
-            speed = rows / Probe(workload, device, False).seconds(rows)
+            speed = rows / MemoryProfiler(workload, device, False).seconds(rows)
     except Exception:  # cuBLAS, cuDNN and the host each report a lack of memory in their own way
         log.debug("Device 0 cannot run a micro-batch alone, so its speed is not compared.", exc_info=True)
-    pulse.beat(None)
+    heartbeat.beat(None)
     gc.collect()
     torch.cuda.empty_cache()
     return speed

@@ -21,7 +21,7 @@ from balanced.training.loading.source import Source
 from balanced.training.tasks import labels_are_inputs
 from balanced.utils import pytree
 from balanced.utils.errors import RunError
-from balanced.utils.heartbeat import pulse
+from balanced.utils.heartbeat import heartbeat
 from balanced.utils.seeding import mix
 
 log = logging.getLogger("balanced")
@@ -54,7 +54,7 @@ def _digests(source: Source, seed: int, loads: int) -> dict[str, str | None]:
     """A digest of each field of a few samples, seeded alike in every rank. None where it is random all the same."""
     indices, found = _spread(source, _COMPARED, seed), dict[str, str | None]()
     for _ in range(loads):
-        pulse.beat(TASK)
+        heartbeat.beat(TASK)
         hashes: dict[str, Any] = {}
         with Rollback([source]).trial(seed):
             for path, data in _fields(source.batch(indices), "batch", len(indices)):
@@ -89,7 +89,7 @@ def compare_ranks(parts: Parts, world: World) -> None:
         return
     if difference := _data_difference(parts, world):
         log.warning("The ranks disagree on the data: %s. %s", difference, _SAME_EVERYWHERE)
-    pulse.beat(None)
+    heartbeat.beat(None)
     tensors = *parts.model.named_parameters(), *parts.model.named_buffers()
     first, *others = world.gather([f"{name} {list(t.shape)}{' (trained)' * t.requires_grad}" for name, t in tensors])
     for rank, other in enumerate(others, 1):
@@ -107,7 +107,7 @@ def check_task(parts: Parts, layout: Layout, update: Update) -> None:
     indices = _spread(source, ROWS, seed)
     size, table = len(indices), layout.splitter.micro_batches(min(layout.batch_size, len(source)))
     try:
-        pulse.beat(TASK)
+        heartbeat.beat(TASK)
         with Rollback([source]).trial(seed):
             batch = source.divisible(indices, seed)
             if labels_are_inputs(parts.task, cut(batch, slice(0, size), size)):
@@ -116,7 +116,7 @@ def check_task(parts: Parts, layout: Layout, update: Update) -> None:
                     "learn to copy its input. To predict the next token, give tokens[:-1] as the input and "
                     "tokens[1:] as the labels, or use a task of your own that shifts them."
                 )
-        pulse.beat(None)
+        heartbeat.beat(None)
         parts.model.to(layout.devices[0])
         gathered = layout.strategy not in LOSS_IN_REPLICAS
         with Rollback([source]).trial(seed):  # its collate function may run again
@@ -127,7 +127,7 @@ def check_task(parts: Parts, layout: Layout, update: Update) -> None:
         log.info("trainer.check could not finish, and the run goes on. %s", reason.partition("\n")[0])
         return
     finally:
-        pulse.beat(None)
+        heartbeat.beat(None)
     if fault:
         remedy = "A loss that needs the whole batch works under parallel=balanced_gather with trainer.accumulate=1. "
         remedy *= "in-batch negatives" in fault

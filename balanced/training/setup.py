@@ -26,8 +26,8 @@ from balanced.training.layout import COMPILING, LOSS_IN_REPLICAS, Layout
 from balanced.training.planning import one_device_speed, planned
 from balanced.training.preflight import check_task, compare_ranks
 from balanced.training.task_wrappers import FixedStatistics, compiled, mean_of_means
-from balanced.training.throughput import Gauges
-from balanced.training.trainer import Run
+from balanced.training.throughput import RunMeters
+from balanced.training.trainer import Trainer
 from balanced.utils import pytree, torch_internals
 from balanced.utils.errors import SettingError
 
@@ -113,7 +113,7 @@ def _settled(parts: Parts, layout: Layout, setup: Setup, progress: Progress) -> 
         layout=asked,
         split=layout.split,
         accumulate=layout.splitter.accumulate,
-        room=layout.room,
+        room=layout.state_split,
         predicted=layout.predicted,
         peaks=[],
         samples_per_s=None,
@@ -121,7 +121,7 @@ def _settled(parts: Parts, layout: Layout, setup: Setup, progress: Progress) -> 
 
 
 @contextmanager
-def prepared(config: Config, layout: Layout, world: World, folder: Path) -> Iterator[Run]:
+def prepared(config: Config, layout: Layout, world: World, folder: Path) -> Iterator[Trainer]:
     """It writes nothing, so a run that is refused here leaves its folder as it was."""
     parts = build_parts(config)
     if config.trainer.check:
@@ -138,7 +138,7 @@ def prepared(config: Config, layout: Layout, world: World, folder: Path) -> Iter
 
     setup = make_setup(parts, layout, world)
     layout, progress = _settled(parts, layout, setup, progress)
-    setup = replace(setup, splitter=layout.splitter, room=progress.room)
+    setup = replace(setup, splitter=layout.splitter, state_split=progress.room)
     check_links(layout, world)
     # Virtual devices are known to be no faster, and under a limit the whole batch may not be tried on one.
     comparable = len(layout.devices) > 1 and layout.devices[0].type == "cuda" and not (layout.virtual or layout.limits)
@@ -154,7 +154,7 @@ def prepared(config: Config, layout: Layout, world: World, folder: Path) -> Iter
     torch_internals.clear_blas_workspaces()  # those of an earlier run in this process would count as this one's
     devices, built = layout.own_devices(world), list[Strategy]()
     resident = [*parts.model.parameters(), *parts.model.buffers()]
-    meter = make_meter(devices, lambda: built[0].lanes, resident, allocator=layout.on_gpus)
+    meter = make_meter(devices, lambda: built[0].streams, resident, allocator=layout.on_gpus)
     del resident
     with meter.watch():
         built.append(strategy := BUILDERS[layout.strategy](setup))
@@ -162,8 +162,8 @@ def prepared(config: Config, layout: Layout, world: World, folder: Path) -> Iter
         if state:
             restore(state, parts, strategy.optimizer, scheduler, setup.update)
     del state
-    gauges = Gauges(meter, devices, world, separate=layout.on_gpus and not layout.virtual)
-    gauges.peaks = progress.peaks
+    meters = RunMeters(meter, devices, world, separate=layout.on_gpus and not layout.virtual)
+    meters.peaks = progress.peaks
     facts = {
         "hardware": [name for names in world.gather([hardware_name(d) for d in devices]) for name in names],
         "train_samples": len(parts.train),
@@ -172,6 +172,6 @@ def prepared(config: Config, layout: Layout, world: World, folder: Path) -> Iter
         "torch": str(torch.__version__),
     }
     try:
-        yield Run(parts, layout, strategy, scheduler, setup.update, gauges, world, folder, progress, facts)
+        yield Trainer(parts, layout, strategy, scheduler, setup.update, meters, world, folder, progress, facts)
     finally:
         strategy.close()

@@ -22,7 +22,7 @@ class Mark(NamedTuple):
     samples: int  # queued by then, and in no account yet
 
 
-class Gauges:
+class RunMeters:
     def __init__(self, meter: Meter, devices: Sequence[torch.device], world: World, separate: bool) -> None:
         """`devices` are this process's. With `separate` GPUs the cards' own figures mean something too."""
         self.meter, self._devices, self._world, self._separate = meter, devices, world, separate

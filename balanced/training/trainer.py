@@ -11,13 +11,13 @@ from typing import Any
 from torch.optim.lr_scheduler import ReduceLROnPlateau
 
 from balanced.comm.world import World
-from balanced.core.metrics import Reading, add_up, means
+from balanced.core.metrics import PendingSums, add_up, means
 from balanced.core.split import Splitter
 from balanced.memory.meters import imbalance
 from balanced.optim.update import Update
 from balanced.strategies.base import Strategy
 from balanced.training.build import Parts
-from balanced.training.callbacks.base import Observer, tell
+from balanced.training.callbacks.base import Callback, tell
 from balanced.training.checkpoint import files as checkpoints
 from balanced.training.checkpoint.state import Progress, capture
 from balanced.training.failures import Failures
@@ -25,17 +25,17 @@ from balanced.training.layout import Layout
 from balanced.training.loading.loader import Loader
 from balanced.training.loading.order import Order, seed_step
 from balanced.training.loading.source import Source
-from balanced.training.metrics import NOT_FINITE, Ledger, Page, loss_not_finite
-from balanced.training.throughput import Gauges, Mark
+from balanced.training.metrics import NOT_FINITE, MetricBuffer, PendingSteps, loss_not_finite
+from balanced.training.throughput import Mark, RunMeters
 from balanced.utils.errors import RunError
-from balanced.utils.heartbeat import pulse
+from balanced.utils.heartbeat import heartbeat
 from balanced.utils.run_folder import MODEL, write_summary
 
 log = logging.getLogger("balanced")
 
 
 @dataclass
-class Run:
+class Trainer:
     """One rank's part of a run. All ranks go through the same steps; rank 0 has the observers and writes."""
 
     parts: Parts
@@ -43,24 +43,24 @@ class Run:
     strategy: Strategy
     scheduler: Any
     update: Update
-    gauges: Gauges
+    meters: RunMeters
     world: World
     folder: Path
     progress: Progress
     facts: dict[str, Any] = field(default_factory=dict)  # for the summary
-    observers: Sequence[Observer] = ()
+    callbacks: Sequence[Callback] = ()
     _has_saved: bool = False
-    _owed: tuple[Page, Mark] | None = None  # a log entry
+    _owed: tuple[PendingSteps, Mark] | None = None  # a log entry
 
     def __post_init__(self) -> None:
-        self._ledger = Ledger(self.progress, self.world, self.parts.order)
+        self._metrics = MetricBuffer(self.progress, self.world, self.parts.order)
         self._failures = Failures(self.world)
 
     def fit(self) -> dict[str, Any]:
         """Train until the end or a signal. Returns the summary."""
         self._write_summary("interrupted")  # which is true if the process is killed
         try:
-            self._tell(lambda observer: observer.started(self))
+            self._tell(lambda callback: callback.started(self))
             status = self._train()
         except BaseException as error:
             if self.world.size == 1 and isinstance(error, Exception):  # other ranks would not take part
@@ -78,7 +78,7 @@ class Run:
         self._val_loader = self._loader(self.parts.val, order, range(order.steps_per_epoch), self.layout.splitter)
         if progress.step >= total or (self._at_epoch_end() and progress.evaluated_at < progress.step):
             self._report()  # the run was stopped in, or just after, an evaluation
-        pulse.beat(f"loading the batch of step {progress.step + 1}")
+        heartbeat.beat(f"loading the batch of step {progress.step + 1}")
         for batch, size in self._batches():
             if self.world.stopping:
                 break
@@ -86,7 +86,7 @@ class Run:
             self._report()
             if self._failures.any or self.world.stopping:
                 break
-            pulse.beat(f"loading the batch of step {progress.step + 1}")
+            heartbeat.beat(f"loading the batch of step {progress.step + 1}")
         if failure := self._failures.first():
             if progress.step:
                 self._save_and_stop()
@@ -96,16 +96,16 @@ class Run:
         if progress.evaluated_at < total:
             self._save_and_stop()
             return "interrupted"
-        pulse.beat(None)
+        heartbeat.beat(None)
         if self.world.rank == 0:
             checkpoints.save(self.folder / MODEL, checkpoints.on_host(self.parts.model.state_dict()))
         return "finished"
 
     def _save_and_stop(self) -> None:
         self._log_owed()
-        with self.gauges.off_the_clock():
-            self._ledger.add(self._ledger.close_page())
-            self.gauges.scalars()
+        with self.meters.off_the_clock():
+            self._metrics.add(self._metrics.close_page())
+            self.meters.scalars()
             self._save(numbered=True)
 
     def _batches(self) -> Iterator[tuple[Any, int]]:
@@ -121,19 +121,19 @@ class Run:
 
     def _step(self, batch: Any, size: int) -> None:
         progress, optimizer = self.progress, self.strategy.optimizer
-        pulse.beat(f"step {progress.step + 1}")
-        gpus = {lane.device for lane in self.strategy.lanes if lane.stream is not None}
+        heartbeat.beat(f"step {progress.step + 1}")
+        gpus = {stream.device for stream in self.strategy.streams if stream.cuda is not None}
         seed_step(self.parts.config.seed, progress.step, self.world.rank, gpus)
         lr = optimizer.param_groups[0].get("lr")
-        with self.gauges.training(batch, size):
-            self._ledger.note(self.strategy.train(batch, size), lr)
+        with self.meters.training(batch, size):
+            self._metrics.note(self.strategy.train(batch, size), lr)
         if self.scheduler is not None and not isinstance(self.scheduler, ReduceLROnPlateau):
             self.scheduler.step()
         progress.step += 1
-        self._tell(lambda observer: observer.stepped(progress.step))
+        self._tell(lambda callback: callback.stepped(progress.step))
 
-    def _tell(self, news: Callable[[Observer], None]) -> None:
-        tell(self.observers, news, self.folder)
+    def _tell(self, news: Callable[[Callback], None]) -> None:
+        tell(self.callbacks, news, self.folder)
 
     def _at_epoch_end(self) -> bool:
         return self.progress.step % self.parts.order.steps_per_epoch == 0
@@ -143,10 +143,10 @@ class Run:
         if self._owed is not None:
             (page, mark), self._owed = self._owed, None
             awaited = not page.reading.arrived()
-            self._ledger.add(page)
-            self.gauges.reached(mark, just_now=awaited)
-            scalars = self._ledger.scalars(page) | self.gauges.scalars()
-            self._tell(lambda observer: observer.logged(page.step, scalars))
+            self._metrics.add(page)
+            self.meters.reached(mark, just_now=awaited)
+            scalars = self._metrics.scalars(page) | self.meters.scalars()
+            self._tell(lambda callback: callback.logged(page.step, scalars))
 
     def _report(self) -> None:
         """Log, evaluate and save, as far as each is due. Only the last two leave the devices without work."""
@@ -158,19 +158,19 @@ class Run:
         save = last or (trainer.checkpoint_every is not None and progress.step % trainer.checkpoint_every == 0)
         if not (evaluate or save):
             if show:
-                self._owed = self._ledger.close_page(), self.gauges.mark()
+                self._owed = self._metrics.close_page(), self.meters.mark()
             return
-        with self.gauges.off_the_clock():
-            self._ledger.add(page := self._ledger.close_page())
+        with self.meters.off_the_clock():
+            self._metrics.add(page := self._metrics.close_page())
             best = False
             if show:
-                scalars = self._ledger.scalars(page)
+                scalars = self._metrics.scalars(page)
                 if evaluate and self._evaluate():
                     scalars |= {f"val/{name}": mean for name, mean in progress.val.items()}
                     best = progress.best_loss is None or progress.val["loss"] < progress.best_loss
                     progress.best_loss = progress.val["loss"] if best else progress.best_loss
-                scalars |= self.gauges.scalars()
-                self._tell(lambda observer: observer.logged(progress.step, scalars))
+                scalars |= self.meters.scalars()
+                self._tell(lambda callback: callback.logged(progress.step, scalars))
             if save or best:
                 self._save(numbered=save, best=best)
             self._write_summary("interrupted")
@@ -181,20 +181,20 @@ class Run:
         if self.world.stopping:
             return False
         task = f"the evaluation after step {progress.step}"
-        pulse.beat(task)
+        heartbeat.beat(task)
         for batch, size in self._failures.in_step(self._val_loader):
             if self.world.stopping:
                 break
             try:
-                with self.gauges.evaluating(batch):
+                with self.meters.evaluating(batch):
                     parts.append(self.strategy.evaluate(batch, size))
             except Exception as error:
                 self._failures.note(error)
             samples += size
-            pulse.beat(task)
+            heartbeat.beat(task)
         if self._failures.any:
             return False
-        recovery, own = self.strategy.recovery, Reading(parts).result()
+        recovery, own = self.strategy.recovery, PendingSums(parts).result()
         ranks, counts = zip(*self.world.gather((own, recovery.evaluation.accumulate)), strict=True)
         recovery.keep(max(counts), training=False)  # a rank may have recovered alone, and only rank 0 has the console
         if samples < len(self.parts.val):
@@ -216,11 +216,11 @@ class Run:
         return RunError("data.val has no target that counts, so there is no validation loss: check its targets.")
 
     def _save(self, numbered: bool, best: bool = False) -> None:
-        pulse.beat(None)
+        heartbeat.beat(None)
         progress, splitter = self.progress, self.strategy.recovery.training
         progress.accumulate, progress.fitted = splitter.accumulate, splitter.fitted
-        progress.room = list(self.strategy.room) if self.strategy.room else None
-        progress.peaks, progress.samples_per_s = self.gauges.peaks, self._speed()
+        progress.room = list(self.strategy.state_split) if self.strategy.state_split else None
+        progress.peaks, progress.samples_per_s = self.meters.peaks, self._speed()
         state = capture(self.parts, self.strategy.optimizer, self.scheduler, self.update, progress)
         for name, _ in self.parts.model.named_parameters():
             if name in state["model"] and not state["model"][name].isfinite().all():
@@ -233,14 +233,14 @@ class Run:
             self._has_saved = True
 
     def _loader(self, source: Source, order: Order, steps: range, splitter: Splitter) -> Loader:
-        pin, workers = self.strategy.lanes[0].device.type == "cuda", self.parts.config.trainer.workers
+        pin, workers = self.strategy.streams[0].device.type == "cuda", self.parts.config.trainer.workers
         return Loader(source, order, steps, self.world, splitter, workers, pin)
 
     def _speed(self) -> float | None:
-        return self.gauges.speed() if self.gauges.steady else self.progress.samples_per_s or self.gauges.speed()
+        return self.meters.speed() if self.meters.steady else self.progress.samples_per_s or self.meters.speed()
 
     def _summary(self, status: str) -> dict[str, Any]:
-        progress, layout, peaks = self.progress, self.layout, self.gauges.peaks
+        progress, layout, peaks = self.progress, self.layout, self.meters.peaks
         return {
             "status": status,
             "strategy": layout.strategy,
@@ -255,7 +255,7 @@ class Run:
             "val_samples": progress.val_samples,
             "samples_per_s": self._speed(),
             "peak_bytes": peaks or None,
-            "memory_source": self.gauges.meter.source,
+            "memory_source": self.meters.meter.source,
             "imbalance": imbalance(peaks) if peaks else None,
             "val_metrics": progress.val,
             **({"predicted_bytes": layout.predicted} if layout.predicted else {}),
@@ -268,8 +268,8 @@ class Run:
             write_summary(self.folder, self._summary(status))
 
     def _end(self, status: str) -> None:
-        pulse.beat(None)
+        heartbeat.beat(None)
         try:
             self._write_summary(status)
         finally:
-            self._tell(lambda observer: observer.ended(self._summary(status)))
+            self._tell(lambda callback: callback.ended(self._summary(status)))

@@ -5,7 +5,7 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 
 
-class Pulse:
+class Heartbeat:
     def __init__(self) -> None:
         self.beats = 0
         self.advice, self.patience = "", math.inf
@@ -29,4 +29,4 @@ class Pulse:
             self.beats += 1
 
 
-pulse = Pulse()
+heartbeat = Heartbeat()

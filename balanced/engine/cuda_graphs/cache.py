@@ -17,12 +17,12 @@ import torch
 from torch import Tensor
 
 from balanced.core.metrics import Sums
-from balanced.engine.cuda_graphs.segments import Chain
+from balanced.engine.cuda_graphs.segments import SegmentedGraph
 from balanced.engine.replica import Outcome, Replica
-from balanced.memory.oom_retry import Backup
-from balanced.replication.parallel_apply import Seat
+from balanced.memory.oom_retry import BufferBackup
+from balanced.replication.parallel_apply import ReplicaContext
 from balanced.replication.sync_batchnorm.functional import Exchange, Reduce
-from balanced.replication.sync_batchnorm.layers import Noted
+from balanced.replication.sync_batchnorm.layers import PassMoments
 from balanced.replication.thread_safety import exclusively
 from balanced.utils import pytree, torch_internals
 from balanced.utils.errors import GraphError
@@ -35,7 +35,7 @@ Pass = Callable[[Any, Exchange], Outcome]  # of a shard on its device, and with 
 
 @dataclass
 class Graph:
-    chain: Chain
+    chain: SegmentedGraph
     inputs: list[Tensor]
     written: Outcome
     writes: bool
@@ -52,7 +52,7 @@ class Graph:
 def _copied(outcome: Outcome) -> Outcome:
     sums, noted, marks = outcome
     if noted.moments is not None:
-        noted = Noted(noted.calls, noted.moments.clone())
+        noted = PassMoments(noted.calls, noted.moments.clone())
     return Outcome(Sums(sums.names, sums.values.clone()), noted, marks)
 
 
@@ -73,7 +73,7 @@ def _signature(shard: Any) -> Hashable:
     return tuple((x.shape, x.dtype) if isinstance(x, Tensor) else repr(x) for x in pytree.leaves(shard))
 
 
-class Graphs:
+class GraphCache:
     """Call `eagerly` and `train` in the replica's scope, under `no_collection`.
 
     In some passes the replicas `meet`. A step's `first` pass replaces the gradients.
@@ -85,7 +85,7 @@ class Graphs:
         self._anchor: torch.cuda.CUDAGraph | None = None  # a pool that has lost its last graph takes no other
         self._seen: set[Hashable] = set()
         # Eager passes borrow the graphs' memory, or an odd batch or an evaluation would need as much again.
-        with replica.lane.scope():
+        with replica.stream.scope():
             self._pool = torch.cuda.MemPool()
         self._held: set[int] = set()
         self._borrowed = False
@@ -99,12 +99,12 @@ class Graphs:
         self._replica.drop_grads()
 
     def _clear(self) -> None:
-        torch.cuda.synchronize(self._replica.lane.device)
+        torch.cuda.synchronize(self._replica.stream.device)
         self._graphs.clear()
 
     def eagerly(self, run: Pass, shard: Any, exchange: Exchange) -> Outcome:
-        lane = self._replica.lane
-        loaded = pytree.map_tensors(lane.load, shard)
+        stream = self._replica.stream
+        loaded = pytree.map_tensors(stream.load, shard)
         self._borrowed = self.may_have_grown = True
 
         def outside_the_pool(key: Hashable, offer: Tensor, reduce: Reduce) -> Tensor:
@@ -112,10 +112,10 @@ class Graphs:
             try:
                 return exchange(key, offer, reduce)
             finally:
-                stack.enter_context(torch.cuda.use_mem_pool(self._pool, lane.device))
+                stack.enter_context(torch.cuda.use_mem_pool(self._pool, stream.device))
 
         with ExitStack() as stack:
-            stack.enter_context(torch.cuda.use_mem_pool(self._pool, lane.device))
+            stack.enter_context(torch.cuda.use_mem_pool(self._pool, stream.device))
             outcome = run(loaded, outside_the_pool)
         return _copied(outcome)
 
@@ -139,7 +139,7 @@ class Graphs:
         elif first and not (graph and graph.writes):
             torch_internals.zero_all(self._grads())
 
-    def train(self, run: Pass, shard: Any, seat: Seat, meet: bool, first: bool) -> Outcome:
+    def train(self, run: Pass, shard: Any, context: ReplicaContext, meet: bool, first: bool) -> Outcome:
         self._drop_if_overlapped()
         run = partial(self._reaching_the_same_weights, run)
         key = meet, _signature(shard), first
@@ -148,7 +148,7 @@ class Graphs:
         suspended = torch_internals.compiler_suspended()  # the pass would run other code than the graph's
         if graph is not None and not graph.checked:
             if not suspended:
-                return self._check(graph, run, shard, seat, first)
+                return self._check(graph, run, shard, context, first)
             graph = None
         elif graph is None and sight in self._seen and not suspended and self._has_room(first):
             with exclusively():
@@ -156,13 +156,13 @@ class Graphs:
         self.prepare(graph, first)
         if graph is None:
             compiled = torch_internals.graphs_compiled()
-            outcome = self.eagerly(run, shard, seat.exchange)
+            outcome = self.eagerly(run, shard, context.exchange)
             # Nothing can be compiled in a capture, and a pass that compiled may have changed what its guards look at.
             if not suspended and compiled == torch_internals.graphs_compiled() and len(self._seen) < _MOST_SHAPES:
                 self._seen.add(sight)
             return outcome
         graph.load(shard)
-        graph.chain.replay(seat.exchange)
+        graph.chain.replay(context.exchange)
         return graph.outcome()
 
     def _has_room(self, first: bool) -> bool:
@@ -193,14 +193,14 @@ class Graphs:
 
     def _capture(self, run: Pass, shard: Any, writes: bool) -> Graph:
         """The first graph `writes` the gradients, which saves zeroing and adding. All later passes add to those."""
-        lane = self._replica.lane
+        stream = self._replica.stream
         if writes:
             self._replica.drop_grads()
-        static = pytree.map_tensors(lane.load, shard)
-        chain, addresses = Chain(self._devices), self._replica.addresses()
-        torch.cuda.synchronize(lane.device)
+        static = pytree.map_tensors(stream.load, shard)
+        chain, addresses = SegmentedGraph(self._devices), self._replica.addresses()
+        torch.cuda.synchronize(stream.device)
         try:
-            outcome = chain.capture(lambda cut: run(static, cut), self._pool, lane.device)
+            outcome = chain.capture(lambda cut: run(static, cut), self._pool, stream.device)
         except (torch.OutOfMemoryError, GraphError):
             raise
         except RuntimeError as error:
@@ -216,17 +216,17 @@ class Graphs:
         self._held, self._anchor, self.may_have_grown = self._live_blocks(), chain.graphs[0], True
         return Graph(chain, pytree.tensors(static), outcome, writes)
 
-    def _check(self, graph: Graph, run: Pass, shard: Any, seat: Seat, first: bool) -> Outcome:
+    def _check(self, graph: Graph, run: Pass, shard: Any, context: ReplicaContext, first: bool) -> Outcome:
         """Run both ways from the same state. The replay meets nobody: it gets the eager pass's results."""
         grads, meetings = self._grads(), iter(graph.chain.meetings)
         earlier = [] if first else [grad.to("cpu", copy=True) for grad in grads]
-        buffers, random_state = Backup(self._replica.modules, also=self._replica.written), seat.dice.state()
+        buffers, random_state = BufferBackup(self._replica.modules, also=self._replica.written), context.rng.state()
         buffers.save()
 
         def noting(key: Hashable, offer: Tensor, reduce: Reduce) -> Tensor:
             if (meeting := next(meetings, None)) is None or meeting.key != key:
                 raise _differs("they reach other BatchNorm layers")
-            meeting.settle(result := seat.exchange(key, offer, reduce))
+            meeting.settle(result := context.exchange(key, offer, reduce))
             return result
 
         def fingerprint(outcome: Outcome) -> Tensor:
@@ -237,7 +237,7 @@ class Graphs:
         self._drop_if_overlapped()
         if self._graphs and (eager := fingerprint(outcome)).isfinite().all():  # else the check must wait
             buffers.restore()
-            seat.dice.restore(random_state)
+            context.rng.restore(random_state)
             torch_internals.zero_all(grads)
             graph.load(shard)
             graph.chain.replay(None)

@@ -17,11 +17,11 @@ def _spare(device: torch.device) -> int:
 
 def check_headroom(optimizer: ShardedOptimizer, device: torch.device) -> None:
     """Raises OutOfMemoryError while the passes can still be redone in smaller micro-batches."""
-    exchange = optimizer.exchange
-    owned = [pieces for r, pieces in zip(exchange.replicas, exchange.owned, strict=True) if r.lane.device == device]
+    exchange = optimizer.grad_sync
+    owned = [pieces for r, pieces in zip(exchange.replicas, exchange.owned, strict=True) if r.stream.device == device]
     weights = sum(piece.tensor.nbytes for pieces in owned for piece in pieces if piece.tensor.requires_grad)
-    streams = 3 if exchange.post.staging else 1
-    needed: float = (streams * _SEGMENTS + exchange.post.staging) * len(owned)
+    cuda_streams = 3 if exchange.sender.staging else 1
+    needed: float = (cuda_streams * _SEGMENTS + exchange.sender.staging) * len(owned)
     if _spare(device) >= needed + _AMPLE * weights:
         return
     if weights:

@@ -5,7 +5,7 @@ from collections.abc import Hashable, Sequence
 import torch
 from torch import Tensor
 
-from balanced.core.devices import Lane, fork, join
+from balanced.core.devices import DeviceStream, fork, join
 from balanced.engine.cuda_graphs.cache import no_collection
 from balanced.engine.replica import Replica
 from balanced.engine.sharded_optimizer import ShardedOptimizer
@@ -13,13 +13,13 @@ from balanced.optim.update import Update
 from balanced.utils import torch_internals
 
 
-class Finale:
+class OptimizerGraph:
     """It is captured once two steps in a row have used the same memory and, but for the learning rate, options."""
 
-    def __init__(self, lanes: Sequence[Lane], optimizer: ShardedOptimizer, update: Update) -> None:
-        self._lanes, self._optimizer, self._update = lanes, optimizer, update
+    def __init__(self, streams: Sequence[DeviceStream], optimizer: ShardedOptimizer, update: Update) -> None:
+        self._streams, self._optimizer, self._update = streams, optimizer, update
         self._graph: torch.cuda.CUDAGraph | None = None  # before its pool, so that it is freed first
-        with lanes[0].scope():
+        with streams[0].scope():
             self._pool = torch.cuda.MemPool()
         self._captured: Hashable = None
         self._last: Hashable = None
@@ -27,13 +27,13 @@ class Finale:
     def replay(self, active: Sequence[Replica], count: Tensor) -> bool:
         """False if the caller must do all of it. Call it between barriers."""
         optimizer = self._optimizer
-        if (memory := optimizer.exchange.steady(active)) is None or (options := optimizer.steady()) is None:
+        if (memory := optimizer.grad_sync.steady(active)) is None or (options := optimizer.steady()) is None:
             return False
         key, last = (memory, options), self._last
         self._last = key
         if key != self._captured and key != last:
             return False
-        with self._lanes[0].scope():
+        with self._streams[0].scope():
             if key != self._captured:
                 self._captured = None  # in case that it fails
                 self._capture(active, count)
@@ -46,16 +46,16 @@ class Finale:
         return True
 
     def _capture(self, active: Sequence[Replica], count: Tensor) -> None:
-        optimizer, device = self._optimizer, self._lanes[0].device
+        optimizer, device = self._optimizer, self._streams[0].device
         torch.cuda.synchronize(device)
         self._count = torch.empty_like(count)
         self._rates = [torch.empty((), dtype=torch.float32, device=device) for _ in optimizer.param_groups]
         graph = torch.cuda.CUDAGraph()
         with optimizer.learning_at(self._rates), no_collection(), torch_internals.capturing(graph, self._pool, device):
-            fork(self._lanes)
+            fork(self._streams)
             try:
-                self._update.finish(optimizer.exchange.collect(active, {}), self._count)
+                self._update.finish(optimizer.grad_sync.collect(active, {}), self._count)
                 optimizer.step()
             finally:
-                join(self._lanes)
+                join(self._streams)
         self._graph = graph  # only now: a pool that has lost its last graph takes no other

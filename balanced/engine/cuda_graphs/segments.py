@@ -13,7 +13,7 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from balanced.comm.collectives import pool
-from balanced.core.devices import Lane
+from balanced.core.devices import DeviceStream
 from balanced.replication.sync_batchnorm.functional import Exchange, Reduce
 from balanced.utils import torch_internals
 
@@ -21,7 +21,7 @@ T = TypeVar("T")
 
 
 @dataclass
-class Meeting:
+class SyncPoint:
     """One graph leaves its `offer`. The next reduces the `inbox`, a row for each device, which spares the host that."""
 
     key: Hashable
@@ -34,11 +34,11 @@ class Meeting:
         self.inbox.copy_(_padded(result.unsqueeze(0), len(self.inbox) - 1))
 
 
-class Chain:
+class SegmentedGraph:
     def __init__(self, devices: int) -> None:
         self._devices = devices
         self.graphs: list[torch.cuda.CUDAGraph] = []
-        self.meetings: list[Meeting] = []
+        self.meetings: list[SyncPoint] = []
 
     @property
     def keys(self) -> tuple[Hashable, ...]:
@@ -54,7 +54,7 @@ class Chain:
         def cut(key: Hashable, offer: Tensor, reduce: Reduce) -> Tensor:
             stack.close()
             inbox = offer.new_empty(self._devices, *offer.shape)  # outside the pool, where no replay overwrites it
-            self.meetings.append(Meeting(key, offer.detach(), reduce, inbox))
+            self.meetings.append(SyncPoint(key, offer.detach(), reduce, inbox))
             begin()
             return reduce(inbox)
 
@@ -71,23 +71,23 @@ class Chain:
         self.graphs[-1].replay()
 
 
-def replay_together(chains: Mapping[Lane, Chain], start: Callable[[Lane], None]) -> None:
+def replay_together(chains: Mapping[DeviceStream, SegmentedGraph], start: Callable[[DeviceStream], None]) -> None:
     """Chains with the same keys, from one thread and with no wait on the host. `start` readies a lane's inputs."""
-    lanes, keys = list(chains), next(iter(chains.values())).keys
+    streams, keys = list(chains), next(iter(chains.values())).keys
     for position in range(len(keys) + 1):
-        for lane, chain in chains.items():
-            with lane.scope():
+        for stream, chain in chains.items():
+            with stream.scope():
                 if position == 0:
-                    start(lane)
+                    start(stream)
                 chain.graphs[position].replay()
         if position < len(keys):
-            _meet(lanes, [chain.meetings[position] for chain in chains.values()])
+            _meet(streams, [chain.meetings[position] for chain in chains.values()])
 
 
-def _meet(lanes: Sequence[Lane], meetings: Sequence[Meeting]) -> None:
-    absent = len(meetings[0].inbox) - len(lanes)
+def _meet(streams: Sequence[DeviceStream], meetings: Sequence[SyncPoint]) -> None:
+    absent = len(meetings[0].inbox) - len(streams)
     offers, inboxes = [meeting.offer for meeting in meetings], [meeting.inbox for meeting in meetings]
-    pool(offers, inboxes, lanes, lambda stacked: _padded(stacked, absent))
+    pool(offers, inboxes, streams, lambda stacked: _padded(stacked, absent))
 
 
 def _padded(stacked: Tensor, rows: int) -> Tensor:

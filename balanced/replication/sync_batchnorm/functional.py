@@ -158,7 +158,7 @@ class _MeetBothWays(torch.autograd.Function):
         return None, None, grad_x, grad_weight, own.sums[0] if wants_bias else None, None
 
 
-def meeting_both_ways(exchange: Exchange) -> Normalise:
+def syncing_both_ways(exchange: Exchange) -> Normalise:
     """For replicas that each run their own backward pass, and so must meet there too."""
 
     def normalise(

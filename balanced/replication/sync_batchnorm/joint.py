@@ -13,8 +13,8 @@ import torch
 from torch import Tensor
 
 from balanced.comm.collectives import all_reduce, hand_out, own_node, stack_rows
-from balanced.core.devices import Lane, fork, join
-from balanced.replication.parallel_apply import Seat
+from balanced.core.devices import DeviceStream, fork, join
+from balanced.replication.parallel_apply import ReplicaContext
 from balanced.replication.sync_batchnorm.functional import (
     Gradients,
     Moments,
@@ -85,8 +85,8 @@ def _past_checkpointing() -> Iterator[None]:
         yield
 
 
-def _fractions(lane: Lane, dtype: torch.dtype, values: tuple[float, ...]) -> Tensor:
-    return lane.load(torch.tensor(values, dtype=dtype, device="cpu").unsqueeze(1))
+def _fractions(stream: DeviceStream, dtype: torch.dtype, values: tuple[float, ...]) -> Tensor:
+    return stream.load(torch.tensor(values, dtype=dtype, device="cpu").unsqueeze(1))
 
 
 class _Layer(torch.autograd.Function):
@@ -98,26 +98,31 @@ class _Layer(torch.autograd.Function):
 
     @staticmethod
     def forward(
-        ctx: Any, joint: "Joint", seen: list[tuple[Moments, Moments]], eps: float, shares: dict[Lane, _Share], *_: Any
+        ctx: Any,
+        joint: "JointBatchNorm",
+        seen: list[tuple[Moments, Moments]],
+        eps: float,
+        shares: dict[DeviceStream, _Share],
+        *_: Any,
     ) -> tuple[Tensor, ...]:
-        lanes, inputs, own = list(shares), [], []
-        for lane, share in shares.items():
-            with lane.scope():
+        streams, inputs, own = list(shares), [], []
+        for stream, share in shares.items():
+            with stream.scope():
                 inputs.append(dense(share.x))
                 own.append(moments_of(inputs[-1]))
         size = sum(each.size for each in own)
         ctx.size = max(size, 1)
-        means, variances = stack_rows([each[1:] for each in own], lanes).unbind(1)
-        fractions = joint.fractions(lanes[0], means.dtype, tuple(each.size / ctx.size for each in own))
+        means, variances = stack_rows([each[1:] for each in own], streams).unbind(1)
+        fractions = joint.fractions(streams[0], means.dtype, tuple(each.size / ctx.size for each in own))
         mean, variance = mixed(fractions, means, variances)
-        wholes = hand_out([mean, variance, (variance + eps).rsqrt()], lanes)
+        wholes = hand_out([mean, variance, (variance + eps).rsqrt()], streams)
 
         outputs = []
-        for (lane, share), x, (mean, variance, _spread) in zip(shares.items(), inputs, wholes, strict=True):
-            with lane.scope():
+        for (stream, share), x, (mean, variance, _spread) in zip(shares.items(), inputs, wholes, strict=True):
+            with stream.scope():
                 outputs.append(normalised(x, mean, variance, share.weight, share.bias, eps))
         seen += [(each, Moments(size, *whole[:2])) for each, whole in zip(own, wholes, strict=True)]
-        ctx.lanes, ctx.eps, ctx.wholes, ctx.one = lanes, eps, wholes, joint.one
+        ctx.streams, ctx.eps, ctx.wholes, ctx.one = streams, eps, wholes, joint.one
         ctx.running, ctx.keepers = joint.running, [share.keeper for share in shares.values()]
         ctx.save_for_backward(*(t for s in shares.values() for t in (None if s.keeper else s.x, s.weight)))
         return tuple(outputs)
@@ -131,11 +136,11 @@ class _Layer(torch.autograd.Function):
                 "create_graph=True does for a gradient penalty. Take it outside, on the output of net(x), or use "
                 "batchnorm=local."
             )
-        fork(ctx.lanes)
+        fork(ctx.streams)
         saved, shares = ctx.saved_tensors, []
-        for lane, keeper, x, weight in zip(ctx.lanes, ctx.keepers, saved[::2], saved[1::2], strict=True):
+        for stream, keeper, x, weight in zip(ctx.streams, ctx.keepers, saved[::2], saved[1::2], strict=True):
             if keeper:
-                with lane.scope():
+                with stream.scope():
                     (x,) = keeper.saved_tensors
             shares.append(_Share(x, weight, None))
         results = (_differentiable if torch.is_grad_enabled() else _quick)(ctx, shares, grads)
@@ -145,84 +150,88 @@ class _Layer(torch.autograd.Function):
 
 def _quick(ctx: Any, shares: Sequence[_Share], grads: Sequence[Tensor]) -> list[Tensor]:
     """The gradients of the weight, the bias and each input."""
-    lanes, halves = ctx.lanes, []
-    for lane, share, grad, (mean, _, spread) in zip(lanes, shares, grads, ctx.wholes, strict=True):
-        with lane.scope():
+    streams, halves = ctx.streams, []
+    for stream, share, grad, (mean, _, spread) in zip(streams, shares, grads, ctx.wholes, strict=True):
+        with stream.scope():
             halves.append(Gradients(grad, share.x, mean, spread, share.weight))
-    with lanes[0].scope():
-        sums = stack_rows([half.sums for half in halves], lanes).sum(0)
-        averages = hand_out((sums / ctx.size).unbind(), lanes)
+    with streams[0].scope():
+        sums = stack_rows([half.sums for half in halves], streams).sum(0)
+        averages = hand_out((sums / ctx.size).unbind(), streams)
         total, slope = sums.unbind()
         results = [slope * ctx.wholes[0][2], total]
-    for lane, half, (total, slope) in zip(lanes, halves, averages, strict=True):
-        with lane.scope():
-            results.append(half.of_input(total, slope, ctx.one(lane)))
-    join(lanes)  # before `averages`, which all of them read, is freed
+    for stream, half, (total, slope) in zip(streams, halves, averages, strict=True):
+        with stream.scope():
+            results.append(half.of_input(total, slope, ctx.one(stream)))
+    join(streams)  # before `averages`, which all of them read, is freed
     return results
 
 
 def _differentiable(ctx: Any, shares: Sequence[_Share], grads: Sequence[Tensor]) -> list[Tensor]:
     """The same from ordinary ops, for a second derivative."""
-    lanes, own, terms, sums = ctx.lanes, [], [], []
-    for lane, share in zip(lanes, shares, strict=True):
-        with lane.scope():
+    streams, own, terms, sums = ctx.streams, [], [], []
+    for stream, share in zip(streams, shares, strict=True):
+        with stream.scope():
             own.append(moments_of(share.x).stacked())
-    for lane, (x, weight, *_), given, whole in zip(lanes, shares, grads, all_reduce(own, lanes, pooled), strict=True):
-        with lane.scope():
-            grad = widened(lane.load(given))  # it will be saved, so it must be this lane's memory
+    for stream, (x, weight, *_), given, whole in zip(
+        streams, shares, grads, all_reduce(own, streams, pooled), strict=True
+    ):
+        with stream.scope():
+            grad = widened(stream.load(given))  # it will be saved, so it must be this lane's memory
             spread = (whole[2] + ctx.eps).rsqrt()
             unit = (x - per_channel(whole[1], x)) * per_channel(spread, x)
             terms.append((grad, unit, per_channel(spread if weight is None else spread * weight, x)))
             sums.append(torch.stack([grad.sum(axes(x)), (grad * unit).sum(axes(x))]))
-    totals = all_reduce(sums, lanes, lambda parts: parts.sum(0))
-    with lanes[0].scope():
+    totals = all_reduce(sums, streams, lambda parts: parts.sum(0))
+    with streams[0].scope():
         results = [totals[0][1], totals[0][0]]
-    for lane, share, (grad, unit, scale), summed in zip(lanes, shares, terms, totals, strict=True):
-        with lane.scope():
+    for stream, share, (grad, unit, scale), summed in zip(streams, shares, terms, totals, strict=True):
+        with stream.scope():
             total, slope = (per_channel(row, grad) for row in summed / ctx.size)
             results.append(((grad - total - unit * slope) * scale).to(share.x.dtype))
-    join(lanes)
+    join(streams)
     return results
 
 
-class Joint:
+class JointBatchNorm:
     """The meetings of one pass. Keep it until the lanes have passed a barrier: they read each other's moments."""
 
     def __init__(self, numbers: Iterator[int]) -> None:
         """`numbers` counts the nodes of all passes."""
         self._numbers = numbers
         self.running = [True]  # emptied once all replicas have returned; the nodes hold it, and must not hold all this
-        self._calls: defaultdict[tuple[Lane, int], list[_Call]] = defaultdict(list)
+        self._calls: defaultdict[tuple[DeviceStream, int], list[_Call]] = defaultdict(list)
         self.fractions = cache(_fractions)
-        self.one = cache(lambda lane: count_of_one(lane.device))
+        self.one = cache(lambda stream: count_of_one(stream.device))
 
-    def at(self, seat: Seat) -> Normalise:
-        return partial(self._normalise, seat)
+    def at(self, context: ReplicaContext) -> Normalise:
+        return partial(self._normalise, context)
 
     def _normalise(
-        self, seat: Seat, layer: int, x: Tensor, weight: Tensor | None, bias: Tensor | None, eps: float
+        self, context: ReplicaContext, layer: int, x: Tensor, weight: Tensor | None, bias: Tensor | None, eps: float
     ) -> tuple[Tensor, Moments | None]:
         keep = x.requires_grad and torch.is_grad_enabled() and torch_internals.saves_through_hooks()
-        x = _Keep.apply(x) if keep else own_node(x, seat.lane)
+        x = _Keep.apply(x) if keep else own_node(x, context.stream)
         share = _Share(x, weight, bias, x.grad_fn if keep else None)
         if torch_internals.in_backward():
             with _past_checkpointing():
-                y, noted = self._again(self._calls[seat.lane, layer], share, eps), None
+                y, noted = self._again(self._calls[context.stream, layer], share, eps), None
         else:
-            y, noted = seat.meet(layer, share, partial(self._settle, layer, eps))
+            y, noted = context.meet(layer, share, partial(self._settle, layer, eps))
         return _Recall.apply(y) if keep else y, noted
 
-    def _settle(self, layer: int, eps: float, shares: dict[Lane, _Share]) -> list[tuple[Tensor, Moments | None]]:
+    def _settle(
+        self, layer: int, eps: float, shares: dict[DeviceStream, _Share]
+    ) -> list[tuple[Tensor, Moments | None]]:
         """The first lane notes the whole batch's moments, so the others have none to note."""
         seen: list[tuple[Moments, Moments]] = []
-        lane, first = next(iter(shares.items()))
-        with lane.scope(), _past_checkpointing():
+        stream, first = next(iter(shares.items()))
+        with stream.scope(), _past_checkpointing():
             outputs = _Layer.apply(self, seen, eps, shares, first.weight, first.bias, *(s.x for s in shares.values()))
         if outputs[0].grad_fn is not None:
             # Behind the replicas' own nodes, and in one order whichever thread made it: sums must not depend on timing.
             torch_internals.set_priority(outputs[0].grad_fn, next(self._numbers))
-        for lane, (own, whole) in zip(shares, seen, strict=True):
-            self._calls[lane, layer].append(_Call(own, whole, torch.is_grad_enabled()))
+        for stream, (own, whole) in zip(shares, seen, strict=True):
+            self._calls[stream, layer].append(_Call(own, whole, torch.is_grad_enabled()))
         whole = seen[0][1]
         return [(y, whole if whole.size and not i else None) for i, y in enumerate(outputs)]
 

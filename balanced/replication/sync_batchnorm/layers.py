@@ -52,12 +52,12 @@ def normalises(module: nn.Module) -> bool:
     return uses_batch_statistics(norm_layers(list(module.modules())))
 
 
-def meets(module: nn.Module, policy: str, devices: int) -> bool:
+def syncs_batchnorm(module: nn.Module, policy: str, devices: int) -> bool:
     return policy == "sync" and devices > 1 and normalises(module)
 
 
 @dataclass(frozen=True)
-class Noted:
+class PassMoments:
     """The moments that one pass of one replica saw, side by side in the order of `calls`."""
 
     calls: tuple[Call, ...] = ()
@@ -92,7 +92,7 @@ def _eagerly() -> Callable[..., Any]:
     return _uncompiled_call() if torch_internals.compiler_loaded() else _call
 
 
-class Norms:
+class BatchNormOverride:
     """Takes over one replica's BatchNorm layers for one pass. Without `sync` the policy is `local`."""
 
     def __init__(self, layers: Sequence[BatchNorm], sync: Normalise | None, shares: Sequence[int]) -> None:
@@ -118,17 +118,17 @@ class Norms:
                 if forward is not None:
                     vars(layer)["forward"] = forward
 
-    def noted(self) -> Noted:
+    def noted(self) -> PassMoments:
         calls = tuple(sorted(self._seen))
         if not calls:
-            return Noted()
+            return PassMoments()
         seen = [self._seen.pop(call) for call in calls]
         mean, variance = torch.cat([each.mean for each in seen]), torch.cat([each.variance for each in seen])
         runs = [(size, sum(len(each.mean) for each in run)) for size, run in groupby(seen, lambda each: each.size)]
         count = torch.cat([mean.new_full([width], size, dtype=wide_dtype(mean)) for size, width in runs])
         if self._sync is None:
             variance = variance * ((count - 1) / count.clamp(min=1))
-        return Noted(calls, torch.stack([count, mean, variance]))
+        return PassMoments(calls, torch.stack([count, mean, variance]))
 
     def _forward(self, index: int, plain: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
         buffers = torch_internals.own_buffers(self._layers[index])
@@ -168,7 +168,7 @@ class Norms:
         return F.batch_norm(x, mean, unbiased, weight, bias, True, 1.0, eps), Moments(size_of(x), mean, unbiased)
 
 
-def aligned(noted: Noted, calls: Sequence[Call], layers: Sequence[BatchNorm]) -> Tensor:
+def aligned(noted: PassMoments, calls: Sequence[Call], layers: Sequence[BatchNorm]) -> Tensor:
     """`noted.moments` laid out for `calls`, with a count of zero for those that this replica did not make."""
     if noted.moments is not None and noted.calls == tuple(calls):
         return noted.moments

@@ -7,26 +7,28 @@ from torch import nn
 
 from balanced.comm.collectives import gather
 from balanced.comm.copy import copies, copy_into
-from balanced.core.devices import Lane
-from balanced.replication.sync_batchnorm.layers import Noted, aligned, update_running
+from balanced.core.devices import DeviceStream
+from balanced.replication.sync_batchnorm.layers import PassMoments, aligned, update_running
 from balanced.utils import torch_internals
 from balanced.utils.torch_internals import BatchNorm
 
 
 def pool_running(
-    master: Sequence[BatchNorm], home: Lane, seen: Sequence[tuple[Lane, Sequence[BatchNorm], Noted]]
+    master: Sequence[BatchNorm],
+    home: DeviceStream,
+    seen: Sequence[tuple[DeviceStream, Sequence[BatchNorm], PassMoments]],
 ) -> None:
     """Update the master's running statistics from one pass of each replica: its lane, layers and moments."""
     calls = sorted({call for *_, noted in seen for call in noted.calls})
     if not calls:
         return
-    seen = [(lane, layers, noted) for lane, layers, noted in seen if noted.calls]
+    seen = [(stream, layers, noted) for stream, layers, noted in seen if noted.calls]
     parts = []
-    for lane, layers, noted in seen:
-        with lane.scope():
+    for stream, layers, noted in seen:
+        with stream.scope():
             parts.append(aligned(noted, calls, layers).unsqueeze(0))
     with home.scope():
-        update_running(master, calls, gather(parts, [lane for lane, *_ in seen], home))
+        update_running(master, calls, gather(parts, [stream for stream, *_ in seen], home))
 
 
 @torch.no_grad()
@@ -34,8 +36,8 @@ def copy_buffers(
     places: Sequence[tuple[int, str]],
     sources: Sequence[nn.Module],
     targets: Sequence[nn.Module],
-    source: Lane,
-    target: Lane,
+    source: DeviceStream,
+    target: DeviceStream,
 ) -> None:
     """Copy the buffers at `places` from one replica's modules to another's. Call it between barriers."""
     new, old = [], []

@@ -6,7 +6,7 @@ import torch
 from torch import Tensor, nn
 
 from balanced.comm.copy import copies, copy_into
-from balanced.core.devices import Lane, barrier
+from balanced.core.devices import DeviceStream, barrier
 from balanced.replication.module_state import Entry, ModuleState
 from balanced.replication.per_share import PerShare, plain
 from balanced.replication.replicate import Move, Translator
@@ -14,7 +14,9 @@ from balanced.replication.writes.tracker import Watch, Writes
 
 
 @torch.no_grad()
-def copy_tensors(paths: Iterable[str], source: ModuleState, target: ModuleState, start: Lane, end: Lane) -> None:
+def copy_tensors(
+    paths: Iterable[str], source: ModuleState, target: ModuleState, start: DeviceStream, end: DeviceStream
+) -> None:
     """Give `target`'s tensors at `paths` the values of `source`'s. Call it between barriers."""
     new, old = [], []
     for path in paths:
@@ -68,7 +70,7 @@ def copy_entries(
         target.write(entry, values[entry, "new"])
 
 
-def mover(start: Lane, end: Lane) -> Move:
+def mover(start: DeviceStream, end: DeviceStream) -> Move:
     """For `copy_entries`: a detached copy on `end`, unless the tensor was on neither device."""
 
     def move(tensor: Tensor) -> Tensor:
@@ -86,20 +88,24 @@ def mark_per_share(writes: Writes, state: ModuleState, entries: Collection[Entry
 
 
 def follow(
-    writes: Writes, lead: Watch, others: Sequence[Watch], named: set[str], mover: Callable[[Lane, Lane], Move] = mover
+    writes: Writes,
+    lead: Watch,
+    others: Sequence[Watch],
+    named: set[str],
+    mover: Callable[[DeviceStream, DeviceStream], Move] = mover,
 ) -> None:
     """Carry out `writes` on the `others`, and mark what the lead keeps."""
-    lanes = [watch.lane for watch in (lead, *others)]
-    barrier(lanes)
+    streams = [watch.stream for watch in (lead, *others)]
+    barrier(streams)
 
     def mark(entry: Entry, tensor: Tensor) -> Tensor:
         return PerShare.of(tensor, lead.state.name(entry), named) if entry in writes.per_share else tensor
 
     for watch in others:
-        copy_tensors(writes.tensors, lead.state, watch.state, lead.lane, watch.lane)
+        copy_tensors(writes.tensors, lead.state, watch.state, lead.stream, watch.stream)
         own = writes.own if watch.rows else set()
         if entries := [entry for entry in writes.entries if entry not in own]:
-            copy_entries(entries, lead.state, watch.state, mover(lead.lane, watch.lane), mark)
+            copy_entries(entries, lead.state, watch.state, mover(lead.stream, watch.stream), mark)
         mark_per_share(writes, watch.state, own, named)
     mark_per_share(writes, lead.state, writes.entries, named)
-    barrier(lanes)
+    barrier(streams)

@@ -11,7 +11,7 @@ from typing import Any, NamedTuple
 
 import torch
 
-from balanced.core.devices import Lane, hardware_name
+from balanced.core.devices import DeviceStream, hardware_name
 from balanced.replication.module_state import ABSENT, Entry, ModuleState, holds_hooks
 from balanced.replication.sync_batchnorm.layers import DEVICE0
 from balanced.replication.writes.audit import AuditSchedule
@@ -36,8 +36,8 @@ _REPEATED = (
 class Watch:
     """One replica, across one pass over `rows` rows. With no rows it is idle."""
 
-    def __init__(self, state: ModuleState, lane: Lane, rows: int) -> None:
-        self.state, self.lane, self.rows = state, lane, rows
+    def __init__(self, state: ModuleState, stream: DeviceStream, rows: int) -> None:
+        self.state, self.stream, self.rows = state, stream, rows
         self._before = (state.marks(), state.modes()) if rows else None
         self.entries: set[Entry] = set()
         self.touched: set[str] = set()
@@ -57,14 +57,14 @@ class Watch:
         return bool(self.touched or self.entries)
 
     def checksums(self) -> dict[str, Checksum]:
-        with self.lane.scope():
+        with self.stream.scope():
             return checksums(self.state.watched)
 
     def digests(self, entries: Iterable[Entry], paths: Iterable[str]) -> dict[Any, list[Any]]:
         values = {entry: self.state.read(entry) for entry in entries}
         # The keys of a hook table are running numbers, which differ between replicas.
         values |= {e: list(hooks.values()) for e, hooks in values.items() if holds_hooks(e) and hooks is not ABSENT}
-        with self.lane.scope():
+        with self.stream.scope():
             tensors = {path: list(digest(self.state.tensors.get(path))) for path in paths}
             return tensors | {entry: list(digest(value)) for entry, value in values.items()}
 
@@ -118,7 +118,7 @@ class WriteTracker:
     ) -> Writes:
         """Call it after `look`. An audit gives the checksums from `before`, which are brought up to date."""
         reports: list[_Report] = gather(
-            [_Report(w.rows, hardware_name(w.lane.device), w.entries, w.touched, w.checksums()) for w in watches]
+            [_Report(w.rows, hardware_name(w.stream.device), w.entries, w.touched, w.checksums()) for w in watches]
         )
         active = [i for i, report in enumerate(reports) if report.rows]
         lead = max(active, key=lambda i: reports[i].rows)

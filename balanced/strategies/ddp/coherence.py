@@ -11,14 +11,14 @@ import torch.distributed as dist
 from torch import Tensor, nn
 
 from balanced.comm.world import World
-from balanced.core.devices import Lane
+from balanced.core.devices import DeviceStream
 from balanced.core.metrics import LossFn
 from balanced.replication.module_state import Entry, ModuleState
 from balanced.replication.per_share import plain
 from balanced.replication.writes.checksum import Checksum
 from balanced.replication.writes.reconcile import mark_per_share, write_tensor
 from balanced.replication.writes.tracker import Watch, Writes, WriteTracker
-from balanced.utils.heartbeat import pulse
+from balanced.utils.heartbeat import heartbeat
 
 log = logging.getLogger("balanced")
 
@@ -26,14 +26,14 @@ log = logging.getLogger("balanced")
 class RankCoherence:
     """Compares the ranks after a step that wrote to any of their models, or that is audited."""
 
-    def __init__(self, module: nn.Module, loss_fn: LossFn, lane: Lane, world: World, batchnorm: str) -> None:
-        self._state, self._lane, self._world = ModuleState(module), lane, world
+    def __init__(self, module: nn.Module, loss_fn: LossFn, stream: DeviceStream, world: World, batchnorm: str) -> None:
+        self._state, self._stream, self._world = ModuleState(module), stream, world
         self._tracker, self._rows = WriteTracker(), 0
         self._tracker.track(self._state, batchnorm, loss_fn)
         self._before: dict[str, Checksum] | None = None
 
     def begin_step(self, rows: int) -> None:
-        self._watch = Watch(self._state, self._lane, rows)
+        self._watch = Watch(self._state, self._stream, rows)
         self._before = self._watch.checksums() if self._world.size > 1 and self._tracker.begin_step(None) else None
         self._rows = rows
 
@@ -54,7 +54,7 @@ class RankCoherence:
         """Every rank must call it before an evaluation, so that no run ends, or is judged, with models that differ."""
         if self._world.size > 1 and self._before is None and hasattr(self, "_watch"):
             self._before = {}
-            self._compare(Watch(self._state, self._lane, self._rows), 1)
+            self._compare(Watch(self._state, self._stream, self._rows), 1)
 
     def _compare(self, watch: Watch, passes: int) -> None:
         world, tracker = self._world, self._tracker
@@ -72,10 +72,10 @@ class RankCoherence:
         if not paths:
             return
         own = {path: tensor for path in paths if (tensor := self._state.watched.get(path)) is not None}
-        forms = {p: (t.shape, t.dtype) for p, t in own.items() if t.device == self._lane.device and _is_dense(t)}
+        forms = {p: (t.shape, t.dtype) for p, t in own.items() if t.device == self._stream.device and _is_dense(t)}
         ranks = self._world.gather(forms)
         alike = [path for path, form in ranks[lead].items() if all(each.get(path) == form for each in ranks)]
-        with pulse.wait():
+        with heartbeat.wait():
             for path in alike:
                 dist.broadcast(own[path].data.reshape(-1).view(torch.uint8), lead)
         if len(alike) < len(paths):
@@ -93,7 +93,7 @@ class RankCoherence:
             except (pickle.PicklingError, AttributeError, TypeError, RuntimeError):
                 log.debug("What the forward pass wrote cannot be sent to the other ranks", exc_info=True)
         if (sent := self._world.gather(sent)[writes.lead]) is not None and not is_lead:
-            values: dict[Entry, Any] = _Receiver(sent, state, self._lane.device).load()
+            values: dict[Entry, Any] = _Receiver(sent, state, self._stream.device).load()
             for entry, value in values.items():
                 if not (watch.rows and entry in writes.own):
                     state.write(entry, value)

@@ -13,7 +13,7 @@ from torch.nn.parallel import DistributedDataParallel
 from balanced.optim.update import sparse_weights
 from balanced.utils import torch_internals
 from balanced.utils.errors import SettingError
-from balanced.utils.heartbeat import pulse
+from balanced.utils.heartbeat import heartbeat
 
 T = TypeVar("T")
 
@@ -75,7 +75,7 @@ class Reducer:
         self._sparse = sparse_weights(module.modules())
         _check_sparse(module, self._sparse)
         torch_internals.load_compiler()  # or DDP would, and the watchdog would take those seconds for a wait
-        with pulse.wait():
+        with heartbeat.wait():
             self._ddp = torch_internals.AnyDeviceDDP(
                 _Caller(module), gradient_as_bucket_view=not self._sparse, **no_buffers
             )
@@ -102,16 +102,16 @@ class Reducer:
         if self._armed:
             self._ready.add(index)
             if len(self._ready) == len(self._weights):
-                pulse.waiting = self._ranks > 1  # backward ends by waiting for the all-reduce
+                heartbeat.waiting = self._ranks > 1  # backward ends by waiting for the all-reduce
 
     def forward(self, run: Callable[[], T]) -> T:
         """`run` a forward pass whose backward pass starts the all-reduce."""
 
         def working() -> T:
-            pulse.waiting = False
+            heartbeat.waiting = False
             return run()
 
-        pulse.waiting = self._ranks > 1  # DDP agrees on its buckets before the second pass
+        heartbeat.waiting = self._ranks > 1  # DDP agrees on its buckets before the second pass
         result: T = self._ddp(working)
         self._armed = True
         return result
@@ -126,9 +126,9 @@ class Reducer:
         if missing:
             reach = partial(_Reach.apply, self._sparse, *missing)
             end = reach() if self._armed else self.forward(reach)
-            with pulse.wait():
+            with heartbeat.wait():
                 end.backward()
-        pulse.waiting = False
+        heartbeat.waiting = False
 
     def used(self) -> frozenset[int]:
         return frozenset(self._used)

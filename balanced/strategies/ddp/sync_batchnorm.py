@@ -8,20 +8,20 @@ from torch import Tensor
 
 from balanced.replication.parallel_apply import DIFFERENT_PATHS
 from balanced.replication.sync_batchnorm.functional import Reduce
-from balanced.replication.sync_batchnorm.layers import Call, Noted, aligned, update_running
+from balanced.replication.sync_batchnorm.layers import Call, PassMoments, aligned, update_running
 from balanced.utils.errors import RunError
-from balanced.utils.heartbeat import pulse
+from balanced.utils.heartbeat import heartbeat
 from balanced.utils.torch_internals import BatchNorm
 
 
 def _all_gather(tensor: Tensor) -> Tensor:
     everyone = tensor.new_empty(dist.get_world_size(), *tensor.shape)
-    with pulse.wait():
+    with heartbeat.wait():
         dist.all_gather(list(everyone.unbind()), tensor.contiguous())
     return everyone
 
 
-class RankMeeting:
+class RankSync:
     """All messages have one size, so a rank with nothing to say can attend without knowing the layer."""
 
     def __init__(self, layers: Sequence[BatchNorm], device: torch.device) -> None:
@@ -40,7 +40,7 @@ class RankMeeting:
 
     def attend_until_all_leave(self) -> None:
         """Every rank calls this after each micro-batch, whether it ran, was idle or failed."""
-        with pulse.wait():
+        with heartbeat.wait():
             while (keys := _all_gather(self._silence)[:, 0]).any():
                 self._keys.append(keys)
             rounds = torch.stack(self._keys).tolist() if self._keys else []
@@ -51,7 +51,7 @@ class RankMeeting:
 
 @torch.no_grad()
 def pool_statistics(
-    layers: Sequence[BatchNorm], noted: Sequence[Noted], calls_by_rank: Sequence[Sequence[Sequence[Call]]]
+    layers: Sequence[BatchNorm], noted: Sequence[PassMoments], calls_by_rank: Sequence[Sequence[Sequence[Call]]]
 ) -> None:
     """Update the running statistics from all ranks' moments. `noted` has an entry per micro-batch."""
     for own, *by_rank in zip(noted, *calls_by_rank, strict=True):

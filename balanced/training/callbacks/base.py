@@ -9,11 +9,11 @@ from typing import TYPE_CHECKING, Any, Protocol
 from balanced.utils.run_folder import cannot_write
 
 if TYPE_CHECKING:
-    from balanced.training.trainer import Run
+    from balanced.training.trainer import Trainer
 
 
-class Observer(Protocol):
-    def started(self, run: "Run") -> None: ...
+class Callback(Protocol):
+    def started(self, run: "Trainer") -> None: ...
 
     def stepped(self, step: int) -> None: ...
 
@@ -22,10 +22,10 @@ class Observer(Protocol):
     def ended(self, summary: Mapping[str, Any]) -> None: ...
 
 
-def tell(observers: Iterable[Observer], news: Callable[[Observer], None], folder: Path) -> None:
-    for observer in observers:
+def tell(callbacks: Iterable[Callback], news: Callable[[Callback], None], folder: Path) -> None:
+    for callback in callbacks:
         try:
-            news(observer)
+            news(callback)
         except BrokenPipeError:  # Ctrl-C also ends a `tee` that reads our output, and the run has yet to save
             with Path(os.devnull).open("w") as nowhere:
                 os.dup2(nowhere.fileno(), sys.stdout.fileno())

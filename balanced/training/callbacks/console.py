@@ -11,7 +11,7 @@ from typing import Any
 
 from tqdm import tqdm
 
-from balanced.training.trainer import Run
+from balanced.training.trainer import Trainer
 from balanced.utils.errors import ReplicaWarning
 from balanced.utils.run_folder import SOURCES
 from balanced.utils.units import format_bytes
@@ -94,9 +94,9 @@ class Console:
         self._bar: Any = None
         self._last_line = 0.0
 
-    def started(self, run: Run) -> None:
+    def started(self, run: Trainer) -> None:
         layout, self._total, self._folder = run.layout, run.parts.total_steps, run.folder
-        self._gauges, self._alone = run.gauges, run.facts.get("one_device_samples_per_s")
+        self._meters, self._alone = run.meters, run.facts.get("one_device_samples_per_s")
         micro = run.strategy.recovery.training.accumulate
         lines = [
             f"{layout.strategy}: batch {layout.batch_size}, split {', '.join(map(str, layout.split))}"
@@ -130,7 +130,7 @@ class Console:
         log.log(logging.INFO if shown else logging.DEBUG, "step %d/%d  %s", step, self._total, _figures(scalars))
         if self._bar is not None and "train/loss" in scalars:
             self._bar.set_postfix_str(f"loss {scalars['train/loss']:.4f}", refresh=False)
-        if self._alone and self._gauges.steady and (speed := self._gauges.speed()):
+        if self._alone and self._meters.steady and (speed := self._meters.speed()):
             if self._alone > _CLEARLY * speed:
                 log.warning(
                     "One device would probably be faster: device 0 alone ran forward and backward at %.0f samples/s, "

@@ -8,8 +8,8 @@ from typing import Any
 
 import torch
 
-from balanced.training.throughput import Gauges
-from balanced.training.trainer import Run
+from balanced.training.throughput import RunMeters
+from balanced.training.trainer import Trainer
 from balanced.utils import torch_internals
 
 log = logging.getLogger("balanced")
@@ -19,14 +19,14 @@ _SKIPPED, _SKIPPED_IF_COMPILED, _TRACED = 4, 8, 3
 
 
 @contextmanager
-def _traced(gauges: Gauges, path: Path) -> Iterator[None]:
+def _traced(meters: RunMeters, path: Path) -> Iterator[None]:
     """The gauges wait for the devices at both ends, so the trace holds all of these steps' work and no other step's."""
     profile = torch.profiler.profile(acc_events=True, experimental_config=torch_internals.all_threads())
-    with gauges.off_the_clock():
+    with meters.off_the_clock():
         profile.start()
-    with gauges.slowed():
+    with meters.slowed():
         yield
-    with gauges.off_the_clock():
+    with meters.off_the_clock():
         profile.stop()
         profile.export_chrome_trace(str(path))
     log.info("Wrote the trace %s", path)
@@ -36,8 +36,8 @@ class Profiler:
     def __init__(self) -> None:
         self._tracing = ExitStack()
 
-    def started(self, run: Run) -> None:
-        self._gauges = run.gauges
+    def started(self, run: Trainer) -> None:
+        self._meters = run.meters
         self._path = run.folder / ("trace.json" if run.world.size == 1 else f"trace_rank{run.world.rank}.json")
         left = run.parts.total_steps - run.progress.step
         skipped = _SKIPPED_IF_COMPILED if run.parts.config.trainer.compile else _SKIPPED
@@ -46,7 +46,7 @@ class Profiler:
 
     def stepped(self, step: int) -> None:
         if step == self._first:
-            self._tracing.enter_context(_traced(self._gauges, self._path))
+            self._tracing.enter_context(_traced(self._meters, self._path))
         elif step == self._first + _TRACED:
             self._tracing.close()
 

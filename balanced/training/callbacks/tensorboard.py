@@ -14,7 +14,7 @@ from torch.utils.tensorboard import SummaryWriter
 
 from balanced.report.events import rewind
 from balanced.report.runs import flattened, shown
-from balanced.training.trainer import Run
+from balanced.training.trainer import Trainer
 
 _PEAK, _LARGEST_PEAK = "memory/peak_mib/", "memory/largest_peak_mib"
 _RESULTS = {
@@ -47,7 +47,7 @@ def _charts(separate_gpus: bool) -> dict[str, Any]:
     }
 
 
-def _hparams(run: Run, config: Mapping[str, Any]) -> dict[str, str | float]:
+def _hparams(run: Trainer, config: Mapping[str, Any]) -> dict[str, str | float]:
     settings = flattened(config)
     first = {
         "strategy": settings.pop("parallel.strategy"),
@@ -75,7 +75,7 @@ def _experiment(hparams: Mapping[str, str | float]) -> Any:
     )
 
 
-def _split_text(run: Run) -> str:
+def _split_text(run: Trainer) -> str:
     layout = run.layout
     rows = zip(layout.devices, run.facts["hardware"], layout.split, strict=True)
     lines = [f"{layout.strategy}: batch {layout.batch_size}, split {', '.join(map(str, layout.split))}"]
@@ -83,12 +83,12 @@ def _split_text(run: Run) -> str:
     return "\n".join(lines + ["These devices are virtual: they share hardware."] * layout.virtual)
 
 
-class Board:
+class TensorBoardLogger:
     def __init__(self) -> None:
         self._writer: Any = None
         self._present: set[tuple[int, str]] = set()
 
-    def started(self, run: Run) -> None:
+    def started(self, run: Trainer) -> None:
         step, resumed = run.progress.step, run.parts.config.resume is not None
         if resumed:  # it may log its first step once more, to finish an evaluation
             self._present = {(step, tag) for tag in rewind(run.folder, step, _WRITTEN_ONCE)}

@@ -15,7 +15,7 @@ from torch import Tensor
 
 from balanced.core.devices import CPU
 from balanced.utils import pytree
-from balanced.utils.heartbeat import pulse
+from balanced.utils.heartbeat import heartbeat
 from balanced.utils.seeding import own_generators, reseed, seed_host, untouched_randomness
 
 Fingerprint = dict[str, Any]  # the dataset's `length`, how many `samples` were read, and a digest of their `fields`
@@ -71,13 +71,13 @@ def _read(dataset: Any, samples: int | None) -> Fingerprint:
             if samples is None and count and time.monotonic() > deadline:
                 break
             index = (count * _STRIDE - 1) % length
-            pulse.beat(f"loading sample {index} for the data's fingerprint")
+            heartbeat.beat(f"loading sample {index} for the data's fingerprint")
             first, second = _fields(dataset, index), _fields(dataset, index)
             random_fields |= {key for key in first | second if first.get(key) != second.get(key)}
             for key, content in first.items():
                 digests[key].update(content)
             count += 1
-    pulse.beat(None)
+    heartbeat.beat(None)
     fields = {key: digest.hexdigest() for key, digest in digests.items()} | dict.fromkeys(random_fields)
     return {"length": length, "samples": count, "fields": fields}
 

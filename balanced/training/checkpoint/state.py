@@ -41,7 +41,7 @@ class Progress:
     split: list[int] = field(default_factory=list)
     accumulate: int = 1
     fitted: int = 0  # as in `Splitter`. Where a checkpoint lacks it, it is taken for a full batch.
-    room: list[int] | None = None
+    room: list[int] | None = None  # the optimizer state's split. Checkpoints hold these names.
     predicted: list[int] | None = None
     peaks: list[int] = field(default_factory=list)
     samples_per_s: float | None = None

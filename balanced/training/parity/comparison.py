@@ -7,7 +7,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from balanced.core.devices import current_lane
+from balanced.core.devices import active_stream
 from balanced.core.metrics import LossFn
 from balanced.utils import pytree
 
@@ -103,7 +103,7 @@ class RowCount:
 
     def _device(self) -> int:
         """torch's DataParallel has no lanes, but makes each thread's GPU current."""
-        if lane := current_lane():
-            return lane.index
+        if stream := active_stream():
+            return stream.index
         gpu = torch.device("cuda", torch.cuda.current_device()) if torch.cuda.is_initialized() else None
         return self.devices.index(gpu) if gpu in self.devices else 0

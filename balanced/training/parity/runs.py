@@ -71,7 +71,7 @@ def _unsliced(task: LossFn) -> LossFn:
     return task
 
 
-class Trial:
+class ParityCheck:
     """The same batches twice: at fixed weights for the gradients, then with the configured optimizer."""
 
     steps = 4  # a graph is captured in the second, checked in the third and trusted in the fourth
@@ -129,10 +129,13 @@ class Trial:
         return self._divisible(own) if own else None
 
     def _stepping(self, setup: Setup, record: Record) -> Iterator[tuple[int, Strategy]]:
-        world, setup = self._world, replace(setup, splitter=self.layout.splitter, room=self.layout.room, recover=False)
+        world, setup = (
+            self._world,
+            replace(setup, splitter=self.layout.splitter, state_split=self.layout.state_split, recover=False),
+        )
         with closing(BUILDERS[self.layout.strategy](setup)) as strategy:
             for step, (_, size) in enumerate(self.batches):
-                seed_step(0, step, world.rank, {lane.device for lane in strategy.lanes if lane.stream})
+                seed_step(0, step, world.rank, {stream.device for stream in strategy.streams if stream.cuda})
                 sums = strategy.train(self._own_batch(step), size)
                 read = add_up(world.gather(sums.read() if sums else {}))
                 record["loss", "", step] = torch.tensor(read["loss"] / (read["count"] or 1), dtype=torch.float64)
@@ -277,7 +280,7 @@ class Trial:
         return abs(loss(2) - once) < self.tolerance * abs(once)
 
 
-def likely_causes(trial: Trial, expected: Record, found: list[Difference]) -> list[str]:
+def likely_causes(trial: ParityCheck, expected: Record, found: list[Difference]) -> list[str]:
     """Each cause is put to a test on one device."""
 
     def differ(a: Record, b: Record, buffers: bool = True) -> bool:

@@ -12,7 +12,7 @@ import simulated
 import torch
 from torch.utils._pytree import tree_leaves
 
-from balanced.core.devices import Lane
+from balanced.core.devices import DeviceStream
 from balanced.engine import engine
 from balanced.utils import torch_internals
 
@@ -41,22 +41,22 @@ def current_stream(device):
     return vars(_thread).get(device) or _defaults.setdefault(device, Stream(device))
 
 
-def switch_stream(stream):
-    before, vars(_thread)[stream.device] = current_stream(stream.device), stream
-    return lambda: vars(_thread).update({stream.device: before})
+def switch_stream(cuda_stream):
+    before, vars(_thread)[cuda_stream.device] = current_stream(cuda_stream.device), cuda_stream
+    return lambda: vars(_thread).update({cuda_stream.device: before})
 
 
 @dataclass
 class _Block:
     uses: dict = field(default_factory=dict)  # (stream, first element, end, writes) -> (its count of ops, op)
 
-    def check(self, stream, what, start=0, end=float("inf"), writes=True):
+    def check(self, cuda_stream, what, start=0, end=float("inf"), writes=True):
         for (other, low, high, wrote), (count, op) in self.uses.items():
-            if (writes or wrote) and low < end and start < high and count > stream.done[other]:
+            if (writes or wrote) and low < end and start < high and count > cuda_stream.done[other]:
                 races.add(f"{what} may overtake {op}")
 
 
-def _use(tensor, stream, func, writes):
+def _use(tensor, cuda_stream, func, writes):
     storage = tensor.untyped_storage().host
     if not hasattr(storage, "block"):
         storage.block = _Block()
@@ -66,8 +66,8 @@ def _use(tensor, stream, func, writes):
             owner.freed.pop().check(owner, "the reuse of freed memory")
     start = tensor.storage_offset()
     end = start + 1 + sum((size - 1) * stride for size, stride in zip(tensor.shape, tensor.stride(), strict=True))
-    storage.block.check(stream, func, start, end, writes)
-    storage.block.uses[stream, start, end, writes] = stream.done[stream], func
+    storage.block.check(cuda_stream, func, start, end, writes)
+    storage.block.uses[cuda_stream, start, end, writes] = cuda_stream.done[cuda_stream], func
 
 
 def _placed(value):
@@ -81,27 +81,27 @@ def _observe(func, args, kwargs, result):
     writes = _placed([changed, result])
     reads = [] if "_like" in func.__name__ else _placed([args, kwargs])
     # A copy between devices is ordered against the current stream of both.
-    streams = [current_stream(device) for device in {t.device for t in reads + writes}]
-    for stream in streams:
-        streams[0].wait_stream(stream)
-    for stream in streams[:1]:
-        stream.done[stream] += 1
-        stream.done[_COPIES] += len(streams) > 1 and writes[0].numel() >= 1024
+    cuda_streams = [current_stream(device) for device in {t.device for t in reads + writes}]
+    for cuda_stream in cuda_streams:
+        cuda_streams[0].wait_stream(cuda_stream)
+    for cuda_stream in cuda_streams[:1]:
+        cuda_stream.done[cuda_stream] += 1
+        cuda_stream.done[_COPIES] += len(cuda_streams) > 1 and writes[0].numel() >= 1024
         for tensors, writing in (reads, False), (writes, True):
             for tensor in tensors:
-                _use(tensor, stream, func, writing)
-    for stream in streams:
-        stream.wait_stream(streams[0])
+                _use(tensor, cuda_stream, func, writing)
+    for cuda_stream in cuda_streams:
+        cuda_stream.wait_stream(cuda_streams[0])
 
 
 def copies_in_a_row():
-    return max(stream.done[_COPIES] for stream in _defaults.values())
+    return max(cuda_stream.done[_COPIES] for cuda_stream in _defaults.values())
 
 
 def install():
     """`balanced` then gives each lane a stream, as it does on GPUs."""
-    simulated.observers.append(_observe)
+    simulated.callbacks.append(_observe)
     torch.cuda.current_stream, torch_internals.switch_stream = current_stream, switch_stream
-    torch_internals.is_current = lambda stream: stream is current_stream(stream.device)
+    torch_internals.is_current = lambda cuda_stream: cuda_stream is current_stream(cuda_stream.device)
     torch.cuda.Stream, torch.cuda.Event = Stream, lambda **_: None
-    engine.make_lanes = lambda devices, **_: [Lane(i, d, Stream(d)) for i, d in enumerate(devices)]
+    engine.make_streams = lambda devices, **_: [DeviceStream(i, d, Stream(d)) for i, d in enumerate(devices)]
