@@ -80,6 +80,8 @@ def judge(name, entry_point, messages, state, loss):
 def recorded():
     with warnings.catch_warnings(record=True) as caught:
         warnings.simplefilter("always", UserWarning)
+        # torch says so once if the first op in one of autograd's threads is a matrix product, as under DataParallel.
+        warnings.filterwarnings("ignore", "Attempting to run cuBLAS")
         yield (messages := [])
     messages += [str(each.message) for each in caught if issubclass(each.category, UserWarning)]
 

@@ -152,7 +152,7 @@ class DeviceStream:
 
 
 def active_stream() -> DeviceStream | None:
-    return getattr(_scope, "lane", None)
+    return getattr(_scope, "stream", None)
 
 
 def caller_stream(index: int, device: torch.device) -> DeviceStream:

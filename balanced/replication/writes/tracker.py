@@ -33,6 +33,21 @@ _REPEATED = (
 )
 
 
+class _Report(NamedTuple):
+    """What one replica tells the others of its pass."""
+
+    rows: int
+    hardware: str
+    entries: set[Entry]
+    touched: set[str]
+    changed: set[str]  # by their values
+    checksums: dict[str, Checksum]
+
+
+def _differing(a: dict[str, Checksum], b: dict[str, Checksum]) -> set[str]:
+    return {path for path, own in a.items() if b.get(path, own) != own}
+
+
 class Watch:
     """One replica, across one pass over `rows` rows. With no rows it is idle."""
 
@@ -60,6 +75,10 @@ class Watch:
         with self.stream.scope():
             return checksums(self.state.watched)
 
+    def report(self, before: dict[str, Checksum]) -> _Report:
+        sums, hardware = self.checksums(), hardware_name(self.stream.device)
+        return _Report(self.rows, hardware, self.entries, self.touched, _differing(sums, before), sums)
+
     def digests(self, entries: Iterable[Entry], paths: Iterable[str]) -> dict[Any, list[Any]]:
         values = {entry: self.state.read(entry) for entry in entries}
         # The keys of a hook table are running numbers, which differ between replicas.
@@ -67,14 +86,6 @@ class Watch:
         with self.stream.scope():
             tensors = {path: list(digest(self.state.tensors.get(path))) for path in paths}
             return tensors | {entry: list(digest(value)) for entry, value in values.items()}
-
-
-class _Report(NamedTuple):
-    rows: int
-    hardware: str
-    entries: set[Entry]
-    touched: set[str]
-    checksums: dict[str, Checksum]
 
 
 @dataclass
@@ -117,17 +128,16 @@ class WriteTracker:
         self, watches: Sequence[Watch], before: dict[str, Checksum] | None, gather: Gather = list, passes: int = 1
     ) -> Writes:
         """Call it after `look`. An audit gives the checksums from `before`, which are brought up to date."""
-        reports: list[_Report] = gather(
-            [_Report(w.rows, hardware_name(w.stream.device), w.entries, w.touched, w.checksums()) for w in watches]
-        )
+        reports: list[_Report] = gather([watch.report(before or {}) for watch in watches])
         active = [i for i, report in enumerate(reports) if report.rows]
         lead = max(active, key=lambda i: reports[i].rows)
         sums, state = reports[lead].checksums, watches[0].state
         touched = set().union(*(report.touched for report in reports)) - self.exempt
-        changed = {path for path, old in (before or {}).items() if sums.get(path, old) != old} - self.exempt
-        apart = [
-            {p for p, own in report.checksums.items() if sums.get(p, own) != own} - self.exempt for report in reports
-        ]
+        changed = set().union(*(report.changed for report in reports)) - self.exempt
+        ignored = self.exempt
+        if len({report.hardware for report in reports}) > 1:  # whose optimizers may round differently
+            ignored = ignored | {path for path, t in state.watched.items() if t.requires_grad} - touched - changed
+        apart = [_differing(report.checksums, sums) - ignored for report in reports]
         written = touched.union(changed, *apart)
         entries = sorted(set().union(*(report.entries for report in reports)), key=repr)
         if before is not None:
@@ -139,7 +149,7 @@ class WriteTracker:
         self.schedule.always |= bool(written - touched - self.written)
         self.written |= written
 
-        scalars = {path for path in changed if sums[path][0] in ((), (1,))}
+        scalars = {path for path in changed if path in sums and sums[path][0] in ((), (1,))}
         doubted = sorted(scalars.union(*(apart[i] for i in active)) - self.named)
         digests = gather([watch.digests(entries, doubted) if watch.rows else {} for watch in watches])
         writes = Writes(lead, sorted(written), entries)
@@ -149,7 +159,7 @@ class WriteTracker:
         from_rows = []
         for key, theirs in digests[lead].items():
             name = key if isinstance(key, str) else state.name(key)
-            others = [(digests[i][key], reports[i].hardware == reports[lead].hardware) for i in active]
+            others = [(digests[i].get(key, theirs), reports[i].hardware == reports[lead].hardware) for i in active]
             if all(agree(theirs, own, alike) for own, alike in others):
                 rows = reports[lead].rows
                 from_rows += [name] if len(active) > 1 and self._counts_rows(name, theirs, rows) else []

@@ -128,6 +128,8 @@ class Source:
         return Samples(len(indices), collate, ready)
 
     def _cast(self, tensor: Tensor) -> Tensor:
+        if tensor.layout == torch.strided and 0 in tensor.stride():
+            tensor = tensor.contiguous()  # an expanded tensor cannot be pinned
         return tensor.to(self.dtype) if tensor.is_floating_point() else tensor
 
     def _seed_own(self, seed: int) -> None:
