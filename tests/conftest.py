@@ -10,8 +10,6 @@ import torch
 
 from balanced.cli import main
 
-ROOT = Path(__file__).parent.parent
-
 # The models are tiny and the tests run side by side: threads would only spin.
 os.environ["OMP_NUM_THREADS"] = "1"
 torch.set_num_threads(1)

@@ -1,2 +1,0 @@
-train: {_target_: planted.Rows, count: 50, noise: 0.0}
-val: {_target_: planted.Rows, count: 101, seed: 1}
