@@ -24,7 +24,7 @@ def _quick_copies(tensors: Sequence[Tensor], source: DeviceStream, target: Devic
             parts = [tensors[i] for i in group]
             plain = parts[0].dtype in _EXACT_TIMES_ONE and all(part.layout == torch.strided for part in parts)
             new.update(
-                zip(group, torch_internals.times_one(parts) if plain else copies(parts, source, target), strict=True)
+                zip(group, torch_internals.products(parts, 1) if plain else copies(parts, source, target), strict=True)
             )
     return [new[i] for i in range(len(tensors))]
 

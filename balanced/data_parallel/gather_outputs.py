@@ -12,7 +12,7 @@ from torch.nn.utils.rnn import PackedSequence, pack_sequence, unpack_sequence
 from balanced.comm.collectives import gather
 from balanced.core.batch import holds_graphs, sample_lists
 from balanced.core.devices import DeviceStream
-from balanced.utils import geometric, pytree
+from balanced.utils import geometric, pytree, torch_internals
 
 
 class PerReplica(Tensor):
@@ -33,7 +33,7 @@ class PerReplica(Tensor):
     def __torch_function__(cls, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         kwargs = kwargs or {}
         source = next(t for t in pytree.tensors((args, kwargs)) if isinstance(t, cls))
-        with torch._C.DisableTorchFunctionSubclass():
+        with torch_internals.as_plain_tensors():
             if func in (torch.mean, Tensor.mean):
                 weights = source.new_tensor(source.shares) * len(source.shares) / sum(source.shares)
                 options = {key: value for key, value in kwargs.items() if key != "input"}
@@ -47,7 +47,7 @@ class PerReplica(Tensor):
 
     def __reduce_ex__(self, protocol: Any) -> Any:
         """Saved as a plain tensor: `torch.load` refuses a checkpoint that holds any other class."""
-        with torch._C.DisableTorchFunctionSubclass():
+        with torch_internals.as_plain_tensors():
             return self.detach().__reduce_ex__(protocol)
 
     def __deepcopy__(self, memo: Any) -> "PerReplica":

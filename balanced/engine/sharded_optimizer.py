@@ -12,16 +12,16 @@ import torch
 from torch import Tensor
 from torch.optim import Optimizer
 
-from balanced.core.devices import CPU, DeviceStream, barrier, fork, join
+from balanced.core.devices import DeviceStream, barrier, fork, join
 from balanced.engine.grad_sync import GradientSync, OwnedPart, view
 from balanced.engine.replica import Replica
-from balanced.memory.optimizer_cost import corner
 from balanced.optim.fused_adam import QuickAdam, quick_options
 from balanced.optim.partition import assign, can_cut
 from balanced.optim.separable import holds_optimizers, is_per_tensor
 from balanced.optim.update import fuse, keep_kernel_choice, needs_closure, optimizer_like
 from balanced.utils import pytree, torch_internals
 from balanced.utils.errors import SettingError
+from balanced.utils.tensors import corner, to_cpu
 
 _PER_SHARD = ("params", "param_names", "fused")
 State = dict[str, Any]
@@ -304,8 +304,7 @@ class ShardedOptimizer(Optimizer):
 
 
 def _on_host(state: State) -> State:
-    copied: State = pytree.map_tensors(lambda t: t.detach().to(CPU, copy=True), dict(state))
-    return copied
+    return dict(to_cpu(dict(state), copy=True))
 
 
 def _copy_options(sources: list[State], targets: list[State]) -> None:

@@ -43,8 +43,8 @@ class QuickAdam:
                 return False
             launches.append((lists, [grad for grad in grads if grad is not None], group))
         with torch.no_grad():
-            for (params, steps, means, squares), grads, group in launches:
-                torch_internals.fused_adam(params, grads, steps, means, squares, group)
+            for launch in launches:
+                torch_internals.fused_adam(*launch)
         return True
 
     def _lists(self, index: int, given: list[bool]) -> list[list[Tensor]] | None:

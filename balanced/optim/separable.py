@@ -1,6 +1,7 @@
 """Whether an optimizer treats each tensor alone, so that devices can each step some of them."""
 
 import logging
+from functools import partial
 from typing import Any
 
 import torch
@@ -9,15 +10,15 @@ from torch.optim import Optimizer
 
 from balanced.optim.update import needs_closure, optimizer_like
 from balanced.utils import pytree, torch_internals
+from balanced.utils.tensors import corner
 
 log = logging.getLogger("balanced")
 _STEPS, _SIDE = 12, 8  # an adaptive step size, as in Prodigy, takes some steps to move
-_BASE = {"defaults", "state", "param_groups"}
 
 
 def _own_values(optimizer: Optimizer) -> list[Any]:
     """What it holds besides its groups and their state."""
-    values = [value for name, value in vars(optimizer).items() if name not in _BASE and "_hooks" not in name]
+    values = torch_internals.user_attributes(optimizer)
     return [*values, *(leaf for value in values if not isinstance(value, Optimizer) for leaf in _inside(value))]
 
 
@@ -52,10 +53,7 @@ def is_per_tensor(optimizer: Optimizer) -> bool:
 def _stepped(template: Optimizer, count: int, steps: int) -> Tensor:
     """The first of `count` stand-ins after some steps."""
     group, model = next((g, p) for g in template.param_groups for p in g["params"] if p.requires_grad)
-
-    def small(tensor: Tensor) -> Tensor:
-        return tensor.detach()[tuple(slice(_SIDE) for _ in tensor.shape)].clone()
-
+    small = partial(corner, side=_SIDE)
     ramp = torch.linspace(0.5, 1.5, small(model).numel()).view(small(model).shape).to(model)
     weights = [nn.Parameter(ramp * (i + 1)) for i in range(count)]
     optimizer = optimizer_like(template, [{**group, "params": weights}])

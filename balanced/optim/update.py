@@ -173,7 +173,7 @@ def take_step(
         if due and not (quick and quick.step()):
             optimizer.step()
         else:
-            vars(optimizer)["_opt_called"] = True  # or the scheduler would warn of a wrong call order
+            torch_internals.mark_stepped(optimizer)
         return sums
     seen: list[Sums] = []
 

@@ -1,10 +1,12 @@
-"""Every private torch interface that the project uses, each behind one small function."""
+"""Every private torch interface that the project uses. A test names any that a new torch has lost."""
 
 import sys
+import traceback
 import warnings
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import AbstractContextManager, ExitStack, contextmanager, suppress
 from importlib import import_module
+from operator import attrgetter
 from typing import Any
 
 import torch
@@ -13,83 +15,78 @@ from torch import Tensor, nn
 from torch.optim.optimizer import Optimizer, _global_optimizer_post_hooks, _global_optimizer_pre_hooks
 from torch.utils._python_dispatch import TorchDispatchMode, _get_current_dispatch_mode_stack
 
-__all__ = ["BatchNorm", "TorchDispatchMode"]
+__all__ = ["TorchDispatchMode"]
+
+# One kernel for a list of tensors of one dtype. All but the last two work in place.
+add_all = torch._foreach_add_
+copy_all = torch._foreach_copy_
+lerp_all = torch._foreach_lerp_
+scale_all = torch._foreach_mul_
+zero_all = torch._foreach_zero_
+products = torch._foreach_mul
+norms = torch._foreach_norm
+
+flatten = torch._utils._flatten_dense_tensors  # many tensors as one vector
+unflatten = torch._utils._unflatten_dense_tensors  # views of that vector, shaped like the tensors
+sparse_values = Tensor._values  # the stored values of a sparse tensor, to be changed in place
+as_plain_tensors = torch._C.DisableTorchFunctionSubclass  # inside, torch takes a subclass of Tensor for a plain one
+dispatch_modes = _get_current_dispatch_mode_stack
 
 BatchNorm = nn.modules.batchnorm._BatchNorm
+REGISTRIES = PARAMETERS, BUFFERS, MODULES = "_parameters", "_buffers", "_modules"  # the dicts of a module's own parts
+own_parameters, own_buffers, own_modules = attrgetter(PARAMETERS), attrgetter(BUFFERS), attrgetter(MODULES)
+HOOK_DICTS = frozenset(name for name in vars(nn.Module()) if "hooks" in name)
+RNN_CACHES = "_flat_weights", "_flat_weight_refs"
+REPLICA_FLAG = "_is_replica"  # on such a module torch warns that `zero_grad()` has no effect
+PRIVATE_PACKAGES, COMPILER = "torch._", "torch._dynamo"
+_COMPILER_FRAMES = "compile_inner", "compile_fx_inner", "_compile_fx_inner"
 _STEP_HOOKS = "_optimizer_step_pre_hooks", "_optimizer_step_post_hooks"
 
 
-def add_all(targets: list[Tensor], sources: list[Tensor]) -> None:
-    torch._foreach_add_(targets, sources)
-
-
-def copy_all(targets: list[Tensor], sources: list[Tensor]) -> None:
-    torch._foreach_copy_(targets, sources)
-
-
-def lerp_all(targets: list[Tensor], ends: list[Tensor], weights: list[float]) -> None:
-    torch._foreach_lerp_(targets, ends, weights)
-
-
-def increment_all(targets: list[Tensor]) -> None:
-    torch._foreach_add_(targets, 1)
-
-
-def scale_all(targets: list[Tensor], factor: Tensor) -> None:
-    torch._foreach_mul_(targets, factor)
-
-
-def zero_all(targets: list[Tensor]) -> None:
-    torch._foreach_zero_(targets)
-
-
-def norms(tensors: list[Tensor]) -> list[Tensor]:
-    return list(torch._foreach_norm(tensors))
-
-
-def fused_adam(
-    params: list[Tensor],
-    grads: list[Tensor],
-    steps: list[Tensor],
-    means: list[Tensor],
-    squares: list[Tensor],
-    group: dict[str, Any],
-) -> None:
-    increment_all(steps)
+def fused_adam(state: list[list[Tensor]], grads: list[Tensor], group: dict[str, Any]) -> None:
+    """One step of Adam's fused kernel. `state` has the parameters, their step counts and their two moments."""
+    params, steps, means, squares = state
+    add_all(steps, 1)
     options = {key: group[key] for key in ("lr", "weight_decay", "eps", "maximize")}
     kernel = torch._fused_adamw_ if group["decoupled_weight_decay"] else torch._fused_adam_
     beta1, beta2 = group["betas"]
     kernel(params, grads, means, squares, [], steps, beta1=beta1, beta2=beta2, amsgrad=False, **options)
 
 
+def mark_stepped(optimizer: Optimizer) -> None:
+    """Record a step that bypassed `optimizer.step`, or a scheduler would warn of a wrong call order."""
+    vars(optimizer)["_opt_called"] = True
+
+
+def user_attributes(optimizer: Optimizer) -> list[Any]:
+    """The values that an optimizer holds besides its defaults, groups, state and hooks."""
+    base = "defaults", "state", "param_groups"
+    return [value for name, value in vars(optimizer).items() if name not in base and "_hooks" not in name]
+
+
 def has_own_step_hooks(optimizer: Optimizer) -> bool:
+    """Whether a step hook is registered on this optimizer."""
     return any(getattr(optimizer, name, None) for name in _STEP_HOOKS)
 
 
 def has_step_hooks(optimizer: Optimizer) -> bool:
+    """Whether its step runs any hook, its own or a global one."""
     return has_own_step_hooks(optimizer) or bool(_global_optimizer_pre_hooks or _global_optimizer_post_hooks)
 
 
 def drop_step_hooks(optimizer: Optimizer) -> None:
+    """Detach a shallow copy of an optimizer from the original's step hooks."""
     vars(optimizer).update({name: {} for name in _STEP_HOOKS})
 
 
 def move_step_hooks(source: Optimizer, target: Optimizer) -> None:
-    """Their handles keep working. `target` must have none."""
+    """Move the step hooks to `target`, which must have none. Their handles keep working."""
     for name in _STEP_HOOKS:
         vars(source)[name], vars(target)[name] = vars(target)[name], vars(source)[name]
 
 
-def flatten(tensors: list[Tensor]) -> Tensor:
-    flat: Tensor = torch._utils._flatten_dense_tensors(tensors)
-    return flat
-
-
-def unflatten(flat: Tensor, like: list[Tensor]) -> list[Tensor]:
-    return list(torch._utils._unflatten_dense_tensors(flat, like))
-
-
 def has_gradient_hooks(weight: Tensor) -> bool:
+    """Whether backward runs a hook on this weight."""
     return bool(weight._backward_hooks or weight._post_accumulate_grad_hooks)
 
 
@@ -114,37 +111,23 @@ def versions(tensors: list[Tensor]) -> list[int]:
     return [0 if tensor.is_inference() else tensor._version for tensor in tensors]
 
 
-def sparse_values(tensor: Tensor) -> Tensor:
-    """The stored values of a sparse tensor, to be changed in place."""
-    return tensor._values()
-
-
-def own_parameters(module: nn.Module) -> dict[str, Any]:
-    return module._parameters
-
-
-def own_buffers(module: nn.Module) -> dict[str, Tensor | None]:
-    return module._buffers
-
-
-def own_modules(module: nn.Module) -> dict[str, Any]:
-    return module._modules
-
-
 def saved_buffer_names(module: nn.Module) -> list[str]:
     """The module's own buffers that `state_dict` holds."""
     transient = getattr(module, "_non_persistent_buffers_set", ())
     return [name for name, buffer in module._buffers.items() if buffer is not None and name not in transient]
 
 
+def expose_parameters(replica: nn.Module) -> None:
+    """Give a replica of `nn.DataParallel` its `parameters()` back, from which models read their dtype and device."""
+    for module in replica.modules():
+        if not isinstance(module, torch.jit.ScriptModule):
+            module._parameters.update(vars(module).get("_former_parameters", {}))
+
+
 def script_shell(module: nn.Module) -> nn.Module:
     """A copy of a TorchScript module whose parameters, buffers and children can be assigned."""
     shell: nn.Module = module._replicate_for_data_parallel()
     return shell
-
-
-def dispatch_modes() -> list[TorchDispatchMode]:
-    return _get_current_dispatch_mode_stack()
 
 
 @contextmanager
@@ -160,7 +143,7 @@ def dispatching(modes: Sequence[TorchDispatchMode]) -> Iterator[None]:
 
 
 def clear_blas_workspaces() -> None:
-    """Only while no CUDA graph exists: one would still write to them."""
+    """Free cuBLAS's workspaces. Call it only while no CUDA graph exists: one would still write to them."""
     if torch.cuda.is_initialized():
         torch._C._cuda_clearCublasWorkspaces()
 
@@ -215,48 +198,57 @@ def side_streams() -> list[torch.cuda.Stream]:
 
 
 def is_current(stream: torch.cuda.Stream) -> bool:
-    """It is far quicker than comparing with `torch.cuda.current_stream`."""
+    """Whether it is its GPU's current stream. It is far quicker than comparing with `torch.cuda.current_stream`."""
     return bool(torch._C._cuda_getCurrentStream(stream.device_index)[0] == stream.stream_id)
 
 
 def cuda_lost_in_fork() -> bool:
+    """Whether this process was forked after CUDA had started, and so cannot use it."""
     return bool(torch.cuda._is_in_bad_fork())
 
 
 def all_threads() -> Any:
-    """For the profiler, which would otherwise miss the replicas' threads."""
+    """A profiler option that records every thread, and so the replicas' too."""
     return torch._C._profiler._ExperimentalConfig(profile_all_threads=True)
 
 
 def load_compiler() -> None:
-    import_module("torch._dynamo")
+    """Import `torch.compile`'s machinery, which takes seconds."""
+    import_module(COMPILER)
 
 
 def compiler_loaded() -> bool:
-    return "torch._dynamo" in sys.modules
+    """Whether `torch.compile`'s machinery has been imported."""
+    return COMPILER in sys.modules
+
+
+def any_thread_compiling() -> bool:
+    """Whether any thread is inside `torch.compile`'s compiler."""
+    frames = (frame for top in sys._current_frames().values() for frame, _ in traceback.walk_stack(top))
+    return any(frame.f_code.co_name in _COMPILER_FRAMES for frame in frames)
 
 
 def allow_recompiles(count: int) -> None:
-    """Later versions of torch keep this setting for each thread."""
-    config = sys.modules["torch._dynamo"].config
+    """Raise the compiler's limit of recompilations. Later versions of torch keep it for each thread."""
+    config = sys.modules[COMPILER].config
     config.recompile_limit = max(config.recompile_limit, count)
 
 
 def graphs_compiled() -> int:
-    """By `torch.compile`, in this process."""
-    return sys.modules["torch._dynamo"].utils.counters["stats"]["unique_graphs"] if compiler_loaded() else 0
+    """The number of graphs that `torch.compile` has made in this process."""
+    return sys.modules[COMPILER].utils.counters["stats"]["unique_graphs"] if compiler_loaded() else 0
 
 
 def compiler_suspended() -> bool:
     """Whether this process has functions from `torch.compile`, and runs them eagerly for now."""
     if not compiler_loaded():
         return False
-    frames = sys.modules["torch._dynamo"].eval_frame
+    frames = sys.modules[COMPILER].eval_frame
     return frames._stance.stance == "force_eager" and any(map(callable, frames.cached_backends.values()))
 
 
 class AnyDeviceDDP(nn.parallel.DistributedDataParallel):
-    """Without torch's refusal of SyncBatchNorm on the CPU, for a caller that takes those layers over."""
+    """DDP without torch's refusal of SyncBatchNorm on the CPU, for a caller that takes those layers over."""
 
     def _passing_sync_batchnorm_handle(self, module: nn.Module) -> None:
         pass
@@ -318,6 +310,7 @@ def lone_process_group() -> Iterator[None]:
 
 
 def in_backward() -> bool:
+    """Whether autograd's backward pass is running in this thread."""
     return torch._C._current_graph_task_id() != -1
 
 
@@ -330,11 +323,6 @@ def allocator_trace(events: dict[int, list[dict[str, Any]]]) -> Iterator[None]:
     finally:
         events.update(enumerate(torch.cuda.memory._snapshot()["device_traces"]))
         torch.cuda.memory._record_memory_history(None)
-
-
-def times_one(tensors: list[Tensor]) -> list[Tensor]:
-    """Clones from a single op, for a dtype that has arithmetic."""
-    return list(torch._foreach_mul(tensors, 1))
 
 
 def saves_through_hooks() -> bool:
@@ -357,7 +345,7 @@ def past_selective_checkpointing() -> Iterator[None]:
 
 
 def set_priority(node: Any, priority: int) -> None:
-    """Of the nodes that are ready, autograd runs the highest first. By default a thread numbers those it makes."""
+    """Set an autograd node's sequence number. Of the nodes that are ready, autograd runs the highest first."""
     node._set_sequence_nr(priority)
 
 
@@ -372,8 +360,3 @@ def written_by(op: Any, args: Sequence[Any], kwargs: dict[str, Any]) -> list[Any
     names = [a.name for a in arguments if a.name.startswith("running_") or (a.alias_info and a.alias_info.is_write)]
     values = map(named_arguments(op, args, kwargs).get, names)
     return [each for value in values for each in (value if isinstance(value, list | tuple) else [value])]
-
-
-def as_plain_tensors() -> AbstractContextManager[None]:
-    """Inside, torch takes a subclass of Tensor for a plain one."""
-    return torch._C.DisableTorchFunctionSubclass()

@@ -189,7 +189,7 @@ def update_running(layers: Sequence[BatchNorm], calls: Sequence[Call], moments: 
     placed = zip(calls, zip(mean.split(widths), unbiased.split(widths), strict=True), strict=True)
     for _, group in groupby(placed, key=lambda entry: entry[0][0]):  # no layer occurs twice in a group
         entries: list[tuple[Any, tuple[Tensor, Tensor]]] = [(layers[index], new) for (_, index), new in group]
-        torch_internals.increment_all([layer.num_batches_tracked for layer, _ in entries])
+        torch_internals.add_all([layer.num_batches_tracked for layer, _ in entries], 1)
         rates = [1 / int(m.num_batches_tracked) if m.momentum is None else m.momentum for m, _ in entries]
         for row, name in enumerate(("running_mean", "running_var")):
             running = [getattr(layer, name) for layer, _ in entries]

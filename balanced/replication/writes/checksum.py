@@ -12,6 +12,7 @@ from torch.utils.hooks import RemovableHandle
 
 from balanced.replication.module_state import ATOMS, CONTAINERS, closure_values, is_plain
 from balanced.replication.per_share import PerShare
+from balanced.utils.tensors import corner
 
 Checksum = tuple[tuple[int, ...], int, int]  # the shape and two sums
 _INTEGERS = {1: torch.uint8, 2: torch.int16, 4: torch.int32, 8: torch.int64}
@@ -55,9 +56,9 @@ def digest(value: Any, depth: int = _DEPTH) -> Iterator[Any]:
     elif isinstance(value, np.generic | np.ndarray) and value.dtype.kind in "biuf":
         yield from digest(torch.tensor(np.array(value), device="cpu"))
     elif isinstance(value, Tensor) and not isinstance(value, PerShare) and _readable(value):
-        corner = value.detach()[tuple(slice(_CORNER) for _ in value.shape)].to("cpu", torch.complex128)
+        sample = corner(value, _CORNER).to("cpu", torch.complex128)
         rounding = _ROUNDING.get(value.dtype, 2e-2) if value.is_floating_point() else 0.0
-        yield TensorDigest(checksums({"": value})[""], corner.resolve_conj().numpy(), rounding)
+        yield TensorDigest(checksums({"": value})[""], sample.resolve_conj().numpy(), rounding)
     else:
         yield type(value).__name__
         if depth and not isinstance(value, nn.Module | Tensor | RemovableHandle | type):
