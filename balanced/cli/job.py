@@ -111,10 +111,11 @@ def run_job(request: Request) -> dict[str, Any]:
 def run_worker(request: Request) -> dict[str, Any]:
     """This process is one rank of a job that torchrun started."""
     config = parse(request.composed)
-    device, shared = torchrun.own_device(config)
+    if config.parallel.strategy != "ddp":
+        raise SettingError(f"parallel={config.parallel.strategy} runs in one process: under torchrun use parallel=ddp.")
+    device, shared = torchrun.own_device(config.parallel.devices)
     store, rank, size = torchrun.fresh_store()
-    told = [line.split() for line in torchrun.exchange(store, "device", rank, size, f"{device} {shared:d}")]
-    devices, virtual = [torch.device(name) for name, _ in told], any(flag == "1" for _, flag in told)
+    devices, virtual = torchrun.gather_devices(store, rank, size, device, shared)
     with ExitStack() as stack:
         nccl = not virtual and all(each.type == "cuda" for each in devices)
         world = stack.enter_context(joined(store, rank, size, device, nccl))

@@ -1,14 +1,13 @@
 """One process's part of a job."""
 
 import logging
-import multiprocessing
 import os
-import signal
 import sys
 import threading
 from collections.abc import Iterator
 from contextlib import contextmanager, nullcontext, suppress
 from dataclasses import asdict, dataclass
+from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -16,8 +15,9 @@ from omegaconf import OmegaConf
 
 from balanced.comm.world import World
 from balanced.core.devices import current_gpu, emulated_bf16, require_kernels
+from balanced.launch.signals import stopping_gracefully
 from balanced.launch.spawn import Fail
-from balanced.launch.watchdog import handling, watched
+from balanced.launch.watchdog import watched
 from balanced.training.callbacks.console import Console, console_handler, file_handler, logging_to
 from balanced.training.callbacks.profiler import Profiler
 from balanced.training.callbacks.tensorboard import TensorBoardLogger
@@ -72,20 +72,6 @@ def logging_to_file(folder: Path, rank: int) -> Iterator[None]:
 
 
 @contextmanager
-def _stopping_on_signals(world: World) -> Iterator[None]:
-    def request(number: int, frame: Any) -> None:
-        if world.stop_signal and number == signal.SIGINT:
-            raise KeyboardInterrupt  # a second Ctrl-C does not wait for the step
-        world.stop_signal = number
-
-    ignored = signal.getsignal(signal.SIGINT) == signal.SIG_IGN and multiprocessing.parent_process() is not None
-    if ignored:  # a child keeps the handler: its parent may pass on a signal that it has already obeyed
-        signal.signal(signal.SIGTERM, request)
-    with handling({} if ignored else {"SIGTERM": request, "SIGINT": request}):
-        yield
-
-
-@contextmanager
 def _using_gpus(job: Job, world: World) -> Iterator[None]:
     """Check this process's GPUs, and make the first one current: torch's default, GPU 0, may be someone else's."""
     devices = job.layout.own_devices(world)
@@ -120,7 +106,7 @@ def run_rank(job: Job, world: World, fail: Fail) -> dict[str, Any]:
                     run.progress.step,
                 )
                 return earlier
-        with _stopping_on_signals(world):
+        with stopping_gracefully(partial(setattr, world, "stop_signal"), lambda: world.stop_signal):
             if world.rank == 0:
                 job.write_records()
                 checkpoints.set_aside_later(folder, run.progress.step)

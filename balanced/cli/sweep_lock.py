@@ -5,22 +5,17 @@ seeing signals, and each job watches a file that the sweep's own process holds l
 """
 
 import os
-import signal
 import sys
 import tempfile
 import threading
-import time
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass
-from functools import cache
 from pathlib import Path
-from typing import Any
 
 from omegaconf import DictConfig
 
-from balanced.launch.spawn import sparing_children
-from balanced.launch.watchdog import handling
+from balanced.launch import signals
 
 if sys.platform == "linux":
     import fcntl
@@ -45,24 +40,19 @@ class SweepLock:
             stack.callback(self.cut)
             fcntl.flock(handle, fcntl.LOCK_EX)
             self.path = Path(name)
-            stack.enter_context(handling({"SIGINT": self._on_signal, "SIGTERM": self._on_signal}))
+            stack.enter_context(signals.stopping_gracefully(lambda _: self.cut(), self.is_cut))
             done = threading.Event()
             threading.Thread(target=done.wait, daemon=True).start()  # it takes the signals, so the handlers still run
             stack.callback(done.set)
-            stack.enter_context(sparing_children())
+            stack.enter_context(signals.sparing_children())
 
     @contextmanager
     def at_work(self) -> Iterator[None]:
         """Around a job. A worker whose sweep was killed ends after it, or it would wait for the next."""
         with _in_a_job:
             if self.employer not in (None, os.getpid()):
-                _exit_once_orphaned(self.employer)
+                signals.exit_once_orphaned(self.employer, _in_a_job)
             yield
-
-    def _on_signal(self, number: int, frame: Any) -> None:
-        if number == signal.SIGINT and self.is_cut():
-            raise KeyboardInterrupt  # a second Ctrl-C does not wait
-        self.cut()
 
     def cut(self) -> None:
         """Ask every job to save and stop, and those that are queued not to start."""
@@ -81,14 +71,3 @@ class SweepLock:
             return True
         self.cut()  # the sweep's process was killed
         return True
-
-
-@cache
-def _exit_once_orphaned(parent: int) -> None:
-    def watch() -> None:
-        while os.getppid() == parent:
-            time.sleep(0.5)
-        with _in_a_job:
-            os._exit(1)
-
-    threading.Thread(target=watch, daemon=True).start()

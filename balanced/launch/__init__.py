@@ -1,1 +1,1 @@
-"""Starting, joining, watching and ending the processes of a run."""
+"""Starting, joining and ending the processes of a run. Hangs are detected in watchdog.py."""

@@ -6,8 +6,8 @@ import sys
 import time
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
-from dataclasses import dataclass
 from datetime import timedelta
+from functools import partial
 from typing import Any
 
 import torch
@@ -18,9 +18,10 @@ from balanced.core.devices import separate_gpus
 from balanced.launch.spawn import Fail, run_in_children
 from balanced.utils.errors import RunError
 
+RankTarget = Callable[[World, Fail], Any]
 LOOPBACK = "127.0.0.1"
 # The watchdog ends stalls. torch's own timeout would blame whichever rank happened to be waiting.
-_PATIENCE = timedelta(days=7)
+_TIMEOUT = timedelta(days=7)
 _START_UP = timedelta(minutes=10)
 
 
@@ -44,7 +45,7 @@ def local_store(port: int) -> Any:
 
 
 def _await_all(store: Any, rank: int, size: int) -> None:
-    """No watchdog runs yet, and torch would wait with all our patience for a rank that hangs as it starts."""
+    """No watchdog runs yet, and torch would wait for all of `_TIMEOUT` for a rank that hangs as it starts."""
     store.set(f"started/{rank}", "")
     end = time.monotonic() + _START_UP.total_seconds()
     while not store.check([f"started/{other}" for other in range(size)]):
@@ -58,33 +59,24 @@ def _await_all(store: Any, rank: int, size: int) -> None:
 
 @contextmanager
 def joined(store: Any, rank: int, size: int, device: torch.device, nccl: bool) -> Iterator[World]:
+    """Initialise this rank's process group, with a gloo group beside it for the host's messages."""
     if device.type == "cuda":
         torch.cuda.set_device(device)  # before anything else, or the rank would take memory on GPU 0
     _await_all(store, rank, size)
     backend = "nccl" if nccl and dist.is_nccl_available() else "gloo"
-    dist.init_process_group(backend, store=store, rank=rank, world_size=size, timeout=_PATIENCE)
-    yield World(rank, size, dist.new_group(backend="gloo", timeout=_PATIENCE), store)
+    dist.init_process_group(backend, store=store, rank=rank, world_size=size, timeout=_TIMEOUT)
+    yield World(rank, size, dist.new_group(backend="gloo", timeout=_TIMEOUT), store)
     dist.destroy_process_group()  # not after a failure: it could wait for the other ranks
 
 
-@dataclass(frozen=True)
-class _LocalRank:
-    target: Callable[[World, Fail], Any]
-    devices: list[torch.device]
-    nccl: bool
-    port: int
-
-    def __call__(self, rank: int, fail: Fail) -> Any:
-        with joined(local_store(self.port), rank, len(self.devices), self.devices[rank], self.nccl) as world:
-            return self.target(world, fail)
+def _local_rank(target: RankTarget, devices: list[torch.device], nccl: bool, port: int, rank: int, fail: Fail) -> Any:
+    with joined(local_store(port), rank, len(devices), devices[rank], nccl) as world:
+        return target(world, fail)
 
 
 def run_in_ranks(
-    target: Callable[[World, Fail], Any],
-    devices: list[torch.device],
-    nccl: bool | None = None,
-    stop: Callable[[], bool] = lambda: False,
+    target: RankTarget, devices: list[torch.device], nccl: bool | None = None, stop: Callable[[], bool] = lambda: False
 ) -> Any:
     """Rank 0's result of `target`, run in a process for each of `devices`. By default separate GPUs use NCCL."""
     store, nccl = host_store(), separate_gpus(devices) if nccl is None else nccl
-    return run_in_children(_LocalRank(target, devices, nccl, store.port), len(devices), stop)
+    return run_in_children(partial(_local_rank, target, devices, nccl, store.port), len(devices), stop)

@@ -1,4 +1,4 @@
-"""Running a function in child processes, none of which outlives this one."""
+"""The process launcher: running a function in child processes, none of which outlives this one."""
 
 import multiprocessing
 import os
@@ -6,30 +6,30 @@ import signal
 import sys
 import threading
 import time
-from collections.abc import Callable, Iterator, Sequence
-from contextlib import contextmanager, suppress
+from collections.abc import Callable, Sequence
+from contextlib import suppress
 from dataclasses import dataclass
 from functools import cache
-from multiprocessing import forkserver, resource_tracker
+from multiprocessing import forkserver
 from multiprocessing.connection import Connection, wait
 from typing import Any
 
 import torch
 
-from balanced.launch import freeze_killer
-from balanced.launch.watchdog import IF_SLOW, handling
+from balanced.launch import freeze_killer, signals
+from balanced.launch.watchdog import IF_SLOW
 from balanced.utils import torch_internals
 from balanced.utils.errors import RunError, explain
 
 Fail = Callable[[str], None]
 Target = Callable[[int, Fail], Any]  # (rank, how to report a failure from any thread) -> result
-_PRELOAD = ["torch", "torch._dynamo", "torch.utils.tensorboard", "hydra"]
+_PRELOAD = ["torch", torch_internals.COMPILER, "torch.utils.tensorboard", "hydra"]
 _SET_BY_TORCH = {"TORCHINDUCTOR_CACHE_DIR", "CUDA_MODULE_LOADING"}
-_STOPS = signal.SIGINT, signal.SIGTERM
 _TERMINATE_KILLS = sys.platform == "win32"  # no handler runs there, so a child is asked to stop through its pipe
 
 
 def process_context() -> Any:
+    """The multiprocessing context for children: a fork server where that is safe, or else spawn."""
     if multiprocessing.get_start_method(allow_none=True) not in (None, *multiprocessing.get_all_start_methods()):
         multiprocessing.set_start_method("spawn", force=True)  # joblib's own method is unknown to our children
     fork = sys.platform == "linux" and _import_settings() == _first_import_settings() and _forks_see_gpus()
@@ -45,26 +45,15 @@ def _import_settings() -> dict[str, str]:
 _first_import_settings = cache(_import_settings)
 
 
-@contextmanager
-def sparing_children() -> Iterator[None]:
-    """Processes that this thread starts meanwhile do not get a SIGINT or SIGTERM to the whole group. Nor does it."""
-    resource_tracker.ensure_running()  # starting it later would undo the mask
-    before = signal.pthread_sigmask(signal.SIG_BLOCK, _STOPS)
-    try:
-        yield
-    finally:
-        signal.pthread_sigmask(signal.SIG_SETMASK, before)
-
-
 def _forking_context() -> Any:
     context = multiprocessing.get_context("forkserver")  # imports torch once for all ranks and jobs
     context.set_forkserver_preload(_PRELOAD)
-    with sparing_children():  # if the server died, its children would all seem dead
+    with signals.sparing_children():  # if the server died, its children would all seem dead
         forkserver.ensure_running()
     return context
 
 
-def _exit_if_blind() -> None:
+def _exit_with_cuda_status() -> None:
     os._exit(0 if torch.cuda.is_available() and not torch_internals.cuda_lost_in_fork() else 1)
 
 
@@ -73,25 +62,10 @@ def _forks_see_gpus() -> bool:
     """CUDA does not survive a fork, so no import in the fork server may have started it."""
     if not torch.cuda.device_count():
         return True
-    probe = _forking_context().Process(target=_exit_if_blind)
-    probe.start()
-    probe.join()
-    return bool(probe.exitcode == 0)
-
-
-def _exit_with_parent() -> None:
-    parent = multiprocessing.parent_process()
-    assert parent is not None
-    if sys.platform == "linux":
-        import fcntl
-
-        # The kernel then kills this process as the parent's pipe closes, even if it is frozen or holds the interpreter.
-        with suppress(OSError):
-            fcntl.fcntl(parent.sentinel, fcntl.F_SETOWN, os.getpid())
-            fcntl.fcntl(parent.sentinel, fcntl.F_SETSIG, signal.SIGKILL)
-            fcntl.fcntl(parent.sentinel, fcntl.F_SETFL, os.O_ASYNC)
-    parent.join()
-    os._exit(1)
+    process = _forking_context().Process(target=_exit_with_cuda_status)
+    process.start()
+    process.join()
+    return bool(process.exitcode == 0)
 
 
 def _stop_on_request(requests: Connection) -> None:
@@ -101,12 +75,9 @@ def _stop_on_request(requests: Connection) -> None:
 
 
 def _child(target: Target, rank: int, count: int, environment: dict[str, str], threads: int, pipe: Connection) -> None:
-    signal.signal(signal.SIGINT, signal.SIG_IGN)  # the parent passes it on, once, as SIGTERM
-    if sys.platform == "linux":
-        signal.pthread_sigmask(signal.SIG_UNBLOCK, _STOPS)
+    signals.init_child()
     # Loader workers must be this process's own children: that is how they notice its death.
     multiprocessing.set_start_method("fork" if sys.platform == "linux" else "spawn", force=True)
-    threading.Thread(target=_exit_with_parent, daemon=True).start()
     if pipe.readable:
         threading.Thread(target=_stop_on_request, args=(pipe,), daemon=True).start()
     os.environ.clear()
@@ -121,12 +92,14 @@ def _child(target: Target, rank: int, count: int, environment: dict[str, str], t
 
 @dataclass
 class _Child:
+    """A child process, and the pipe on which it sends its result or its failure."""
+
     rank: int
     process: Any
     pipe: Connection
 
     def ask_to_stop(self) -> None:
-        """For a checkpoint, and then an end."""
+        """Ask it to save a checkpoint and end."""
         if self.pipe.writable:
             with suppress(OSError):
                 self.pipe.send(None)
@@ -134,7 +107,7 @@ class _Child:
             self.process.terminate()
 
 
-def _death(child: _Child, alone: bool) -> str:
+def _describe_exit(child: _Child, alone: bool) -> str:
     child.process.join(2)
     code, who = child.process.exitcode or 0, "The job's process" if alone else f"Rank {child.rank}"
     if code >= 0:
@@ -164,45 +137,47 @@ def _await_results(children: Sequence[_Child], tick: Callable[[], None]) -> dict
                     continue
             elif child.process.is_alive():
                 continue
-            raise RunError(_death(child, len(children) == 1))
+            raise RunError(_describe_exit(child, len(children) == 1))
         if failures:
             time.sleep(0.2)  # a rank that was killed makes the others fail: it is the one to name
             silent = (c for c in running if c.rank not in results and all(c is not f for f, _ in failures))
             dead = next((c for c in silent if (c.process.exitcode or 0) < 0), None)
-            raise RunError(failures[0][1] if dead is None else _death(dead, alone=False))
+            raise RunError(failures[0][1] if dead is None else _describe_exit(dead, alone=False))
     return results
 
 
 def run_in_children(target: Target, count: int, stop: Callable[[], bool] = lambda: False) -> Any:
-    """Rank 0's result. The first failure ends all ranks and is raised once, as a RunError. `stop` acts as SIGTERM."""
-    context, children, signals = process_context(), list[_Child](), list[int]()
+    """Run `target` in `count` processes and return rank 0's result. Once `stop()` is true, they get SIGTERM.
 
-    def pass_on(number: int, frame: Any) -> None:
-        if signals and number == signal.SIGINT:
-            raise KeyboardInterrupt
-        signals.append(number)
+    The first failure ends all ranks and is raised once, as a RunError.
+    """
+    context, children, stopping = process_context(), list[_Child](), False
+
+    def forward_stop(number: int = 0) -> None:
+        nonlocal stopping
+        stopping = True
         for child in children:
             child.ask_to_stop()
 
     def tick() -> None:
-        if not signals and stop():
-            pass_on(signal.SIGTERM, None)
+        if not stopping and stop():
+            forward_stop()
 
     threads = max(1, torch.get_num_threads() // count)
     try:
         for rank in range(count):
-            ours, theirs = context.Pipe(duplex=_TERMINATE_KILLS)
-            process = context.Process(target=_child, args=(target, rank, count, dict(os.environ), threads, theirs))
+            parent_end, child_end = context.Pipe(duplex=_TERMINATE_KILLS)
+            process = context.Process(target=_child, args=(target, rank, count, dict(os.environ), threads, child_end))
             process.start()
-            theirs.close()
-            children.append(_Child(rank, process, ours))
-        with handling({"SIGINT": pass_on, "SIGTERM": pass_on}):
+            child_end.close()
+            children.append(_Child(rank, process, parent_end))
+        with signals.stopping_gracefully(forward_stop, lambda: stopping):
             results = _await_results(children, tick)
         for child in children:
             child.process.join(10)
         return results[0]
     except RunError:
-        if signals or stop():  # they were stopped before they could handle it
+        if stopping or stop():  # they were stopped before they could handle it
             raise KeyboardInterrupt from None
         raise
     finally:

@@ -1,10 +1,8 @@
 """Running as a worker of torchrun, on one machine or several."""
 
 import os
-import signal
 import time
 import uuid
-from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
@@ -13,19 +11,17 @@ import torch.distributed as dist
 
 from balanced.comm.world import World
 from balanced.core.devices import resolve_devices
-from balanced.training.config import Config
 from balanced.utils.errors import SettingError
 
 
 def is_worker() -> bool:
+    """Whether torchrun started this process."""
     return "TORCHELASTIC_RUN_ID" in os.environ and "RANK" in os.environ
 
 
-def own_device(config: Config) -> tuple[torch.device, bool]:
-    """This worker's device, and whether it shares it. `parallel.devices` lists one machine's devices."""
-    total, count, spec = int(os.environ["WORLD_SIZE"]), int(os.environ["LOCAL_WORLD_SIZE"]), config.parallel.devices
-    if config.parallel.strategy != "ddp":
-        raise SettingError(f"parallel={config.parallel.strategy} runs in one process: under torchrun use parallel=ddp.")
+def own_device(spec: Any) -> tuple[torch.device, bool]:
+    """This worker's device, and whether it shares it. `spec` is `parallel.devices`, which lists one machine's."""
+    total, count = int(os.environ["WORLD_SIZE"]), int(os.environ["LOCAL_WORLD_SIZE"])
     devices = resolve_devices(count if spec in ("auto", total) else spec, "parallel.devices")
     if len(devices) not in (total, count):
         raise SettingError(
@@ -52,13 +48,16 @@ def fresh_store() -> tuple[Any, int, int]:
     return dist.PrefixStore(f"balanced/{token}", store), rank, size
 
 
-def exchange(store: Any, name: str, rank: int, size: int, value: str) -> list[str]:
-    """Every rank's `value`, before there is a process group."""
-    store.set(f"{name}/{rank}", value)
-    return [store.get(f"{name}/{other}").decode() for other in range(size)]
+def gather_devices(
+    store: Any, rank: int, size: int, own: torch.device, shared: bool
+) -> tuple[list[torch.device], bool]:
+    """Every rank's device, and whether any is shared, before there is a process group."""
+    store.set(f"device/{rank}", f"{own} {shared:d}")
+    answers = [store.get(f"device/{other}").decode().split() for other in range(size)]
+    return [torch.device(name) for name, _ in answers], any(flag == "1" for _, flag in answers)
 
 
-def _note() -> Path | None:
+def _folder_record() -> Path | None:
     """A file that outlives this worker. The error file is LOGS/attempt_N/RANK/error.json, and LOGS is the agent's."""
     error_file = Path(os.environ.get("TORCHELASTIC_ERROR_FILE", ""))
     return error_file.parents[2] / f"balanced_folder_{error_file.parent.name}" if error_file.suffix == ".json" else None
@@ -66,8 +65,8 @@ def _note() -> Path | None:
 
 def earlier_folder() -> str | None:
     """The run's folder, if torchrun has restarted this worker."""
-    note = _note()
-    return note.read_text() if note and note.exists() else None
+    record = _folder_record()
+    return record.read_text() if record and record.exists() else None
 
 
 def common_folder(world: World, proposed: Path) -> tuple[Path, bool]:
@@ -77,17 +76,6 @@ def common_folder(world: World, proposed: Path) -> tuple[Path, bool]:
 
 
 def remember_folder(folder: Path) -> None:
-    if note := _note():
-        note.write_text(str(folder))
-
-
-def own_process() -> str:
-    return f"{os.environ.get('GROUP_RANK')} {os.getpid()}"
-
-
-def kill_if_sibling(process: str) -> None:
-    """End a frozen worker of our own agent, which would wait 30 s for it. `process` is its `own_process()`."""
-    agent, pid = process.split()
-    if is_worker() and agent == os.environ.get("GROUP_RANK"):
-        with suppress(OSError):
-            os.kill(int(pid), getattr(signal, "SIGKILL", signal.SIGTERM))
+    """Record the run's folder for `earlier_folder`."""
+    if record := _folder_record():
+        record.write_text(str(folder))

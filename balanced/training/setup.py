@@ -139,7 +139,7 @@ def prepared(config: Config, layout: Layout, world: World, folder: Path) -> Iter
     setup = make_setup(parts, layout, world)
     layout, progress = _settled(parts, layout, setup, progress)
     setup = replace(setup, splitter=layout.splitter, state_split=progress.room)
-    check_links(layout, world)
+    check_links(layout.devices, world)
     # Virtual devices are known to be no faster, and under a limit the whole batch may not be tried on one.
     comparable = len(layout.devices) > 1 and layout.devices[0].type == "cuda" and not (layout.virtual or layout.limits)
     alone = one_device_speed(parts, layout) if comparable and world.rank == 0 else None

@@ -3,9 +3,6 @@
 import logging
 import multiprocessing
 import os
-import signal
-import sys
-import threading
 import time
 import traceback
 from collections import deque
@@ -20,6 +17,7 @@ from torch.utils.data import DataLoader, Dataset, get_worker_info
 from balanced.comm.world import World
 from balanced.core.batch import Span
 from balanced.core.split import Splitter, spans
+from balanced.launch import signals
 from balanced.training.loading.order import Order
 from balanced.training.loading.source import Shards, Source, listed
 from balanced.utils import pytree
@@ -64,17 +62,7 @@ def _start_worker(worker: int) -> None:
     slot = batches.reading[worker].numpy()
     slot[0] = os.getpid()
     batches.source.findings.on_sample = lambda index: slot.__setitem__(1, index)
-    # A terminal or a scheduler signals every process, and the run needs its loaders until it has saved.
-    signal.signal(signal.SIGINT, signal.SIG_IGN)
-    if sys.platform == "linux":
-        signal.pthread_sigmask(signal.SIG_BLOCK, [signal.SIGTERM])
-
-        def obey_only_the_parent() -> None:
-            while signal.sigwaitinfo([signal.SIGTERM]).si_pid != os.getppid():
-                pass
-            os._exit(0)
-
-        threading.Thread(target=obey_only_the_parent, daemon=True).start()
+    signals.init_loader_worker()
 
 
 def _pinned(tensor: Tensor) -> Tensor:
@@ -160,12 +148,9 @@ class Loader:
                 worker_init_fn=_start_worker,
                 generator=torch.Generator(),  # or it would draw from the global one
             )
-        watches = hasattr(signal, "SIGCHLD") and threading.current_thread() is threading.main_thread()
-        handler = signal.getsignal(signal.SIGCHLD) if watches else None
-        batches = iter(self._torchs)
-        if handler is not None:
-            # torch's handler raises as a worker dies, in the middle of a step. Without it, the next wait does.
-            signal.signal(signal.SIGCHLD, handler)
+        # torch's handler raises as a worker dies, in the middle of a step. Without it, the next wait does.
+        with signals.keeping_sigchld():
+            batches = iter(self._torchs)
         try:
             yield from batches
         except (RuntimeError, OSError, EOFError):  # which of them depends on where the death is noticed
