@@ -199,7 +199,7 @@ def test_a_worker_that_torchrun_restarts_needs_no_yaml_file(project):
     where = "--rdzv-endpoint=127.0.0.1:0", "--local-addr=127.0.0.1", str(ROOT / "train.py")
     more = "parallel=ddp", "parallel.devices=[cpu]", "model._target_=resumed_parts.Fatal", "trainer.check=false"
     arguments = *FIRST[:-1], *more, "trainer.epochs=2", "trainer.checkpoint_every=2", "hydra.run.dir=run"
-    done = subprocess.run([sys.executable, *torchrun, *where, *arguments], capture_output=True, text=True, timeout=200)
+    done = subprocess.run([sys.executable, *torchrun, *where, *arguments], capture_output=True, text=True)
     assert done.returncode == 0 and Path("gone").exists(), done.stderr
     assert torch.load("run/checkpoints/step_00000006.pt")["step"] == 6
 

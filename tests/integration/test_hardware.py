@@ -25,6 +25,7 @@ from balanced.utils.errors import SettingError
 from tests.launch.test_torchrun import run_all, torchrun
 from tests.support import ROOT, planted
 from tests.support.planted import job
+from tests.support.processes import DEADLINE_S
 from tests.support.scenarios import assert_same_state
 from tests.support.separate import as_if_separate
 
@@ -141,7 +142,7 @@ def timed_on_rank_0():
 )
 def test_a_probe_on_one_rank_runs_no_collective_with_the_others(train, model, listed):
     planned = ["parallel.memory_limit=1GiB"] * (listed == "cpu,cpu")
-    settings = "parallel=ddp", f"parallel.devices=[{listed}]", "parallel.timeout_s=40", *planned
+    settings = "parallel=ddp", f"parallel.devices=[{listed}]", f"parallel.timeout_s={DEADLINE_S}", *planned
     run = train(*job(f"model._target_=tests.integration.test_hardware.{model}", *settings, *SHORT))
     assert ("one_device_samples_per_s" in run.summary) == ("cuda" in listed)
     assert_same_state(run.weights, train(*job("parallel=single", *SHORT, norm=True)).weights)

@@ -7,7 +7,6 @@ import signal
 import socket
 import subprocess
 import sys
-import time
 from contextlib import contextmanager, suppress
 
 import pytest
@@ -15,7 +14,7 @@ import torch
 
 from tests.support import ROOT
 from tests.support.planted import job
-from tests.support.processes import members, until
+from tests.support.processes import DEADLINE_S, members, states, until
 from tests.support.scenarios import assert_same_state
 
 pytestmark = pytest.mark.skipif(sys.platform != "linux", reason="names Linux's loopback interface")
@@ -40,14 +39,14 @@ def started(commands, folder):
 def run_all(commands, folder):
     """The exit statuses, and all output."""
     with started(commands, folder) as processes:
-        return [process.wait(240) for process in processes], (folder / "output").read_text()
+        return [process.wait(DEADLINE_S) for process in processes], (folder / "output").read_text()
 
 
 def torchrun(*options):
     with socket.create_server(("127.0.0.1", 0)) as free:
         port = free.getsockname()[1]
-    meeting = "--rdzv-backend=c10d", f"--rdzv-endpoint=127.0.0.1:{port}", "--local-addr=127.0.0.1"
-    return [sys.executable, "-m", "torch.distributed.run", *meeting, *options, ROOT / "train.py"]
+    rendezvous = "--rdzv-backend=c10d", f"--rdzv-endpoint=127.0.0.1:{port}", "--local-addr=127.0.0.1"
+    return [sys.executable, "-m", "torch.distributed.run", *rendezvous, *options, ROOT / "train.py"]
 
 
 def test_two_nodes_reach_the_one_device_weights_though_a_worker_is_killed(train, tmp_path):
@@ -69,6 +68,7 @@ def test_two_nodes_reach_the_one_device_weights_though_a_worker_is_killed(train,
 @pytest.mark.parametrize("nodes", [1, 2])
 def test_torchrun_is_not_left_waiting_for_a_frozen_worker(tmp_path, nodes):
     settings = job("parallel=ddp", "parallel.devices=[cpu,cpu]", "parallel.timeout_s=3", fault="freeze", at=3, rank=1)
+    settings.append("+model.clock=true")
     agent = torchrun(f"--nnodes={nodes}", f"--nproc-per-node={2 // nodes}")
     statuses, output = run_all([[*agent, *settings]] * nodes, tmp_path)
     assert statuses == [1] * nodes and "Rank 1 is frozen" in output, output
@@ -78,16 +78,16 @@ def test_torchrun_is_not_left_waiting_for_a_frozen_worker(tmp_path, nodes):
 
 
 def test_ranks_go_on_after_ctrl_z(tmp_path):
-    settings = job(
-        "parallel=ddp", "parallel.devices=[cpu,cpu]", "parallel.split=[0,16]", "parallel.timeout_s=4", pause=0.2
-    )
+    layout = "parallel=ddp", "parallel.devices=[cpu,cpu]", "parallel.split=[0,16]", "parallel.timeout_s=4"
+    settings = job(*layout, fault="wait", at=5, rank=1, once=str(tmp_path / "once"), clock=True)
     with started([[sys.executable, ROOT / "train.py", *settings]], tmp_path) as [run]:
-        until(lambda: any(tmp_path.glob("outputs/*/*/checkpoints/best.pt")))
-        time.sleep(0.3)  # rank 0 has no share, so by now it waits in a collective
+        until((tmp_path / "paused").exists)
+        until(lambda: set(states(run.pid).values()) == {"S"})  # rank 0 has no share, so it waits in a collective
         os.killpg(run.pid, signal.SIGTSTP)
-        time.sleep(1)
+        until(lambda: set(states(run.pid).values()) == {"T"})
         os.killpg(run.pid, signal.SIGCONT)
-        assert run.wait(60) == 0, (tmp_path / "output").read_text()
+        (tmp_path / "paused").unlink()
+        assert run.wait(DEADLINE_S) == 0, (tmp_path / "output").read_text()
 
 
 def test_a_sweep_under_torchrun_is_refused(cli, monkeypatch):
@@ -116,8 +116,8 @@ def test_a_signal_to_a_launchers_sweep_saves_its_jobs_and_leaves_no_process(
     with started([[sys.executable, ROOT / "train.py", "-m", *settings]], tmp_path) as [sweep]:
         until(lambda: len(list(tmp_path.glob("sweep/*/events.*"))) == 2)
         (os.killpg if whole_group else os.kill)(sweep.pid, number)
-        assert sweep.wait(60) == (-number if number == signal.SIGKILL else 130)
-        until(lambda: not members(sweep.pid), 60)
+        assert sweep.wait(DEADLINE_S) == (-number if number == signal.SIGKILL else 130)
+        until(lambda: not members(sweep.pid))
     assert "Traceback" not in (tmp_path / "output").read_text()
     summaries = list(tmp_path.glob("sweep/*/summary.json"))
     assert len(summaries) == 2

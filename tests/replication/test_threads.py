@@ -17,6 +17,7 @@ from balanced import BalancedDataParallel, BalancedStep
 from balanced.utils import torch_internals
 from benchmarks import links
 from tests.support.cpu_graphs import graphs_on_the_cpu
+from tests.support.processes import DEADLINE_S
 from tests.support.scenarios import assert_same_state
 
 SGD = partial(torch.optim.SGD, lr=0.01)
@@ -83,7 +84,7 @@ def test_forward_passes_that_draw_nothing_on_the_cpu_run_at_the_same_time():
             together.wait()
         return squares(model, x)
 
-    together, warm = threading.Barrier(2, timeout=20), False
+    together, warm = threading.Barrier(2, timeout=DEADLINE_S), False
     with links.threads():
         step = BalancedStep(nn.Linear(4, 4), loss_fn, SGD, [0, 0])
         step(torch.ones(4, 4))

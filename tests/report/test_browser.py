@@ -9,10 +9,11 @@ import sys
 import pytest
 
 from balanced.cli import main
+from tests.support.processes import DEADLINE_S
 
 playwright = pytest.importorskip("playwright.sync_api", reason="needs playwright: pip install playwright")
 expect = playwright.expect
-expect.set_options(timeout=60_000)
+expect.set_options(timeout=1000 * DEADLINE_S)
 
 CHROMIUM = next(filter(None, map(shutil.which, ("chromium", "chromium-browser", "google-chrome"))), None)
 pytestmark = pytest.mark.skipif(CHROMIUM is None, reason="needs chromium on PATH")
@@ -49,6 +50,7 @@ def browser():
 def page(browser):
     with browser.new_context(viewport={"width": 1280, "height": 1000}) as context:
         context.route(re.compile(r"^https?://(?!127\.0\.0\.1:)"), lambda route: route.abort())
+        context.set_default_timeout(1000 * DEADLINE_S)
         yield context.new_page()
 
 

@@ -16,7 +16,7 @@ from pathlib import Path
 import torch
 
 from tests.support.planted import job
-from tests.support.processes import Apart
+from tests.support.processes import ChildRun
 
 SETTINGS = "parallel.devices=[cpu,cpu]", "parallel.gpu0_bsz=5", "trainer.checkpoint_every=1", "data.train.noise=0.1"
 PARTIAL = "checkpoints/.*.partial"
@@ -33,7 +33,7 @@ def _outcome(folder):
 
 def _kill(folder, overrides, delay, in_write):
     """Whether the kill came before the run was over."""
-    with Apart(folder, *overrides) as run:
+    with ChildRun(folder, *overrides) as run:
         run.wait_for("config.yaml")
         time.sleep(delay)
         while in_write and run.process.is_alive() and not any(folder.glob(PARTIAL)):
@@ -46,7 +46,7 @@ def _kill(folder, overrides, delay, in_write):
 def inject(root, kills, seed, overrides=()):
     """Counts of where the kills fell. Every other one waits for a checkpoint write."""
     overrides, rng, counts = job(*SETTINGS, *overrides, dropout=0.5, norm=True), random.Random(seed), Counter()
-    with Apart(root / "whole", *overrides) as whole:
+    with ChildRun(root / "whole", *overrides) as whole:
         whole.wait_for("config.yaml")
         start = time.monotonic()
         assert whole.wait() == 0, whole.output
@@ -59,7 +59,7 @@ def inject(root, kills, seed, overrides=()):
         counts["kills"] += 1
         counts["in a checkpoint write"] += any(folder.glob(PARTIAL))
         counts["before the first checkpoint"] += not any(folder.glob("checkpoints/*.pt"))
-        with Apart(folder, f"resume={folder}") as resumed:
+        with ChildRun(folder, f"resume={folder}") as resumed:
             assert resumed.wait() == 0 and "damaged" not in resumed.output, resumed.output
         assert _outcome(folder) == _outcome(whole.folder), f"{folder} differs from the uninterrupted run"
         assert not any(folder.glob(PARTIAL))

@@ -14,7 +14,7 @@ from pathlib import Path
 import torch
 
 from tests.support.planted import job
-from tests.support.processes import Apart
+from tests.support.processes import ChildRun
 
 ALLOWED_MIB = 8
 WARM_STEPS, WARM_JOBS = 250, 2
@@ -65,10 +65,10 @@ def main(root, gpu, steps, jobs, overrides):
     length = "trainer.epochs=null", f"trainer.max_steps={steps + WARM_STEPS}", f"trainer.checkpoint_every={WARM_STEPS}"
     over_steps = over_jobs = 0
     if steps:
-        long = Apart(root / "long", *job(*common, *length, "data.train.count=4000", dropout=0.5, norm=True))
+        long = ChildRun(root / "long", *job(*common, *length, "data.train.count=4000", dropout=0.5, norm=True))
         over_steps = growth("Steps", long, step, WARM_STEPS, steps, lambda: resident(long.members()) | card(gpu))
     if jobs:
-        sweep = Apart(root / "sweep", "-m", *job(*common, f"seed=range({jobs})", f"hydra.sweep.dir={root}/sweep"))
+        sweep = ChildRun(root / "sweep", "-m", *job(*common, f"seed=range({jobs})", f"hydra.sweep.dir={root}/sweep"))
         over_jobs = growth("Jobs", sweep, begun, WARM_JOBS, jobs, lambda: resident([sweep.process.pid]) | card(gpu))
     return max(over_steps, over_jobs) > ALLOWED_MIB
 

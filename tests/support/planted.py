@@ -13,6 +13,8 @@ from torch import nn
 from torch.utils.data import Dataset
 
 from balanced.training import throughput
+from tests.support import watchdog_clock
+from tests.support.processes import until
 
 
 class Rows(Dataset):
@@ -31,24 +33,25 @@ class Rows(Dataset):
 
 
 class Net(nn.Module):
-    """Does `fault` in the forward passes from number `at` on: on `rank`, or for shares of `rows`."""
+    """Does `fault` in the forward passes from number `at` on: on `rank`, or for shares of `rows`.
 
-    def __init__(self, dropout=0.0, norm=False, fault=None, at=1, rank=None, rows=None, once=None, pause=0.0):
+    A forward pass takes `pause` seconds. With `clock` those, and the faults', are all the time that the watchdog sees.
+    """
+
+    def __init__(
+        self, dropout=0.0, norm=False, fault=None, at=1, rank=None, rows=None, once=None, pause=0.0, clock=False
+    ):
         super().__init__()
+        if clock:
+            watchdog_clock.install()
         middle = nn.BatchNorm1d(16) if norm else nn.Identity()
         self.layers = nn.Sequential(nn.Linear(6, 16), nn.Tanh(), middle, nn.Dropout(dropout), nn.Linear(16, 3))
-        self.fault, self.at, self.rank, self.rows, self.once, self.pause, self.calls = (
-            fault,
-            at,
-            rank,
-            rows,
-            once,
-            pause,
-            0,
-        )
+        self.fault, self.at, self.rank, self.rows, self.once = fault, at, rank, rows, once
+        self.pause, self.clock, self.calls = pause, clock, 0
 
     def forward(self, x):
-        time.sleep(self.pause)
+        if self.pause:
+            (watchdog_clock.spend if self.clock else time.sleep)(self.pause)
         self.calls += self.training
         here = (self.rank is None or dist.get_rank() == self.rank) and self.rows in (None, len(x))
         if (
@@ -116,7 +119,18 @@ def _in_backward(action):
 
 
 def _compile_slowly(y):
-    return torch.compile(lambda t: t * 1, backend=lambda graph, inputs: time.sleep(5) or graph)(y)
+    return torch.compile(lambda t: t * 1, backend=lambda graph, inputs: watchdog_clock.spend(5) or graph)(y)
+
+
+def _hang(action):
+    return lambda y: watchdog_clock.release() or action(y)
+
+
+def _wait_for_the_test(y):
+    """Until the file `paused` in the working folder is removed."""
+    (paused := Path("paused")).touch()
+    until(lambda: not paused.exists())
+    return y
 
 
 FAULTS = {
@@ -125,11 +139,12 @@ FAULTS = {
     "nan gradient": _in_backward(lambda grad: grad * torch.nan),
     "raise": _raise,
     "out of memory": out_of_memory,
-    "sleep": lambda y: time.sleep(1000),
-    "sleep in backward": _in_backward(lambda grad: time.sleep(1000)),
+    "wait": _wait_for_the_test,
+    "sleep": _hang(lambda y: time.sleep(1000)),
+    "sleep in backward": _in_backward(_hang(lambda grad: time.sleep(1000))),
     "hold": lambda y: ctypes.PyDLL(None).sleep(1000),  # without releasing the interpreter
     "kill": _signal(signal.SIGKILL),
-    "freeze": _signal(signal.SIGSTOP),
+    "freeze": _hang(_signal(signal.SIGSTOP)),
     "term": _signal(signal.SIGTERM),
     "int": _signal(signal.SIGINT),
 }

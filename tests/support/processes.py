@@ -11,6 +11,8 @@ from pathlib import Path
 from balanced.cli import main
 from balanced.launch.spawn import process_context
 
+DEADLINE_S = 240  # only so that a failing test ends: nothing is expected to take nearly as long
+
 
 def _run(arguments, output, before):
     os.setsid()
@@ -25,25 +27,31 @@ def _run(arguments, output, before):
     sys.exit(main(arguments))
 
 
-def until(condition, seconds=120):
-    end = time.monotonic() + seconds
+def until(condition):
+    """The first true value of `condition()`."""
+    end = time.monotonic() + DEADLINE_S
     while not (value := condition()):
         assert time.monotonic() < end, "it never happened"
         time.sleep(0.01)
     return value
 
 
-def members(leader):
-    """The live processes of a process group."""
-    found = []
+def states(leader):
+    """The live processes of a process group, each with its state: R runs, S sleeps and T is stopped."""
+    found = {}
     for path in Path("/proc").glob("[0-9]*"):
         with suppress(OSError):
             state, _, group = (path / "stat").read_text().rpartition(")")[2].split()[:3]
-            found += [int(path.name)] * (int(group) == leader and state != "Z")
+            if int(group) == leader and state != "Z":
+                found[int(path.name)] = state
     return found
 
 
-class Apart:
+def members(leader):
+    return list(states(leader))
+
+
+class ChildRun:
     """`balanced train` in a process group of its own. Leaving the block kills what is left of it."""
 
     def __init__(self, folder, *overrides, before=None):
@@ -65,7 +73,7 @@ class Apart:
         os.killpg(self.process.pid, number)
 
     def wait(self):
-        self.process.join(120)
+        self.process.join(DEADLINE_S)
         assert self.process.exitcode is not None, f"it hangs:\n{self.output}"
         return self.process.exitcode
 

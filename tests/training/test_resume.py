@@ -16,7 +16,7 @@ from tensorboard.backend.event_processing.event_file_loader import LegacyEventFi
 from tests.soak.fault_injection import inject
 from tests.support import FIXTURES, planted
 from tests.support.planted import Net, job
-from tests.support.processes import Apart
+from tests.support.processes import ChildRun
 from tests.support.scenarios import assert_same_state
 
 SINGLE = "parallel=single", "parallel.devices=[cpu]"
@@ -239,7 +239,7 @@ def _unread_output():
 
 @linux
 def test_a_run_outlives_the_reader_of_its_output(tmp_path):
-    with Apart(tmp_path / "run", *job(*SINGLE), before=_unread_output) as run:
+    with ChildRun(tmp_path / "run", *job(*SINGLE), before=_unread_output) as run:
         assert run.wait() == 0 and "Traceback" not in run.output, run.output
 
 
@@ -254,7 +254,7 @@ def test_the_last_few_and_the_best_are_kept(train):
 
 @linux
 def test_two_processes_cannot_write_one_folder(train, tmp_path):
-    with Apart(tmp_path / "run", *job(*SINGLE, fault="sleep", at=5)) as first:
+    with ChildRun(tmp_path / "run", *job(*SINGLE, fault="sleep", at=5)) as first:
         first.wait_for("checkpoints/best.pt")
         for overrides in job(*SINGLE), [f"resume={first.folder}"]:
             train(*overrides, folder=first.folder, ok=False).refused("Another run is writing")
@@ -274,7 +274,7 @@ def test_a_full_disk_gives_a_clear_error_and_leaves_the_last_checkpoint(train):
     last = run.folder / "checkpoints/step_00000002.pt"
     before, names = last.read_bytes(), checkpoints(run.folder)
     limit = partial(_limit_file_size, len(before) // 2)
-    with Apart(run.folder, f"resume={run.folder}", "trainer.max_steps=4", before=limit) as full:
+    with ChildRun(run.folder, f"resume={run.folder}", "trainer.max_steps=4", before=limit) as full:
         assert full.wait() == 1
     assert "Cannot write" in full.output and "File too large" in full.output and "Traceback" not in full.output
     assert run.summary["status"] == "failed" and last.read_bytes() == before and checkpoints(run.folder) == names
@@ -286,7 +286,7 @@ def test_a_full_disk_that_the_logs_meet_first_gives_the_same_clear_error(tmp_pat
     (tmp_path / "run").mkdir()
     (tmp_path / "run/train.log").symlink_to("/dev/full")
     settings = job(*SINGLE, "trainer.log_every=1", "trainer.epochs=100")
-    with Apart(tmp_path / "run", *settings, before=partial(_limit_file_size, 30_000)) as full:
+    with ChildRun(tmp_path / "run", *settings, before=partial(_limit_file_size, 30_000)) as full:
         assert full.wait() == 1
     assert "Error: Cannot write the logs" in full.output and "Traceback" not in full.output, full.output
     assert full.output.count("train.log: No space left") == 1

@@ -12,7 +12,7 @@ from tensorboard.plugins.custom_scalar.layout_pb2 import Layout
 from tensorboard.plugins.hparams import api_pb2, metadata
 from torch.utils.tensorboard import SummaryWriter
 
-from balanced.training.callbacks.console import logging_to
+from balanced.cli.logs import logging_to
 from balanced.training.trainer import Trainer
 
 SHORT = "model=mlp", "trainer.log_every=2", "parallel.gpu0_bsz=2"
