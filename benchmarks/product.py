@@ -5,31 +5,33 @@ from collections.abc import Callable, Mapping, Sequence
 from contextlib import suppress
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any
 
 import torch
 
 from balanced.comm.world import World
 from balanced.launch.watchdog import watched
+from balanced.training.callbacks.base import Callback
 from balanced.training.callbacks.console import Console
 from balanced.training.callbacks.tensorboard import TensorBoardLogger
 from balanced.training.config import Config
 from balanced.training.layout import make_layout
 from balanced.training.setup import prepared
-from balanced.training.trainer import Trainer
 from benchmarks.timing import CHECKED_STEPS, Finished, Result, Stopwatch
 
 
 @dataclass
-class _Listener:
+class _Listener(Callback):
+    """Shows each step to `stepped`, and the loss of the first steps to `check`."""
+
     stepped: Callable[[int], None]
-    logged: Callable[[int, Mapping[str, float]], None]
+    check: Callable[[float], None] = lambda loss: None
 
-    def started(self, run: Trainer) -> None:
-        pass
+    def on_step(self, step: int) -> None:
+        self.stepped(step)
 
-    def ended(self, summary: Mapping[str, Any]) -> None:
-        pass
+    def on_log(self, step: int, scalars: Mapping[str, float]) -> None:
+        if step == CHECKED_STEPS:
+            self.check(scalars["train/loss"])
 
 
 def _run(config: Config, devices: Sequence[torch.device], world: World, listener: _Listener) -> list[int]:
@@ -47,11 +49,7 @@ def _run(config: Config, devices: Sequence[torch.device], world: World, listener
 
 
 def timed(config: Config, devices: Sequence[torch.device], watch: Stopwatch, world: World) -> Result:
-    def logged(step: int, scalars: Mapping[str, float]) -> None:
-        if step == CHECKED_STEPS:
-            watch.check(scalars["train/loss"])
-
-    return watch.result(_run(config, devices, world, _Listener(watch.stepped, logged)))
+    return watch.result(_run(config, devices, world, _Listener(watch.stepped, watch.check)))
 
 
 def peaks(config: Config, devices: Sequence[torch.device]) -> list[int]:
@@ -61,4 +59,4 @@ def peaks(config: Config, devices: Sequence[torch.device]) -> list[int]:
         if step == 4:
             raise Finished
 
-    return _run(config, devices, World(), _Listener(stepped, lambda *_: None))
+    return _run(config, devices, World(), _Listener(stepped))

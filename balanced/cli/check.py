@@ -15,6 +15,7 @@ from balanced.training.layout import Layout, make_layout
 from balanced.training.parity.comparison import Difference, Record, differences
 from balanced.training.parity.runs import ParityCheck, likely_causes
 from balanced.training.preflight import compare_ranks
+from balanced.utils.capabilities import STRATEGIES
 from balanced.utils.errors import GraphError, RunError
 
 _SHOWN = 12
@@ -90,7 +91,7 @@ def _verdict(config: Config, layout: Layout, world: World, fail: Fail | None = N
 
 def _check(config: Config) -> int:
     layout, warnings = make_layout(config)
-    if layout.strategy == "ddp":
+    if STRATEGIES[layout.strategy].process_per_device:
         lines, passed = run_in_ranks(partial(_verdict, config, layout), layout.devices)
     else:
         lines, passed = _verdict(config, layout, World())

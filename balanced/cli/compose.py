@@ -23,8 +23,9 @@ from omegaconf import DictConfig, OmegaConf
 from omegaconf.errors import OmegaConfBaseException
 from yaml import YAMLError
 
-from balanced.training.callbacks.console import console_handler, logging_to
+from balanced.cli.logs import logging_to_console
 from balanced.training.config import Config, parse, suggestion
+from balanced.utils.capabilities import STRATEGIES
 from balanced.utils.errors import SettingError
 
 STORED = "_stored"  # in a resume, the option of each group that holds the run's own settings
@@ -37,7 +38,7 @@ def _run_label(_root_: DictConfig) -> str:
     parallel = _root_.get("parallel")
     settings: Any = parallel if isinstance(parallel, DictConfig) else {}
     label = str(settings.get("strategy", "run"))
-    if label not in ("single", "dp"):
+    if label not in STRATEGIES or STRATEGIES[label].honours("split"):
         if settings.get("split") is not None:
             label += f"_split-{settings['split']}"
         elif settings.get("gpu0_bsz") is not None:
@@ -166,7 +167,7 @@ def compose_one(arguments: Sequence[str], command: Callable[[Config], int]) -> i
     statuses = []
 
     def task(composed: DictConfig) -> None:
-        with logging_to(console_handler()), users_parts():
+        with logging_to_console(), users_parts():
             statuses.append(command(parse(composed)))
 
     with tempfile.TemporaryDirectory() as scratch:

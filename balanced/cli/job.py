@@ -13,13 +13,15 @@ from hydra.core.hydra_config import HydraConfig
 from omegaconf import DictConfig, OmegaConf
 
 from balanced.cli.compose import drop_if_empty
-from balanced.cli.rank import Job, logging_to_file, run_child, run_lone_child, run_rank
+from balanced.cli.logs import logging_to_file
+from balanced.cli.rank import Job, run_child, run_lone_child, run_rank
 from balanced.comm.world import World
 from balanced.launch import torchrun
 from balanced.launch.process_group import joined, run_in_ranks
 from balanced.launch.spawn import Fail, run_in_children
 from balanced.training.config import Config, parse
 from balanced.training.layout import make_layout
+from balanced.utils.capabilities import STRATEGIES
 from balanced.utils.errors import SettingError, explain
 from balanced.utils.run_folder import SUMMARY, held, mark_ended, write_settings
 
@@ -91,15 +93,11 @@ def _announced(request: Request, config: Config, devices: list[torch.device] | N
 def run_job(request: Request) -> dict[str, Any]:
     """The summary of a job that finished or was interrupted."""
     folder = request.folder
-    with (
-        held(folder, request.resuming),
-        logging_to_file(folder, 0),
-        _recording_failure(request) as fail,
-    ):
+    with held(folder, request.resuming), logging_to_file(folder, 0), _recording_failure(request) as fail:
         request.write_settings_if_new()
         job = _announced(request, parse(request.composed))
         summary: dict[str, Any]
-        if job.layout.strategy == "ddp":
+        if STRATEGIES[job.layout.strategy].process_per_device:
             summary = run_in_ranks(partial(run_child, job), job.layout.devices, stop=request.stop)
         elif request.in_sweep:  # so that it inherits nothing, and its crash costs no other job
             summary = run_in_children(partial(run_lone_child, job), 1, request.stop)
@@ -111,7 +109,7 @@ def run_job(request: Request) -> dict[str, Any]:
 def run_worker(request: Request) -> dict[str, Any]:
     """This process is one rank of a job that torchrun started."""
     config = parse(request.composed)
-    if config.parallel.strategy != "ddp":
+    if not STRATEGIES[config.parallel.strategy].process_per_device:
         raise SettingError(f"parallel={config.parallel.strategy} runs in one process: under torchrun use parallel=ddp.")
     device, shared = torchrun.own_device(config.parallel.devices)
     store, rank, size = torchrun.fresh_store()

@@ -13,26 +13,24 @@ from balanced.comm.world import World
 from balanced.core.devices import hardware_name, resolve_devices
 from balanced.core.split import Chunker
 from balanced.memory.budget import less_margin
+from balanced.memory.solver import Plan
 from balanced.planning.cost_model import CostModel
 from balanced.planning.measure import Measurements
+from balanced.report.terminal import format_table
 from balanced.training.build import build_parts
 from balanced.training.config import Config
 from balanced.training.layout import Layout, make_layout
 from balanced.training.planning import cost_model_of, limit_setting, measure_run
 from balanced.training.setup import make_setup
+from balanced.utils.capabilities import STRATEGIES
 from balanced.utils.errors import SettingError, whole_number
 from balanced.utils.units import format_bytes, parse_bytes
 
-_STRATEGIES = ("dp", "balanced_gather", "balanced", "ddp")
+_COMPARED = {name: capabilities for name, capabilities in STRATEGIES.items() if not capabilities.one_device}
 _LARGEST = 2**24
 
 
-def _table(rows: list[list[str]]) -> str:
-    widths = [max(map(len, column)) for column in zip(*rows, strict=True)]
-    return "\n".join("  ".join(map(str.ljust, row, widths)).rstrip() for row in rows)
-
-
-def _runs(values: Sequence[object]) -> str:
+def _run_lengths(values: Sequence[object]) -> str:
     """`2, 21 x3`."""
     counted = [(value, len(list(same))) for value, same in groupby(values)]
     return ", ".join(f"{value}" if count == 1 else f"{value} x{count}" for value, count in counted)
@@ -40,28 +38,22 @@ def _runs(values: Sequence[object]) -> str:
 
 def _device_table(cost_model: CostModel, names: Sequence[str]) -> str:
     rows = [["device", "hardware", "budget", "weights", "gradients", "workspace", "per sample", "in evaluation"]]
-    described = [
-        [
-            name,
-            *map(
-                format_bytes, (budget, c.weights, c.grads, c.workspace, c.once.lines[-1][1], c.evaluation.lines[-1][1])
-            ),
-        ]
-        for name, budget, c in zip(names, cost_model.budgets, cost_model.costs, strict=True)
-    ]
+    described = []
+    for name, budget, c in zip(names, cost_model.budgets, cost_model.costs, strict=True):
+        sizes = budget, c.weights, c.grads, c.workspace, c.once.lines[-1][1], c.evaluation.lines[-1][1]
+        described.append([name, *map(format_bytes, sizes)])
     for row, same in groupby(enumerate(described), key=lambda pair: pair[1]):
         first, *rest = (index for index, _ in same)
         rows.append([f"{first}-{rest[-1]}" if rest else str(first), *row])
-    return _table(rows)
+    return format_table(rows)
 
 
 def _largest_batch(cost_model: CostModel, accumulate: int) -> int:
     def too_large(batch: int) -> bool:
-        if cost_model.strategy == "dp":
-            return not cost_model.fits(
-                cost_model.assess(Chunker(len(cost_model.budgets), accumulate=accumulate), batch)
-            )
-        plan = cost_model.best(batch, accumulate, more=False)
+        if STRATEGIES[cost_model.strategy].even_chunks:
+            plan: Plan | None = cost_model.assess(Chunker(len(cost_model.budgets), accumulate=accumulate), batch)
+        else:
+            plan = cost_model.best(batch, accumulate, more=False)
         return plan is None or not cost_model.fits(plan)
 
     return bisect_left(range(1, _LARGEST + 1), True, key=too_large)
@@ -93,7 +85,7 @@ def _report(config: Config, gpus: int | None, size: int | None) -> int:
     names = [hardware_name(device) for device in layout.devices]
     if gpus is not None and layout.limits:
         found, layout = Measurements(found.costs, layout.limits, None), replace(layout, virtual=False)
-        print(f"An estimate for {f'{gpus} separate GPUs' if gpus > 1 else 'one GPU'}, from probes on {names[0]}.")
+        print(f"An estimate for {f'{gpus} separate GPUs' if gpus > 1 else 'one GPU'}, from measurements on {names[0]}.")
         names = ["GPU"] * gpus
     elif layout.virtual:
         print("These devices are virtual: they share hardware, and divide its free memory.")
@@ -103,25 +95,21 @@ def _report(config: Config, gpus: int | None, size: int | None) -> int:
     given = config.parallel.split is not None or isinstance(config.parallel.gpu0_bsz, int)
     accumulate, plans = layout.splitter.accumulate, {}
     rows = [["strategy", f"split of {batch}", "micro-batches", "predicted peaks", "fits", "largest batch"]]
-    for strategy in _STRATEGIES:
+    for strategy, capabilities in _COMPARED.items():
         cost_model = replace(base, strategy=strategy)
-        splitter = Chunker(len(layout.devices), accumulate=accumulate) if strategy == "dp" else layout.splitter
-        best = plans[strategy] = cost_model.find(splitter, batch, auto=not given and strategy != "dp")
+        splitter = Chunker(len(layout.devices), accumulate=accumulate) if capabilities.even_chunks else layout.splitter
+        best = plans[strategy] = cost_model.find(splitter, batch, auto=not given and not capabilities.even_chunks)
         shown = best or cost_model.assess(splitter, batch)
         largest = _largest_batch(cost_model, accumulate)
-        rows.append(
-            [
-                strategy,
-                _runs(shown.split),
-                str(shown.accumulate),
-                _runs([format_bytes(peak) for peak in shown.peaks]),
-                "yes" if cost_model.fits(shown) else "no",
-                f"{largest:,}" + "+" * (largest == _LARGEST),
-            ]
+        peaks, fits = (
+            _run_lengths([format_bytes(peak) for peak in shown.peaks]),
+            "yes" if cost_model.fits(shown) else "no",
         )
-    print(_table(rows))
+        limit = f"{largest:,}" + "+" * (largest == _LARGEST)
+        rows.append([strategy, _run_lengths(shown.split), str(shown.accumulate), peaks, fits, limit])
+    print(format_table(rows))
     print(f"The largest batch is with the best split and trainer.accumulate={accumulate}.")
-    if not (fitting := {name: plan for name, plan in plans.items() if plan and name != "dp"}):
+    if not (fitting := {name: plan for name, plan in plans.items() if plan and not STRATEGIES[name].even_chunks}):
         stated = size and config.parallel.memory_limit is None
         setting = f"--memory={format_bytes(size or 0)}" if stated else limit_setting(parts)
         raise SettingError(base.refusal(layout.splitter, batch, setting))

@@ -2,8 +2,6 @@
 
 import logging
 import os
-import sys
-import threading
 from collections.abc import Iterator
 from contextlib import contextmanager, nullcontext, suppress
 from dataclasses import asdict, dataclass
@@ -13,12 +11,13 @@ from typing import Any
 
 from omegaconf import OmegaConf
 
+from balanced.cli.logs import logging_to_console, logging_to_file
 from balanced.comm.world import World
 from balanced.core.devices import current_gpu, emulated_bf16, require_kernels
 from balanced.launch.signals import stopping_gracefully
 from balanced.launch.spawn import Fail
 from balanced.launch.watchdog import watched
-from balanced.training.callbacks.console import Console, console_handler, file_handler, logging_to
+from balanced.training.callbacks.console import Console
 from balanced.training.callbacks.profiler import Profiler
 from balanced.training.callbacks.tensorboard import TensorBoardLogger
 from balanced.training.checkpoint import files as checkpoints
@@ -39,36 +38,6 @@ class Job:
 
     def write_records(self) -> None:
         write_settings(self.folder, OmegaConf.to_yaml(asdict(self.config) | {"resume": None}), self.records)
-
-
-@contextmanager
-def logging_to_file(folder: Path, rank: int) -> Iterator[None]:
-    """On a full disk the logs give no tracebacks, which would bury the run's own message."""
-    path, warned = folder / ("train.log" if rank == 0 else f"train_rank{rank}.log"), False
-    handler, hook = file_handler(path), threading.excepthook
-    usual = handler.handleError
-
-    def on_error(record: logging.LogRecord) -> None:
-        nonlocal warned
-        if not isinstance(error := sys.exc_info()[1], OSError):
-            usual(record)
-        elif not warned:
-            warned = True
-            print(f"Warning: Cannot write {path}: {error.strerror}. It will lack lines.", file=sys.stderr)
-
-    def on_thread_error(args: threading.ExceptHookArgs) -> None:
-        # TensorBoard's writer raises it again in the run's thread.
-        if not (isinstance(args.exc_value, OSError) and type(args.thread).__module__.startswith("tensorboard.")):
-            hook(args)
-
-    handler.handleError, threading.excepthook = on_error, on_thread_error  # type: ignore[method-assign]
-    with logging_to(handler):
-        try:
-            yield
-        finally:
-            threading.excepthook = hook
-            with suppress(OSError):
-                handler.close()
 
 
 @contextmanager
@@ -121,7 +90,7 @@ def run_rank(job: Job, world: World, fail: Fail) -> dict[str, Any]:
 
 def run_child(job: Job, world: World, fail: Fail) -> dict[str, Any]:
     """`run_rank` in a new process, which has no logs yet."""
-    with logging_to_file(job.folder, world.rank), logging_to(console_handler()) if world.rank == 0 else nullcontext():
+    with logging_to_file(job.folder, world.rank), logging_to_console() if world.rank == 0 else nullcontext():
         return run_rank(job, world, fail)
 
 

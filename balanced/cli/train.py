@@ -13,12 +13,12 @@ from omegaconf import DictConfig, OmegaConf
 
 from balanced.cli.compose import drop_if_empty, quoted, run_hydra, users_parts, with_overrides
 from balanced.cli.job import JobFailedError, Request, run_job, run_worker
+from balanced.cli.logs import logging_to_console
 from balanced.cli.resume import RESUMED, resumed_settings, resuming, working_as
 from balanced.cli.stored_run import HYDRA_CONFIG, OVERRIDES, UNRESOLVED, read_stored
 from balanced.cli.sweep_lock import SweepLock
+from balanced.cli.sweep_report import reporting_sweeps
 from balanced.launch import torchrun
-from balanced.report.sweep import reporting_sweeps
-from balanced.training.callbacks.console import console_handler, logging_to
 from balanced.utils.errors import RunError, SettingError
 from balanced.utils.run_folder import CONFIG, check_resumable
 
@@ -60,10 +60,7 @@ def _after_restart(arguments: Sequence[str]) -> Sequence[str]:
 def job(composed: DictConfig, sweep_lock: SweepLock) -> float | None:
     """Hydra calls this once per job, perhaps in another process. The validation loss is for its sweepers."""
     in_sweep = HydraConfig.get().mode == RunMode.MULTIRUN
-    console = console_handler()
-    if _is_later_rank():
-        console.setLevel(logging.ERROR)
-    with logging_to(console), users_parts():
+    with logging_to_console(logging.ERROR if _is_later_rank() else logging.INFO), users_parts():
         try:
             if in_sweep and torchrun.is_worker():  # a restarted worker could not tell which job it was in
                 log.error("A sweep (-m) cannot run under torchrun: start torchrun once for each job.")

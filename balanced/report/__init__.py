@@ -1,1 +1,1 @@
-"""What people look at: the console, TensorBoard and the comparison."""
+"""Comparing runs: it reads their folders, and writes a table, an HTML page, CSV and JSON. It imports no torch."""

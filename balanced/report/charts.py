@@ -1,4 +1,4 @@
-"""The report's charts, as SVG. Marks are drawn in collections: an artist for each would be slow for many runs."""
+"""The report's charts, as SVG. Shapes are drawn in collections: an artist for each would be slow for many runs."""
 
 import io
 import textwrap
@@ -15,7 +15,8 @@ from matplotlib.lines import Line2D
 from matplotlib.ticker import MaxNLocator, PercentFormatter
 
 from balanced.report.rows import Row
-from balanced.report.table import amount, memory_unit, printable
+from balanced.report.table import amount, memory_unit
+from balanced.report.terminal import printable
 
 _COLOURS = ("#2563eb", "#dc2626", "#059669", "#d97706", "#7c3aed", "#0891b2", "#db2777", "#65a30d", "#78350f")
 _DASHES = ((7, 2), (4, 3), (2.5, 4), (1, 2.5))  # strategies that agree draw the same curve: let each show through
@@ -126,11 +127,11 @@ def _name(row: Row, few: bool) -> list[str]:
 
 
 def overview(rows: Sequence[Row]) -> str:
-    """Memory, quality and speed side by side, with a band for each of these finished rows."""
+    """Memory, quality and speed side by side, with a strip for each of these finished rows."""
     pitch = 0.135 if len(rows) <= _FEW else 0.06
     names = [_name(row, len(rows) <= _FEW) for row in rows]
-    bands = [max(len(row.peaks) * pitch, len(name) * 0.16) + 0.2 for row, name in zip(rows, names, strict=True)]
-    edges = np.cumsum([0, *bands])
+    heights = [max(len(row.peaks) * pitch, len(name) * 0.16) + 0.2 for row, name in zip(rows, names, strict=True)]
+    edges = np.cumsum([0, *heights])
     middles, height = list((edges[:-1] + edges[1:]) / 2), edges[-1] + 0.65
     margin = min(0.25 + 0.085 * max(len(line) for name in names for line in name), 3.0) / _WIDTH
     with _styled():
@@ -169,7 +170,7 @@ def curve(row: Row, tag: str, most: int) -> Any:
 
 
 def curves(rows: Sequence[Row]) -> str | None:
-    """A row's marks have ids that end in `-row` and its index, by which the page picks them out."""
+    """The chart of losses and accuracies by step. For the page's CSS, a row's lines have ids that end in `-rowN`."""
     tags = [tag for tag in _TITLES if any(run.curves[tag] for row in rows for run in row.runs)]
     if not tags:
         return None

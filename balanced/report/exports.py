@@ -8,8 +8,8 @@ from dataclasses import asdict
 from typing import Any
 
 from balanced.report.findings import warnings
-from balanced.report.rows import Figure, Row, metric_names
-from balanced.report.runs import Record, shown
+from balanced.report.rows import Row, Statistic, metric_names
+from balanced.report.runs import RunRecord, shown
 
 FORMAT = 1
 # How the two files begin, by which an earlier report is told from a file of the user's.
@@ -20,12 +20,12 @@ _FROM_SUMMARY = (
 )
 
 
-def _run(run: Record, row: Row) -> dict[str, Any]:
+def _run(run: RunRecord, row: Row) -> dict[str, Any]:
     head = {"run": run.name, "label": row.label, "status": run.status, "strategy": run.strategy, "seed": run.seed}
     return head | {key: run.summary[key] for key in _FROM_SUMMARY}
 
 
-def _plain(figure: Figure | None) -> dict[str, Any] | None:
+def _plain(figure: Statistic | None) -> dict[str, Any] | None:
     return None if figure is None else asdict(figure)
 
 

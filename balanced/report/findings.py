@@ -3,7 +3,7 @@
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 
-from balanced.report.rows import Figure, Row
+from balanced.report.rows import Row, Statistic
 from balanced.utils.run_folder import SOURCES
 from balanced.utils.units import format_bytes
 
@@ -74,8 +74,8 @@ def _mismatches(rows: Sequence[Row]) -> dict[str, str]:
 def warnings(rows: Sequence[Row]) -> list[str]:
     found = list(_mismatches(rows).values())
     finished = [row for row in rows if row.finished]
-    alone = [row.label for row in finished if row.first.strategy != "single" and row.single is None]
-    if alone and any(row.first.strategy == "single" for row in finished):
+    alone = [row.label for row in finished if not row.first.is_single and row.single is None]
+    if alone and any(row.first.is_single for row in finished):
         found.append(f"No finished run of single has the same training settings and seed as: {some(alone)}.")
     return found + [f"{run.name}: {flaw}." for row in rows for run in row.runs for flaw in run.flaws]
 
@@ -100,7 +100,7 @@ def _memory(rows: Sequence[Row]) -> Finding:
     return Finding("Lowest peak memory", format_bytes(low), detail + virtual)
 
 
-def _accuracy(scores: Sequence[tuple[Figure, str]]) -> Finding:
+def _accuracy(scores: Sequence[tuple[Statistic, str]]) -> Finding:
     best = max((score for score, _ in scores), key=lambda score: score.mean)
     top = f"{best.mean:.2%}"
     names = [name for score, name in scores if f"{score.mean:.2%}" == top]

@@ -2,27 +2,27 @@
 
 from collections.abc import Mapping, Sequence
 
-from balanced.report.runs import PARTS, Record
+from balanced.report.runs import PARTS, RunRecord
+from balanced.utils.capabilities import STRATEGIES
 
-# A sweep crosses these with every strategy, but they change nothing in these two.
-_NOT_IN_DP = {f"parallel.{key}" for key in ("gpu0_bsz", "split", "batchnorm", "reduction", "graphs", "shard_optimizer")}
-_UNUSED = {"dp": _NOT_IN_DP, "single": _NOT_IN_DP | {"parallel.devices"}}
+# A sweep crosses these settings with every strategy, but they change nothing in those that take no split.
+_UNUSED = {name: {f"parallel.{key}" for key in c.ignores} for name, c in STRATEGIES.items() if not c.honours("split")}
 
 
-def _counts(run: Record, key: str) -> bool:
+def _counts(run: RunRecord, key: str) -> bool:
     unused = _UNUSED.get(run.strategy or "", ()) if run.status == "finished" else ()  # a bad value fails any run
     # A run that was refused has its interpolations unresolved, so their values are unknown.
     return bool(run.settings) and key not in unused and "${" not in run.settings.get(key, "")
 
 
-def _follows(runs: Sequence[Record], key: str, leader: str) -> bool:
+def _follows(runs: Sequence[RunRecord], key: str, leader: str) -> bool:
     """As `data.train.context` follows `data.context`, when it is an interpolation of it."""
     return leader.rpartition(".")[2] in key.rpartition(".")[2] and all(
         run.settings[key] == run.settings.get(leader) for run in runs if key in run.settings and _counts(run, key)
     )
 
 
-def differences(runs: Sequence[Record]) -> list[dict[str, str]]:
+def differences(runs: Sequence[RunRecord]) -> list[dict[str, str]]:
     """For each run, the settings in which it differs from some other, but for the strategy and the seed."""
     keys = dict.fromkeys([*PARTS, *(key for run in runs for key in run.settings)])
     result: list[dict[str, str]] = [{} for _ in runs]

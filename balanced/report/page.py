@@ -7,7 +7,8 @@ from collections.abc import Sequence
 from balanced.report import charts
 from balanced.report.findings import VIRTUAL, findings, hardware, memory_source, some, warnings
 from balanced.report.rows import Row
-from balanced.report.table import columns, printable, reason
+from balanced.report.table import columns, reason
+from balanced.report.terminal import printable
 
 _STYLE = """
 body { margin: 0; background: #f1f5f9; color: #1e293b; font: 15px/1.45 system-ui, sans-serif; }
@@ -99,7 +100,7 @@ def _results(rows: Sequence[Row]) -> str:
         notes.append("± is the standard deviation over seeds.")
     if any(row.single for row in rows):
         notes.append("The difference from single is taken seed by seed; pt is percentage points.")
-    elif not any(row.first.strategy == "single" for row in rows):
+    elif not any(row.first.is_single for row in rows):
         notes.append("Add parallel=single to see each row's difference from one device.")
     return _section("results", "", _table([(column.title, column.numeric) for column in found], lines), " ".join(notes))
 

@@ -3,25 +3,18 @@
 import sys
 from collections.abc import Sequence
 from pathlib import Path
-from typing import TextIO
 
 from balanced.report import exports
 from balanced.report.findings import warnings
 from balanced.report.page import page
 from balanced.report.rows import make_rows
-from balanced.report.runs import Record
-from balanced.report.table import console_text, printable
+from balanced.report.runs import RunRecord
+from balanced.report.table import console_text
+from balanced.report.terminal import printable, say
 from balanced.utils.errors import SettingError
 
 REPORT = "report.html"
 _WAY_OUT = "Give balanced compare another --out FILE.html."
-
-
-def say(text: str, stream: TextIO) -> None:
-    encoding = stream.encoding or "utf-8"
-    if "utf" not in encoding.lower():
-        text = text.replace(" ± ", "+/-")  # as wide, so the columns stay straight
-    print(text.encode(encoding, "backslashreplace").decode(encoding), file=stream, flush=True)
 
 
 def _check_ours(path: Path, start: str) -> None:
@@ -32,7 +25,7 @@ def _check_ours(path: Path, start: str) -> None:
                 raise SettingError(f"{path} is not from an earlier report, and would be overwritten. {_WAY_OUT}")
 
 
-def publish(runs: Sequence[Record], out: Path, title: str) -> None:
+def publish(runs: Sequence[RunRecord], out: Path, title: str) -> None:
     rows = make_rows(runs)
     say(console_text(rows), sys.stdout)
     for warning in warnings(rows):

@@ -5,7 +5,7 @@ from dataclasses import dataclass, field
 from statistics import fmean, stdev
 
 from balanced.report.labels import differences, label
-from balanced.report.runs import Record, shown
+from balanced.report.runs import RunRecord, shown
 
 # Equal settings can still give these other values: `parallel.devices=auto` on two machines, a file that has grown.
 _FACTS = ("hardware", "devices", "split", "virtual", "memory_source", "train_samples", "val_samples", "steps")
@@ -16,13 +16,13 @@ _SAME_TRAINING = {
 
 
 @dataclass(frozen=True)
-class Figure:
+class Statistic:
     mean: float
     spread: float | None  # the sample standard deviation over seeds; None for one seed
 
 
-def _figure(values: Sequence[float]) -> Figure | None:
-    return Figure(fmean(values), stdev(values) if len(values) > 1 else None) if values else None
+def _figure(values: Sequence[float]) -> Statistic | None:
+    return Statistic(fmean(values), stdev(values) if len(values) > 1 else None) if values else None
 
 
 @dataclass(eq=False)
@@ -31,11 +31,11 @@ class Row:
 
     label: str
     settings: dict[str, str]
-    runs: list[Record] = field(default_factory=list)
+    runs: list[RunRecord] = field(default_factory=list)
     single: "Row | None" = None
 
     @property
-    def first(self) -> Record:
+    def first(self) -> RunRecord:
         return self.runs[0]
 
     @property
@@ -51,7 +51,7 @@ class Row:
         return sorted({run.seed for run in self.runs if run.seed is not None})
 
     @property
-    def fullest(self) -> Record:
+    def fullest(self) -> RunRecord:
         """Memory has to fit in every run, so a row shows its worst."""
         return max(self.runs, key=lambda run: max(run.summary["peak_bytes"] or [0]))
 
@@ -59,7 +59,7 @@ class Row:
     def peaks(self) -> list[int]:
         return self.fullest.summary["peak_bytes"] or []
 
-    def _by_seed(self, read: Callable[[Record], float | None]) -> dict[int | None, float]:
+    def _by_seed(self, read: Callable[[RunRecord], float | None]) -> dict[int | None, float]:
         """A seed that was run twice counts once, or it would shrink the spread."""
         values: dict[int | None, list[float]] = {}
         for run in self.runs:
@@ -70,14 +70,14 @@ class Row:
     def values(self, metric: str) -> dict[int | None, float]:
         return self._by_seed(lambda run: run.metrics.get(metric))
 
-    def metric(self, metric: str) -> Figure | None:
+    def metric(self, metric: str) -> Statistic | None:
         return _figure(list(self.values(metric).values()))
 
     @property
-    def speed(self) -> Figure | None:
+    def speed(self) -> Statistic | None:
         return _figure(list(self._by_seed(lambda run: run.summary["samples_per_s"]).values()))
 
-    def from_single(self, metric: str) -> Figure | None:
+    def from_single(self, metric: str) -> Statistic | None:
         """Seed by seed: with a seed missing on one side, the difference of the means would be partly luck."""
         theirs = self.single.values(metric) if self.single else {}
         return _figure([value - theirs[seed] for seed, value in self.values(metric).items() if seed in theirs])
@@ -88,7 +88,7 @@ def metric_names(rows: Sequence[Row]) -> list[str]:
     return sorted(names, key=lambda name: (name != "accuracy", name != "loss"))
 
 
-def _facts(run: Record) -> dict[str, str]:
+def _facts(run: RunRecord) -> dict[str, str]:
     facts = {key: run.summary[key] for key in _FACTS} | {"hardware": sorted(set(run.summary["hardware"] or []))}
     return {key: shown(value) for key, value in facts.items()}
 
@@ -112,18 +112,15 @@ def _training(row: Row) -> tuple[object, ...]:
 
 
 def _pair_with_single(rows: Sequence[Row]) -> None:
-    singles: dict[tuple[object, ...], list[Row]] = {}
+    singles = [row for row in rows if row.first.is_single]
     for row in rows:
-        if row.first.strategy == "single":
-            singles.setdefault(_training(row), []).append(row)
-    for row in rows:
-        if row.first.strategy != "single":
-            ours = (row.settings | _facts(row.first)).items()
-            candidates = [single for single in singles.get(_training(row), []) if set(single.seeds) & set(row.seeds)]
+        if not row.first.is_single:
+            ours, training = (row.settings | _facts(row.first)).items(), _training(row)
+            candidates = [s for s in singles if _training(s) == training and set(s.seeds) & set(row.seeds)]
             row.single = max(candidates, key=lambda s: len(ours & (s.settings | _facts(s.first)).items()), default=None)
 
 
-def make_rows(runs: Sequence[Record]) -> list[Row]:
+def make_rows(runs: Sequence[RunRecord]) -> list[Row]:
     rows: dict[object, Row] = {}
     several_seeds = len({run.seed for run in runs} - {None}) > 1
     for run, settings in zip(runs, differences(runs), strict=True):

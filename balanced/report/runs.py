@@ -12,6 +12,7 @@ from typing import Any
 import yaml
 
 from balanced.report.events import Curve, read_curves
+from balanced.utils.capabilities import STRATEGIES
 from balanced.utils.run_folder import CHECKPOINTS, CONFIG, HYDRA, SUMMARY, read_summary
 
 CURVES = ("train/loss", "val/loss", "train/accuracy", "val/accuracy")
@@ -20,7 +21,7 @@ _LOADER: Any = getattr(yaml, "CSafeLoader", yaml.SafeLoader)  # the C one is ten
 
 
 @dataclass
-class Record:
+class RunRecord:
     """What a run's folder says. `summary` has every key of `_KINDS`, null where it is not known."""
 
     name: str
@@ -35,6 +36,11 @@ class Record:
     @property
     def strategy(self) -> str | None:
         return self.summary["strategy"] or self.settings.get("parallel.strategy")
+
+    @property
+    def is_single(self) -> bool:
+        """Whether it is a one-device baseline."""
+        return self.strategy in STRATEGIES and STRATEGIES[self.strategy].one_device
 
     @property
     def seed(self) -> int | None:
@@ -128,9 +134,9 @@ def _settings(folder: Path) -> dict[str, str]:
     return settings
 
 
-def _read(folder: Path, name: str) -> Record:
+def _read(folder: Path, name: str) -> RunRecord:
     status, summary, problem = _outcome(folder)
-    record = Record(name, folder, status, {key: summary.get(key) for key in _KINDS}, problem=problem)
+    record = RunRecord(name, folder, status, {key: summary.get(key) for key in _KINDS}, problem=problem)
     try:
         record.settings = _settings(folder)
     except (OSError, ValueError, yaml.YAMLError):
@@ -158,7 +164,7 @@ def find_runs(root: Path) -> list[Path]:
     return sorted(found, key=_natural)
 
 
-def read_runs(folders: Iterable[Path]) -> list[Record]:
+def read_runs(folders: Iterable[Path]) -> list[RunRecord]:
     """Each run once, named by its path from the folder that holds them all."""
     unique = list(dict.fromkeys(folders))
     try:

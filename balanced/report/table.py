@@ -1,12 +1,12 @@
 """The comparison's table: its cells, which the page shares, and its form in the console."""
 
 import textwrap
-import unicodedata
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 
 from balanced.report.findings import VIRTUAL, difference, findings
-from balanced.report.rows import Figure, Row, metric_names
+from balanced.report.rows import Row, Statistic, metric_names
+from balanced.report.terminal import format_table, printable
 from balanced.utils.units import format_bytes
 
 NOTHING = "-"
@@ -20,12 +20,7 @@ class Column:
     numeric: bool = True
 
 
-def printable(text: str) -> str:
-    """A folder's name may hold a line break, a terminal's escape code, or bytes that are not text."""
-    return "".join(c if c.isprintable() else c.encode("unicode_escape").decode() for c in text)
-
-
-def _with_spread(figure: Figure | None, form: str) -> str:
+def _with_spread(figure: Statistic | None, form: str) -> str:
     if figure is None:
         return NOTHING
     return format(figure.mean, form) + ("" if figure.spread is None else f" ± {figure.spread:{form}}")
@@ -84,35 +79,18 @@ def reason(problem: str) -> str:
     return lines[-1] if "Traceback (most recent call last)" in problem else lines[0]
 
 
-def _width(text: str) -> int:
-    return sum(2 if unicodedata.east_asian_width(c) in "WF" else 1 for c in text)
-
-
-def _padded(column: Column) -> list[str]:
-    cells = [printable(cell) for cell in (column.title, *column.cells)]
-    width = max(map(_width, cells))
-    gaps = (" " * (width - _width(cell)) for cell in cells)
-    padded = [gap + cell if column.numeric else cell + gap for cell, gap in zip(cells, gaps, strict=True)]
-    return [padded[0], "-" * width, *padded[1:]]
-
-
-def _wrapped(found: Sequence[Column]) -> list[Column]:
-    """A long label goes on below its row, or it would push the figures off the screen."""
-    wrapper = textwrap.TextWrapper(_LABEL_WIDTH, subsequent_indent="  ", break_long_words=False, break_on_hyphens=False)
-    names, *rest = found
-    labels = [wrapper.wrap(printable(label)) or [""] for label in names.cells]
-    wrapped = [replace(names, cells=[line for lines in labels for line in lines])]
-    for column in rest:
-        pairs = zip(column.cells, labels, strict=True)
-        wrapped.append(replace(column, cells=[c for cell, lines in pairs for c in [cell, *[""] * (len(lines) - 1)]]))
-    return wrapped
-
-
 def console_text(rows: Sequence[Row]) -> str:
-    table = ["  ".join(cells).rstrip() for cells in zip(*map(_padded, _wrapped(columns(rows))), strict=True)]
+    """The table and its notes. A long label goes on below its row, or it would push the figures off the screen."""
+    wrapper = textwrap.TextWrapper(_LABEL_WIDTH, subsequent_indent="  ", break_long_words=False, break_on_hyphens=False)
+    found = columns(rows)
+    lines = [[column.title for column in found]]
+    for label, *cells in zip(*(column.cells for column in found), strict=True):
+        first, *more = wrapper.wrap(printable(label)) or [""]
+        lines += [[first, *cells], *([line, *[""] * len(cells)] for line in more)]
+    table = format_table(lines, right=[i for i, column in enumerate(found) if column.numeric], rule=True)
     notes = [f"{finding.title}: {finding.figure}, {finding.detail}." for finding in findings(rows)]
     notes += [VIRTUAL] * any(row.virtual for row in rows)
     notes += [
         f"{row.first.name} ({row.first.status}): {reason(row.first.problem)}" for row in rows if row.first.problem
     ]
-    return "\n".join([*table, "", *map(printable, notes)]).rstrip()
+    return "\n".join([table, "", *map(printable, notes)]).rstrip()

@@ -17,7 +17,7 @@ from balanced.memory.meters import imbalance
 from balanced.optim.update import Update
 from balanced.strategies.base import Strategy
 from balanced.training.build import Parts
-from balanced.training.callbacks.base import Callback, tell
+from balanced.training.callbacks.base import Callback, call_hook
 from balanced.training.checkpoint import files as checkpoints
 from balanced.training.checkpoint.state import Progress, capture
 from balanced.training.failures import Failures
@@ -60,7 +60,7 @@ class Trainer:
         """Train until the end or a signal. Returns the summary."""
         self._write_summary("interrupted")  # which is true if the process is killed
         try:
-            self._tell(lambda callback: callback.started(self))
+            self._tell(lambda callback: callback.on_start(self))
             status = self._train()
         except BaseException as error:
             if self.world.size == 1 and isinstance(error, Exception):  # other ranks would not take part
@@ -130,10 +130,10 @@ class Trainer:
         if self.scheduler is not None and not isinstance(self.scheduler, ReduceLROnPlateau):
             self.scheduler.step()
         progress.step += 1
-        self._tell(lambda callback: callback.stepped(progress.step))
+        self._tell(lambda callback: callback.on_step(progress.step))
 
     def _tell(self, news: Callable[[Callback], None]) -> None:
-        tell(self.callbacks, news, self.folder)
+        call_hook(self.callbacks, news, self.folder)
 
     def _at_epoch_end(self) -> bool:
         return self.progress.step % self.parts.order.steps_per_epoch == 0
@@ -146,7 +146,7 @@ class Trainer:
             self._metrics.add(page)
             self.meters.reached(mark, just_now=awaited)
             scalars = self._metrics.scalars(page) | self.meters.scalars()
-            self._tell(lambda callback: callback.logged(page.step, scalars))
+            self._tell(lambda callback: callback.on_log(page.step, scalars))
 
     def _report(self) -> None:
         """Log, evaluate and save, as far as each is due. Only the last two leave the devices without work."""
@@ -170,7 +170,7 @@ class Trainer:
                     best = progress.best_loss is None or progress.val["loss"] < progress.best_loss
                     progress.best_loss = progress.val["loss"] if best else progress.best_loss
                 scalars |= self.meters.scalars()
-                self._tell(lambda callback: callback.logged(progress.step, scalars))
+                self._tell(lambda callback: callback.on_log(progress.step, scalars))
             if save or best:
                 self._save(numbered=save, best=best)
             self._write_summary("interrupted")
@@ -272,4 +272,4 @@ class Trainer:
         try:
             self._write_summary(status)
         finally:
-            self._tell(lambda callback: callback.ended(self._summary(status)))
+            self._tell(lambda callback: callback.on_end(self._summary(status)))

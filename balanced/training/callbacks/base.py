@@ -1,10 +1,10 @@
-"""Whoever follows a run, such as the console and TensorBoard, and what happens when they cannot write."""
+"""The trainer's callbacks, and what happens when one cannot write."""
 
 import os
 import sys
 from collections.abc import Callable, Iterable, Mapping
 from pathlib import Path
-from typing import TYPE_CHECKING, Any, Protocol
+from typing import TYPE_CHECKING, Any
 
 from balanced.utils.run_folder import cannot_write
 
@@ -12,20 +12,27 @@ if TYPE_CHECKING:
     from balanced.training.trainer import Trainer
 
 
-class Callback(Protocol):
-    def started(self, run: "Trainer") -> None: ...
+class Callback:
+    """An object that follows a run. It overrides the hooks that it needs."""
 
-    def stepped(self, step: int) -> None: ...
+    def on_start(self, run: "Trainer") -> None:
+        """Before the first step, also of a resumed run."""
 
-    def logged(self, step: int, scalars: Mapping[str, float]) -> None: ...
+    def on_step(self, step: int) -> None:
+        """After each optimizer step, which the devices may still be working on."""
 
-    def ended(self, summary: Mapping[str, Any]) -> None: ...
+    def on_log(self, step: int, scalars: Mapping[str, float]) -> None:
+        """With a step's figures, by TensorBoard tag."""
+
+    def on_end(self, summary: Mapping[str, Any]) -> None:
+        """When the run has finished, failed or been interrupted."""
 
 
-def tell(callbacks: Iterable[Callback], news: Callable[[Callback], None], folder: Path) -> None:
+def call_hook(callbacks: Iterable[Callback], hook: Callable[[Callback], None], folder: Path) -> None:
+    """Call `hook` on each callback. A failure to write in `folder` becomes a RunError."""
     for callback in callbacks:
         try:
-            news(callback)
+            hook(callback)
         except BrokenPipeError:  # Ctrl-C also ends a `tee` that reads our output, and the run has yet to save
             with Path(os.devnull).open("w") as nowhere:
                 os.dup2(nowhere.fileno(), sys.stdout.fileno())

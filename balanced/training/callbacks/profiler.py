@@ -8,6 +8,7 @@ from typing import Any
 
 import torch
 
+from balanced.training.callbacks.base import Callback
 from balanced.training.throughput import RunMeters
 from balanced.training.trainer import Trainer
 from balanced.utils import torch_internals
@@ -20,7 +21,7 @@ _SKIPPED, _SKIPPED_IF_COMPILED, _TRACED = 4, 8, 3
 
 @contextmanager
 def _traced(meters: RunMeters, path: Path) -> Iterator[None]:
-    """The gauges wait for the devices at both ends, so the trace holds all of these steps' work and no other step's."""
+    """Trace the block. `meters` synchronises the devices at both ends, so no other step's work is in the trace."""
     profile = torch.profiler.profile(acc_events=True, experimental_config=torch_internals.all_threads())
     with meters.off_the_clock():
         profile.start()
@@ -32,26 +33,25 @@ def _traced(meters: RunMeters, path: Path) -> Iterator[None]:
     log.info("Wrote the trace %s", path)
 
 
-class Profiler:
+class Profiler(Callback):
+    """The callback that runs `torch.profiler` over a few steps after the warm-up."""
+
     def __init__(self) -> None:
         self._tracing = ExitStack()
 
-    def started(self, run: Trainer) -> None:
+    def on_start(self, run: Trainer) -> None:
         self._meters = run.meters
         self._path = run.folder / ("trace.json" if run.world.size == 1 else f"trace_rank{run.world.rank}.json")
         left = run.parts.total_steps - run.progress.step
         skipped = _SKIPPED_IF_COMPILED if run.parts.config.trainer.compile else _SKIPPED
         self._first = run.progress.step + max(0, min(skipped, left - _TRACED))
-        self.stepped(run.progress.step)
+        self.on_step(run.progress.step)
 
-    def stepped(self, step: int) -> None:
+    def on_step(self, step: int) -> None:
         if step == self._first:
             self._tracing.enter_context(_traced(self._meters, self._path))
         elif step == self._first + _TRACED:
             self._tracing.close()
 
-    def ended(self, summary: Mapping[str, Any]) -> None:
+    def on_end(self, summary: Mapping[str, Any]) -> None:
         self._tracing.close()
-
-    def logged(self, step: int, scalars: Mapping[str, float]) -> None:
-        pass

@@ -14,6 +14,8 @@ from torch.utils.tensorboard import SummaryWriter
 
 from balanced.report.events import rewind
 from balanced.report.runs import flattened, shown
+from balanced.training.callbacks.base import Callback
+from balanced.training.callbacks.console import describe_split
 from balanced.training.trainer import Trainer
 
 _PEAK, _LARGEST_PEAK = "memory/peak_mib/", "memory/largest_peak_mib"
@@ -75,20 +77,14 @@ def _experiment(hparams: Mapping[str, str | float]) -> Any:
     )
 
 
-def _split_text(run: Trainer) -> str:
-    layout = run.layout
-    rows = zip(layout.devices, run.facts["hardware"], layout.split, strict=True)
-    lines = [f"{layout.strategy}: batch {layout.batch_size}, split {', '.join(map(str, layout.split))}"]
-    lines += [f"device {i:<2} {device!s:<7} share {share:<5} {name}" for i, (device, name, share) in enumerate(rows)]
-    return "\n".join(lines + ["These devices are virtual: they share hardware."] * layout.virtual)
+class TensorBoardLogger(Callback):
+    """The callback that writes the run's event file."""
 
-
-class TensorBoardLogger:
     def __init__(self) -> None:
         self._writer: Any = None
         self._present: set[tuple[int, str]] = set()
 
-    def started(self, run: Trainer) -> None:
+    def on_start(self, run: Trainer) -> None:
         step, resumed = run.progress.step, run.parts.config.resume is not None
         if resumed:  # it may log its first step once more, to finish an evaluation
             self._present = {(step, tag) for tag in rewind(run.folder, step, _WRITTEN_ONCE)}
@@ -102,7 +98,9 @@ class TensorBoardLogger:
         self._add_hparams(metadata.EXPERIMENT_TAG, experiment=_experiment(hparams))
         self._add_hparams(metadata.SESSION_START_INFO_TAG, session_start_info=start)
         self._writer.add_custom_scalars(_charts(run.layout.on_gpus and not run.layout.virtual))
-        texts = {"split": _split_text(run), "config": yaml.safe_dump(config, sort_keys=False, allow_unicode=True)}
+        split = [line.lstrip() for line in describe_split(run.layout, run.facts["hardware"])]
+        split += ["These devices are virtual: they share hardware."] * run.layout.virtual
+        texts = {"split": "\n".join(split), "config": yaml.safe_dump(config, sort_keys=False, allow_unicode=True)}
         for tag, text in texts.items():
             # Indented, it is a Markdown code block that nothing inside can close.
             self._writer.add_text(tag, textwrap.indent(text, "    "), step)
@@ -113,17 +111,14 @@ class TensorBoardLogger:
         about = metadata.create_summary_metadata(plugin_data_pb2.HParamsPluginData(**content))
         self._writer.file_writer.add_summary(Summary(value=[Summary.Value(tag=tag, metadata=about)]))
 
-    def stepped(self, step: int) -> None:
-        pass
-
-    def logged(self, step: int, scalars: Mapping[str, float]) -> None:
+    def on_log(self, step: int, scalars: Mapping[str, float]) -> None:
         if peaks := [value for tag, value in scalars.items() if tag.startswith(_PEAK)]:
             scalars = {**scalars, _LARGEST_PEAK: max(peaks)}
         values = [Summary.Value(tag=t, simple_value=v) for t, v in scalars.items() if (step, t) not in self._present]
         self._writer.file_writer.add_summary(Summary(value=values), step)
         self._writer.flush()  # a checkpoint may follow, and the curve must reach it
 
-    def ended(self, summary: Mapping[str, Any]) -> None:
+    def on_end(self, summary: Mapping[str, Any]) -> None:
         if self._writer is None:
             return
         status = _STATUSES.get(summary["status"], api_pb2.STATUS_UNKNOWN)  # as for a run that was killed

@@ -17,6 +17,7 @@ from hydra.experimental.callback import Callback
 from omegaconf import DictConfig
 
 from balanced.report.runs import find_runs, read_runs
+from balanced.report.terminal import say
 from balanced.utils.errors import SettingError
 
 _folders: list[Path] = []  # the sweep's, then those of the runs that it resumes
@@ -42,7 +43,7 @@ def _set_callbacks(**callbacks: Any) -> None:
 def _report(folders: list[Path], failed: bool) -> None:
     if not (found := [run for folder in folders for run in find_runs(folder)]):
         return  # no job started, and the error says why
-    from balanced.report.publish import REPORT, publish, say  # a single run need not wait for matplotlib
+    from balanced.report.publish import REPORT, publish  # a single run need not wait for matplotlib
 
     runs = read_runs(found)
     print()
