@@ -46,7 +46,7 @@ def _obstacle(label: str, workload: str, quick: bool) -> str | None:
         return "needs Lightning: pip install lightning"
     if CONTESTANTS[label].needs_gpu and quick:
         return "needs a GPU, which --quick does not use"
-    if workload == "resnet":  # BatchNorm's meetings cut a compiled model at every layer
+    if workload == "resnet":  # synchronised BatchNorm breaks the compiled graph at every layer
         return "needs a workload without BatchNorm" if "compile" in label else None
     return "needs a workload with BatchNorm: resnet" if label.endswith("_local") else None
 

@@ -21,6 +21,8 @@ from benchmarks.workloads import Workload
 
 @dataclass(frozen=True)
 class Contestant:
+    """One way to train: a hand-written `peer` loop, or else the harness with `overrides`."""
+
     devices: str  # one, all, or ranks: one process for each physical device
     peer: Callable[[Parts, Stopwatch, World], Result] | None = None
     overrides: tuple[str, ...] = ()
@@ -55,6 +57,7 @@ CONTESTANTS = {
 
 
 def fresh(devices: list[torch.device]) -> None:
+    """Free what the last contestant left on the devices, and reset their peaks."""
     if torch_internals.compiler_loaded():
         torch.compiler.reset()  # its cache keeps a compiled model's weights, which would count as the next one's
     gc.collect()
@@ -64,7 +67,7 @@ def fresh(devices: list[torch.device]) -> None:
         torch.cuda.reset_peak_memory_stats(device)
 
 
-def _heat(
+def _run_one(
     contestant: Contestant, workload: Workload, devices: list[torch.device], watch: Stopwatch, world: World, _: Fail
 ) -> Result:
     precision = "bf16" if devices[0].type == "cuda" else "fp32"
@@ -77,8 +80,9 @@ def _heat(
 
 
 def measure(contestant: Contestant, workload: Workload, devices: list[torch.device], watch: Stopwatch) -> Result:
+    """Time one contestant on one workload."""
     devices = {"one": devices[:1], "all": devices, "ranks": list(dict.fromkeys(devices))}[contestant.devices]
     fresh(devices)
-    heat = partial(_heat, contestant, workload, devices, watch)
-    result: Result = run_in_ranks(heat, devices) if contestant.devices == "ranks" else heat(World(), print)
+    run = partial(_run_one, contestant, workload, devices, watch)
+    result: Result = run_in_ranks(run, devices) if contestant.devices == "ranks" else run(World(), print)
     return result

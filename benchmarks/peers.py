@@ -81,15 +81,17 @@ def _ordinary(net: nn.Module, parts: Parts, watch: Stopwatch, world: World, comp
 
 
 def eager(parts: Parts, watch: Stopwatch, world: World) -> Result:
+    """A plain loop on one device."""
     return _ordinary(parts.model.to(watch.devices[0]), parts, watch, world)
 
 
 def compiled(parts: Parts, watch: Stopwatch, world: World) -> Result:
+    """The plain loop under `torch.compile`."""
     return _ordinary(parts.model.to(watch.devices[0]), parts, watch, world, compiled=True)
 
 
 def data_parallel(parts: Parts, watch: Stopwatch, world: World) -> Result:
-    """Kept in bf16: left to run in fp16 without loss scaling, it learns more slowly and fails the loss check."""
+    """torch's DataParallel, kept in bf16: in its own fp16, without loss scaling, it fails the loss check."""
     warnings.filterwarnings("ignore", "Attempting to run cuBLAS")
     model = Recast(parts.model.to(watch.devices[0]), Update("bf16"))
     return _ordinary(nn.DataParallel(model, list(watch.devices)), parts, watch, world)
@@ -104,6 +106,7 @@ def wrapper(parts: Parts, watch: Stopwatch, world: World, batchnorm: str = "sync
 
 
 def distributed(parts: Parts, watch: Stopwatch, world: World) -> Result:
+    """The plain loop under torch's DistributedDataParallel."""
     return _ordinary(nn.parallel.DistributedDataParallel(parts.model.to(watch.devices[0])), parts, watch, world)
 
 
@@ -138,6 +141,7 @@ def graphed(parts: Parts, watch: Stopwatch, world: World) -> Result:
 
 
 def lightning(parts: Parts, watch: Stopwatch, world: World, strategy: str = "auto") -> Result:
+    """Lightning's Trainer, with its logging and checkpoints off."""
     import lightning as L
     from lightning.fabric.plugins.environments import LightningEnvironment
 

@@ -49,11 +49,12 @@ def _run(config: Config, devices: Sequence[torch.device], world: World, listener
 
 
 def timed(config: Config, devices: Sequence[torch.device], watch: Stopwatch, world: World) -> Result:
+    """Train until `watch` has its figures."""
     return watch.result(_run(config, devices, world, _Listener(watch.stepped, watch.check)))
 
 
 def peaks(config: Config, devices: Sequence[torch.device]) -> list[int]:
-    """Over four steps: by then the optimizer has its state, and any graph is in use."""
+    """Each device's peak bytes over four steps: by then the optimizer has its state, and any graph is in use."""
 
     def stepped(step: int) -> None:
         if step == 4:

@@ -15,6 +15,8 @@ _TOLERANCE = 0.01
 
 @dataclass(frozen=True)
 class Result:
+    """One contestant's loss, times and memory."""
+
     loss: float
     step_ms: float
     host_ms: float
@@ -38,17 +40,19 @@ class Stopwatch:
     loss: float = float("nan")
     _windows: list[float] = field(default_factory=list)
     _host: list[float] = field(default_factory=list)
-    _marks: tuple[float, float] = (0.0, 0.0)  # the window's start, and the last step's end
+    _times: tuple[float, float] = (0.0, 0.0)  # the window's start, and the last step's end
 
     def check(self, loss: float) -> None:
+        """Note the mean loss of the first steps, and refuse one that is not one device's."""
         self.loss = loss
         if self.expected_loss is not None and not abs(loss / self.expected_loss - 1) < _TOLERANCE:
             raise RuntimeError(f"The losses disagree: {loss:.5f} against one device's {self.expected_loss:.5f}.")
 
     def stepped(self, step: int) -> None:
+        """Call after each step. Raises `Finished` once enough steps are timed."""
         if step < self.start:
             return
-        began, last = self._marks
+        began, last = self._times
         position = (step - self.start) % self.window
         # The device's queue is empty when a window opens, so its first steps take only the host's time.
         if position in (1, 2):
@@ -58,11 +62,12 @@ class Stopwatch:
             if step > self.start:
                 self._windows.append((time.perf_counter() - began) / self.window)
             began = time.perf_counter()
-        self._marks = began, time.perf_counter()
+        self._times = began, time.perf_counter()
         if len(self._windows) >= (3 if sum(self._windows) * self.window >= self.seconds else 15):
             raise Finished
 
     def result(self, allocated: Sequence[int] = ()) -> Result:
+        """The figures. `allocated` replaces the allocator's peaks, which cannot tell virtual devices apart."""
         gpus = [device for device in dict.fromkeys(self.devices) if device.type == "cuda"]
         return Result(
             self.loss,

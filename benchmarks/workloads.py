@@ -45,12 +45,15 @@ class Pictures(Dataset[tuple[torch.Tensor, int]]):
 
 @dataclass(frozen=True)
 class Workload:
+    """A model, a synthetic dataset and a batch size."""
+
     model: tuple[str, ...]
     data: dict[str, object]
     batch: int
     virtual_devices: int
 
     def config(self, *overrides: str) -> Config:
+        """Its configuration, with more overrides."""
         settings = f"trainer.batch_size={self.batch}", "trainer.shuffle=false", "scheduler=none", "optimizer.lr=3e-4"
         with initialize_config_module("balanced.conf", version_base="1.3"):
             config = parse(compose("config", [*self.model, *settings, *overrides]))

@@ -24,6 +24,7 @@ _WANTED = (
 
 
 def cifar10(part: str, root: str | None = None, augment: bool = True) -> Pixels:
+    """The `train` or `val` part of CIFAR-10. `augment` shifts and mirrors training images."""
     check_part(part)
     one_of("data.augment", augment, (True, False))
     folder = existing("data.root", root, _WANTED)

@@ -14,6 +14,7 @@ _HALF_CHARACTER = re.compile("[\ud800-\udfff]")
 
 
 def check_size(path: Path, size: int) -> None:
+    """Refuse more text than is safe to read into memory."""
     if size > MAX_BYTES:
         raise ValueError(
             f"{path} holds over {MAX_BYTES >> 20} MiB of text, the limit for data that is read into memory: "
@@ -22,14 +23,14 @@ def check_size(path: Path, size: int) -> None:
 
 
 def is_text(path: Path) -> bool:
-    """In whatever encoding, so that a folder's file in one that was not named is refused and not skipped."""
+    """Whether a file is text in any encoding, so that one in an unnamed encoding is refused and not skipped."""
     with path.open("rb") as file:
         head = file.read(_HEAD)
     return not all(is_binary(head[: _HEAD - cut], enable_fallback=True) for cut in range(4))  # it may end mid-character
 
 
 def read_text(path: Path, encoding: str | None) -> str:
-    """Lines end in a line feed. `encoding` is allowed beside Unicode's, so a folder may mix both."""
+    """A file's text, with line feeds for line ends. `encoding` is allowed beside Unicode's: a folder may mix both."""
     try:
         named = [] if encoding is None else [codecs.lookup(str(encoding)).name]
     except LookupError:

@@ -23,6 +23,8 @@ Row = tuple[int, list[str]]  # the line on which it starts, and its cells
 
 @dataclass(frozen=True)
 class _Layout:
+    """How a file's lines are cut, and which columns hold the text and the label."""
+
     separator: str
     skip: int  # lines before the first row of data
     header: list[str] | None
@@ -31,6 +33,7 @@ class _Layout:
 
 
 def read_delimited(path: Path, content: str, columns: Sequence[Column], separator: str | None) -> list[Record]:
+    """The records of a CSV or TSV file. Without a `separator`, it is found from the first lines."""
     lines = content.rstrip("\n").removesuffix("\n```").split("\n")  # the fence of a table copied from Markdown
     before = csv.field_size_limit(MAX_BYTES)  # the default refuses a long document
     try:

@@ -8,10 +8,12 @@ _CLUTTER = frozenset({"__macosx", "__pycache__", "@eadir", "$recycle.bin", "thum
 
 
 def name_of(path: Path) -> str:
-    return unicodedata.normalize("NFC", path.name)  # macOS stores accents apart
+    """A file's name with composed accents, which macOS stores apart."""
+    return unicodedata.normalize("NFC", path.name)
 
 
 def entries(folder: Path) -> list[Path]:
+    """A folder's entries by name, without hidden files and the system's own."""
     kept = (path for path in folder.iterdir() if not path.name.startswith(".") and path.name.lower() not in _CLUTTER)
     return sorted(kept, key=name_of)
 

@@ -6,7 +6,7 @@ from collections.abc import Sequence
 
 
 def held_out(keys: Sequence[str], labels: Sequence[int]) -> list[bool]:
-    """A tenth of each class, rounded up, whatever the seed. A class of one sample stays in training.
+    """Which samples are for validation: a tenth of each class, rounded up, but never a class's only one.
 
     Samples with the same key stay together, so that a repeated text is not validated on after being trained on.
     """

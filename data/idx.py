@@ -19,10 +19,12 @@ _FETCH = "python -c \"import torchvision; torchvision.datasets.{}('FOLDER', down
 
 
 def mnist(part: str, root: str | None = None) -> Pixels:
+    """The `train` or `val` part of MNIST."""
     return _load(part, root, "MNIST", f"To fetch them, run {_FETCH.format('MNIST')}")
 
 
 def fashion_mnist(part: str, root: str | None = None) -> Pixels:
+    """The `train` or `val` part of Fashion-MNIST. `root` defaults to the folder of Debian's package."""
     how = (
         "On Debian and Ubuntu, apt install dataset-fashion-mnist needs no data.root. "
         "Elsewhere, take them from data/fashion in https://github.com/zalandoresearch/fashion-mnist"

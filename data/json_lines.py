@@ -14,6 +14,7 @@ _BETWEEN = re.compile(r"[\s,\[\]]*(?:(?://|```|#).*[\s,\[\]]*)*")
 
 
 def read_json_lines(path: Path, content: str, columns: Sequence[Column]) -> Iterator[Record]:
+    """The records of a file, with the values of the two keys in `columns`."""
     decoder, start, end, line = json.JSONDecoder(), 0, 0, 1
 
     @lru_cache(maxsize=64)  # most records have the same keys

@@ -13,12 +13,13 @@ _FORMATS = ("JPEG", "PNG", "BMP", "GIF", "TIFF", "PPM", "WEBP")  # for some othe
 
 
 def check_header(file: str) -> None:
+    """Refuse a file that does not open as an image, without decoding it."""
     with _opened(file):
         pass
 
 
 def read_square(file: str, size: int, augment: bool) -> Tensor:
-    """Bytes [3, size, size]."""
+    """An image as bytes [3, size, size]."""
     with _opened(file) as image:
         image.draft(None, (2 * size, 2 * size))  # a large JPEG decodes much faster at a smaller scale
         square = _square(_in_colour(ImageOps.exif_transpose(image)), size, augment)

@@ -35,6 +35,8 @@ class _Stacked(Sequence[Any]):
 
 
 class Pixels(Dataset[Sample]):
+    """A dataset of byte images [samples, channels, height, width] and their labels."""
+
     def __init__(
         self, images: Tensor, labels: Tensor, classes: int, augment: Callable[[Tensor], Tensor] | None = None
     ) -> None:
@@ -54,4 +56,5 @@ class Pixels(Dataset[Sample]):
 
     @staticmethod
     def collate(samples: Sequence[Any]) -> Any:
+        """The batch [images, labels], with no copy if `__getitems__` made the samples."""
         return [samples.images, samples.labels] if isinstance(samples, _Stacked) else default_collate(list(samples))

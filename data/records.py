@@ -9,6 +9,8 @@ SETTINGS = ("data.text", "data.label")
 
 
 class Record(NamedTuple):
+    """One row's text and label, as the file has them."""
+
     line: int
     text: Any
     label: Any

@@ -54,7 +54,7 @@ class Sentences(Dataset[tuple[str, int]]):
         if val_path is None:
             chosen = held_out(table.texts, labels)
             self.samples = [s for s, in_val in zip(self.samples, chosen, strict=True) if in_val == (part == "val")]
-        self.collate = once(_Padder, tokenizer, max_length)
+        self.collate = once(_PaddingCollator, tokenizer, max_length)
         if part == "train":
             log.info("Classes, from label 0: %s", some(self.classes, 20))
             self.collate.report([text for text, _ in self.samples[:: len(self.samples) // 200 + 1]])
@@ -66,8 +66,8 @@ class Sentences(Dataset[tuple[str, int]]):
         return self.samples[index]
 
 
-class _Padder:
-    """Pads to the longest text at hand. The mask hides the padding, so its length does not change a result."""
+class _PaddingCollator:
+    """Tokenizes a batch and pads it to its longest text. The mask hides the padding, so results do not change."""
 
     def __init__(self, name: str | None, max_length: int) -> None:
         if name is None:

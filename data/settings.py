@@ -7,6 +7,7 @@ from balanced.utils.errors import one_of
 
 
 def check_part(part: str) -> None:
+    """Refuse a `part` other than train or val."""
     one_of("part", part, ("train", "val"))
 
 

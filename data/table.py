@@ -23,6 +23,8 @@ log = logging.getLogger(__name__)
 
 @dataclass(frozen=True)
 class Table:
+    """A file's texts and labels, with the line on which each row starts."""
+
     path: Path
     lines: list[int]
     texts: list[str]
@@ -36,6 +38,7 @@ def read_table(
     separator: str | None = None,
     encoding: str | None = None,
 ) -> Table:
+    """Read a CSV, TSV or JSON Lines file, and refuse rows without a text or a label."""
     columns = text, label
     for setting, column in zip(SETTINGS, columns, strict=True):
         if type(column) not in (str, int):

@@ -10,6 +10,8 @@ State = tuple[Tensor, Tensor]
 
 
 class LanguageModel(nn.Module):
+    """An LSTM over tokens [time, batch] that computes its own loss."""
+
     def __init__(self, vocab: int, width: int = 48) -> None:
         super().__init__()
         self.embed, self.lstm, self.head = nn.Embedding(vocab, width), nn.LSTM(width, width), nn.Linear(width, vocab)

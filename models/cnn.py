@@ -6,6 +6,8 @@ from torch import nn
 
 
 class CNN(nn.Sequential):
+    """A small classifier of images of `shape`, [channels, height, width]."""
+
     graph_safe = True
 
     def __init__(self, shape: Sequence[int], classes: int, width: int = 16, hidden: int = 128, dropout: float = 0.0):

@@ -9,7 +9,7 @@ log = logging.getLogger(__name__)
 
 
 def encoder(name: str, classes: int, **settings: Any) -> nn.Module:
-    """`settings` replace entries of the model's configuration, such as its dropout."""
+    """The model `name` for `classes` labels. `settings` replace entries of its configuration, such as dropout."""
     try:
         from transformers import AutoModelForSequenceClassification
     except ImportError:

@@ -4,6 +4,8 @@ from torch import Tensor, nn
 
 
 class LSTM(nn.Module):
+    """Token ids [batch, tokens] to next-token logits [batch, tokens, vocab]."""
+
     # Not graph_safe: cuDNN keeps its dropout state outside torch's generators.
 
     def __init__(self, vocab: int, width: int = 128, layers: int = 1, dropout: float = 0.0, tied: bool = False):

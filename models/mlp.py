@@ -8,6 +8,8 @@ from torch import nn
 
 
 class MLP(nn.Sequential):
+    """A classifier of samples of any `shape`, which it flattens."""
+
     graph_safe = True
 
     def __init__(self, shape: Sequence[int], classes: int, width: int = 128, layers: int = 2, dropout: float = 0.0):

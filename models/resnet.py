@@ -10,6 +10,8 @@ def _conv(inputs: int, outputs: int, size: int, stride: int) -> nn.Sequential:
 
 
 class Residual(nn.Module):
+    """A basic block. It halves the resolution where it changes the width."""
+
     def __init__(self, inputs: int, outputs: int):
         super().__init__()
         stride = 1 if inputs == outputs else 2
@@ -22,6 +24,8 @@ class Residual(nn.Module):
 
 
 class ResNet(nn.Sequential):
+    """An image classifier with two blocks in each stage, and a 3 by 3 stem for small images."""
+
     graph_safe = True
 
     def __init__(self, shape: Sequence[int], classes: int, width: int = 64, stages: int = 4):

@@ -5,6 +5,8 @@ from torch import Tensor, nn
 
 
 class Block(nn.Module):
+    """Causal self-attention and a feed-forward network, each after its LayerNorm."""
+
     def __init__(self, width: int, heads: int, dropout: float):
         super().__init__()
         self.heads = heads
@@ -29,6 +31,8 @@ class Block(nn.Module):
 
 
 class Transformer(nn.Module):
+    """Token ids [batch, tokens] to next-token logits [batch, tokens, vocab], with learned positions."""
+
     graph_safe = True
 
     def __init__(
@@ -53,7 +57,7 @@ class Transformer(nn.Module):
             self.head.weight = self.words.weight
 
     def before_head(self, ids: Tensor) -> Tensor:
-        """The task may call this and `head` in place of `forward`, so that must do nothing else."""
+        """The features for `head`. A task may call the two in place of `forward`, so that must do nothing else."""
         x = self.words(ids) + self.places.weight[: ids.size(1)]  # [batch, tokens, width]
         features: Tensor = self.norm(self.blocks(x))
         return features

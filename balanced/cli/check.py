@@ -40,11 +40,11 @@ def _refuse_infinite(expected: Record) -> None:
 @contextmanager
 def _each_message_once() -> Iterator[None]:
     """The model and the strategy are built more than once, and would repeat what they have to say."""
-    log, said = logging.getLogger("balanced"), set[str]()
+    log, seen = logging.getLogger("balanced"), set[str]()
 
     def is_new(record: logging.LogRecord) -> bool:
-        new = record.getMessage() not in said
-        said.add(record.getMessage())
+        new = record.getMessage() not in seen
+        seen.add(record.getMessage())
         return new
 
     log.addFilter(is_new)
@@ -55,36 +55,36 @@ def _each_message_once() -> Iterator[None]:
 
 
 @_each_message_once()
-def _verdict(config: Config, layout: Layout, world: World, fail: Fail | None = None) -> tuple[list[str], bool]:
-    trial = ParityCheck(config, layout, world)
-    compare_ranks(trial.parts, world)
-    layout = trial.layout
+def _compare(config: Config, layout: Layout, world: World, fail: Fail | None = None) -> tuple[list[str], bool]:
+    check = ParityCheck(config, layout, world)
+    compare_ranks(check.parts, world)
+    layout = check.layout
     lines = [
         f"parallel={layout.strategy} with the split {', '.join(map(str, layout.split))} against one device: "
-        f"{trial.steps} batches in {trial.precision}, tolerance {trial.tolerance:.0e}.",
-        *trial.notes,
+        f"{check.steps} batches in {check.precision}, tolerance {check.tolerance:.0e}.",
+        *check.notes,
     ]
     try:
-        got, trained = trial.under_strategy(), trial.trained_under_strategy()
+        got, trained = check.under_strategy(), check.trained_under_strategy()
     except GraphError as refusal:
         return [*lines, f"MISMATCH. {refusal}", "Likely cause: Python branching under a CUDA graph."], False
     if world.rank:
         return [], True
-    _refuse_infinite(expected := trial.on_one_device())
-    found, largest = differences(got, expected, trial.tolerance)
-    rows, alone = trial.rows()
+    _refuse_infinite(expected := check.on_one_device())
+    found, largest = differences(got, expected, check.tolerance)
+    rows, alone = check.rows()
     lines.append(f"Rows of the first batch: {', '.join(f'{n:g}' for n in rows)} on the devices, and {alone:g} on one.")
     if (error := abs(sum(rows) - alone) / (alone or 1)) > 1e-6:
         found.insert(0, Difference("rows", "", error))
     if found:
-        causes = likely_causes(trial, expected, found)
+        causes = likely_causes(check, expected, found)
     else:
-        found, error = trial.training_differences(trained, (got, expected))
+        found, error = check.training_differences(trained, (got, expected))
         largest, causes = max(largest, error), [_OPTIMIZER]
     if found:
         return [*lines, "MISMATCH in:", *_listed(found), *(f"Likely cause: {cause}" for cause in causes)], False
     agreed = (
-        f"the rows, loss and gradients agree, and so do the weights and buffers after {trial.steps} optimizer steps"
+        f"the rows, loss and gradients agree, and so do the weights and buffers after {check.steps} optimizer steps"
     )
     return [*lines, f"OK: {agreed} (largest relative error {largest:.1e})."], True
 
@@ -92,14 +92,15 @@ def _verdict(config: Config, layout: Layout, world: World, fail: Fail | None = N
 def _check(config: Config) -> int:
     layout, warnings = make_layout(config)
     if STRATEGIES[layout.strategy].process_per_device:
-        lines, passed = run_in_ranks(partial(_verdict, config, layout), layout.devices)
+        lines, passed = run_in_ranks(partial(_compare, config, layout), layout.devices)
     else:
-        lines, passed = _verdict(config, layout, World())
+        lines, passed = _compare(config, layout, World())
     print("\n".join([*(f"Warning: {warning}" for warning in warnings), *lines]))
     return 0 if passed else 1
 
 
 def main(arguments: Sequence[str]) -> int:
+    """Run `balanced check`. The exit status is 1 on a mismatch."""
     description = (
         "Compare a strategy's rows, loss, gradients and weights with one device's. It takes train's overrides."
     )

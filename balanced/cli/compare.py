@@ -9,19 +9,6 @@ from balanced.report.runs import find_runs, read_runs
 from balanced.utils.errors import SettingError
 
 
-def _parser() -> argparse.ArgumentParser:
-    parser = argparse.ArgumentParser(
-        "balanced compare",
-        description="Print a table of runs, and write it as an HTML report with a CSV and a JSON file beside it.",
-        allow_abbrev=False,
-    )
-    parser.add_argument("folders", metavar="DIR", nargs="+", type=Path, help="a run, a sweep, or any folder above them")
-    parser.add_argument(
-        "--out", metavar="FILE.html", type=Path, help=f"default: {REPORT} in DIR, or here if there are several"
-    )
-    return parser
-
-
 def _runs_in(folder: Path) -> list[Path]:
     way_out = "give the folder of a run or a sweep, or one above them, such as outputs."
     if not folder.is_dir():
@@ -32,7 +19,14 @@ def _runs_in(folder: Path) -> list[Path]:
 
 
 def main(arguments: Sequence[str]) -> int:
-    given = _parser().parse_intermixed_args(arguments)
+    """Run `balanced compare`."""
+    about = "Print a table of runs, and write it as an HTML report with a CSV and a JSON file beside it."
+    parser = argparse.ArgumentParser("balanced compare", description=about, allow_abbrev=False)
+    parser.add_argument("folders", metavar="DIR", nargs="+", type=Path, help="a run, a sweep, or any folder above them")
+    parser.add_argument(
+        "--out", metavar="FILE.html", type=Path, help=f"default: {REPORT} in DIR, or here if there are several"
+    )
+    given = parser.parse_intermixed_args(arguments)
     folders: list[Path] = given.folders
     out: Path = given.out or (folders[0] if len(folders) == 1 else Path()) / REPORT
     if out.suffix.lower() not in (".html", ".htm") or out.is_dir():

@@ -30,11 +30,12 @@ from balanced.utils.errors import SettingError
 
 STORED = "_stored"  # in a resume, the option of each group that holds the run's own settings
 _FLAGS = "-m", "--multirun", "-r", "--run", "--resolve", "-sc", "--shell-completion", "-h", "--help", "--hydra-help"
+_HYDRA_ERRORS = HydraException, OmegaConfBaseException, YAMLError
 log = logging.getLogger("balanced")
 
 
 def _run_label(_root_: DictConfig) -> str:
-    """Such as `balanced_gpu0-2`. It is the run's name in TensorBoard."""
+    """The run's name in TensorBoard, such as `balanced_gpu0-2`."""
     parallel = _root_.get("parallel")
     settings: Any = parallel if isinstance(parallel, DictConfig) else {}
     label = str(settings.get("strategy", "run"))
@@ -70,18 +71,15 @@ def _explain(error: Exception) -> str:
     if match := re.match(r"Could not override '([^']+)'\.\s+To append to your config use (\S+)", text):
         key, siblings = match[1], _siblings(error.__cause__, match[1])
         hint = suggestion(key, siblings) if siblings else "See --help for the settings."
-        new = (
-            f" To pass a new argument, write {match[2]}."
-            if key.split(".")[0] not in ("parallel", "trainer", key)
-            else ""
-        )
-        return f"{match[2][1:]}: there is no such setting. {hint}{new}"
+        if key.split(".")[0] not in ("parallel", "trainer", key):
+            hint += f" To pass a new argument, write {match[2]}."
+        return f"{match[2][1:]}: there is no such setting. {hint}"
     cause = f" {error.__cause__}" if error.__cause__ and str(error.__cause__) not in text else ""
     return " ".join((text.split("\nConfig search path")[0] + cause).split())
 
 
 def _unreadable(override: str, reason: str) -> str:
-    """Hydra's grammar takes few characters outside quotes, and the shell removes one pair of those."""
+    """The message for an override that Hydra's grammar refuses, with the quotes that would get it through."""
     key, equals, value = override.partition("=")
     if not equals or not re.fullmatch(r"[+~]*[\w./@-]+", key, re.ASCII):
         return (
@@ -101,7 +99,7 @@ def _unreadable(override: str, reason: str) -> str:
 
 
 def _for_shell(word: str) -> str:
-    """Double quotes suit every shell, unless a POSIX one would expand something inside them."""
+    """`word` quoted: double quotes suit every shell, unless a POSIX one would expand something inside them."""
     return shlex.quote(word) if re.search(r'["$`!]|\\\\', word) else f'"{word}"'
 
 
@@ -112,7 +110,7 @@ def _siblings(cause: BaseException | None, key: str) -> list[str]:
 
 
 def _options_last(arguments: Sequence[str]) -> list[str]:
-    """Hydra's parser takes overrides only in one stretch, but users put `--config-dir` or `-m` among them."""
+    """Move options behind the overrides: Hydra's parser takes those only in one stretch."""
     overrides, options, rest = list[str](), list[str](), iter(arguments)
     for argument in rest:
         (options if argument.startswith("-") else overrides).append(argument)
@@ -127,7 +125,7 @@ def run_hydra(task: Callable[[DictConfig], Any], arguments: Sequence[str]) -> No
     try:
         with env_override({"HYDRA_FULL_ERROR": "1"}):  # Hydra raises, and we report
             hydra.main(config_path="pkg://balanced.conf", config_name="config", version_base="1.3")(task)()
-    except (HydraException, OmegaConfBaseException, YAMLError) as error:
+    except _HYDRA_ERRORS as error:
         raise SettingError(_explain(error)) from None
     except OSError as error:
         running = [frame.f_code for frame, _ in traceback.walk_tb(error.__traceback__)]
@@ -142,17 +140,17 @@ def run_hydra(task: Callable[[DictConfig], Any], arguments: Sequence[str]) -> No
 
 
 def compose_again(name: str, overrides: Sequence[str]) -> DictConfig:
-    """From inside a job, which a launcher may have put into a process where Hydra is not set up."""
+    """Compose the config `name` inside a job, which a launcher may have put where Hydra is not set up."""
     ready = GlobalHydra.instance().is_initialized()
     try:
         with nullcontext() if ready else hydra.initialize_config_module("balanced.conf", version_base="1.3"):
             return hydra.compose(name, list(overrides), return_hydra_config=True)
-    except (HydraException, OmegaConfBaseException, YAMLError) as error:
+    except _HYDRA_ERRORS as error:
         raise SettingError(_explain(error)) from None
 
 
 def quoted(path: str) -> str:
-    """A path may hold what Hydra's grammar refuses."""
+    """`path` as a quoted value of an override, since it may hold what Hydra's grammar refuses."""
     return "'" + re.sub(r"(\\*)('|$)", lambda m: m[1] * 2 + (m[2] and "\\'"), path) + "'"
 
 
@@ -163,7 +161,7 @@ def with_overrides(arguments: Sequence[str], more: Sequence[str]) -> list[str]:
 
 
 def compose_one(arguments: Sequence[str], command: Callable[[Config], int]) -> int:
-    """For a command that takes train's overrides but leaves no folder. With -m, the worst status of all."""
+    """Run `command` on the config that `arguments` compose, leaving no folder. With -m, return the worst status."""
     statuses = []
 
     def task(composed: DictConfig) -> None:
@@ -177,12 +175,13 @@ def compose_one(arguments: Sequence[str], command: Callable[[Config], int]) -> i
 
 
 def user_config_dirs() -> list[str]:
+    """The folders given with `--config-dir`."""
     return [source.path for source in HydraConfig.get().runtime.config_sources if source.provider == "command-line"]
 
 
 @contextmanager
 def users_parts() -> Iterator[None]:
-    """Let targets import from the folder that the command was given in."""
+    """Let `_target_`s import from the folder that the command was given in, and warn of shadowed config files."""
     runtime = HydraConfig.get().runtime
     for group, option in runtime.choices.items():
         name = f"{group}/{option}.yaml"
@@ -199,6 +198,7 @@ def users_parts() -> Iterator[None]:
 
 @contextmanager
 def importing_from(folder: str) -> Iterator[None]:
+    """Put `folder` first on `sys.path`."""
     sys.path.insert(0, folder)
     try:
         yield
@@ -207,7 +207,7 @@ def importing_from(folder: str) -> Iterator[None]:
 
 
 def drop_if_empty(folder: Path) -> None:
-    """Hydra makes an output folder even for a job that writes elsewhere, or nowhere."""
+    """Remove the empty output folder that Hydra makes even for a job that writes elsewhere, or nowhere."""
     for path in folder, folder.parent:
         if path == Path.cwd() or not re.fullmatch(r"[\d-]{8,}.*|\d+_.*", path.name):
             return

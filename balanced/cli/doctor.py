@@ -46,6 +46,7 @@ def _all_reduce(devices: list[torch.device], timeout: float, stacks: Path, world
 
 
 def main(arguments: Sequence[str]) -> int:
+    """Run `balanced doctor`."""
     parser = argparse.ArgumentParser("balanced doctor", description=__doc__.partition(": ")[2])
     parser.add_argument("--devices", help="such as 0,1 or cuda:0,cpu; by default those that a run would use")
     parser.add_argument(
@@ -69,12 +70,9 @@ def main(arguments: Sequence[str]) -> int:
         options.timeout, World(), "The machine", stacks, lambda text: print(f"Error: {text}", file=sys.stderr)
     ):
         for source, target in list(permutations(hardware, 2)) or [(hardware[0], hardware[0])]:
-            gpus = source != target and source.type == target.type == "cuda"
-            route = (
-                (", peer to peer" if torch.cuda.can_device_access_peer(source, target) else ", through the host")
-                if gpus
-                else ""
-            )
+            route = ""
+            if source != target and source.type == target.type == "cuda":
+                route = ", peer to peer" if torch.cuda.can_device_access_peer(source, target) else ", through the host"
             speed = link_test.copy_speed(source, target, _SIZE)
             print(f"copy {source} to {target}{route}: values right, {speed / 1e9:.2f} GB/s", flush=True)
     if len(devices) > 1:

@@ -29,11 +29,13 @@ log = logging.getLogger("balanced")
 
 
 class JobFailedError(Exception):
-    """The reason has been shown already."""
+    """A job has failed, and the reason has been shown already."""
 
 
 @dataclass(frozen=True)
 class Request:
+    """A job as Hydra composed it, before its settings are parsed."""
+
     composed: DictConfig
     folder: Path
     records: dict[str, str]
@@ -49,7 +51,7 @@ class Request:
             write_settings(self.folder, OmegaConf.to_yaml(self.composed), self.records)
 
 
-def _stamp(folder: Path) -> tuple[int, int] | None:
+def _summary_version(folder: Path) -> tuple[int, int] | None:
     with suppress(OSError):
         stat = (folder / SUMMARY).stat()
         return stat.st_ino, stat.st_mtime_ns
@@ -61,10 +63,10 @@ def _recording_failure(
     request: Request, first: Callable[[], bool] = lambda: True, rank: int | None = None
 ) -> Iterator[Fail]:
     """Show a failure once and put it in the summary. A refused resume leaves the old summary alone."""
-    folder, before = request.folder, _stamp(request.folder)
+    folder, before = request.folder, _summary_version(request.folder)
 
     def record(status: str, message: str) -> None:
-        if not request.resuming or _stamp(folder) != before:
+        if not request.resuming or _summary_version(folder) != before:
             strategy = OmegaConf.select(request.composed, "parallel.strategy", throw_on_resolution_failure=False)
             mark_ended(folder, status, message, {"strategy": strategy})
 
@@ -83,7 +85,7 @@ def _recording_failure(
         raise JobFailedError from None
 
 
-def _announced(request: Request, config: Config, devices: list[torch.device] | None = None) -> Job:
+def _make_job(request: Request, config: Config, devices: list[torch.device] | None = None) -> Job:
     layout, warnings = make_layout(config, devices)
     for warning in warnings:
         log.warning(warning)
@@ -91,11 +93,11 @@ def _announced(request: Request, config: Config, devices: list[torch.device] | N
 
 
 def run_job(request: Request) -> dict[str, Any]:
-    """The summary of a job that finished or was interrupted."""
+    """Run a job here or in child processes. Return its summary if it finished or was interrupted."""
     folder = request.folder
     with held(folder, request.resuming), logging_to_file(folder, 0), _recording_failure(request) as fail:
         request.write_settings_if_new()
-        job = _announced(request, parse(request.composed))
+        job = _make_job(request, parse(request.composed))
         summary: dict[str, Any]
         if STRATEGIES[job.layout.strategy].process_per_device:
             summary = run_in_ranks(partial(run_child, job), job.layout.devices, stop=request.stop)
@@ -107,7 +109,7 @@ def run_job(request: Request) -> dict[str, Any]:
 
 
 def run_worker(request: Request) -> dict[str, Any]:
-    """This process is one rank of a job that torchrun started."""
+    """Run this process's rank of a job that torchrun started, and return the summary."""
     config = parse(request.composed)
     if not STRATEGIES[config.parallel.strategy].process_per_device:
         raise SettingError(f"parallel={config.parallel.strategy} runs in one process: under torchrun use parallel=ddp.")
@@ -144,5 +146,5 @@ def run_worker(request: Request) -> dict[str, Any]:
                 return True
 
         fail = stack.enter_context(_recording_failure(request, first, rank))
-        job = _announced(request, config, devices)
+        job = _make_job(request, config, devices)
         return run_rank(replace(job, layout=replace(job.layout, virtual=virtual)), world, fail)

@@ -123,6 +123,7 @@ def _report(config: Config, gpus: int | None, size: int | None) -> int:
 
 
 def main(arguments: Sequence[str]) -> int:
+    """Run `balanced plan`."""
     parser = argparse.ArgumentParser("balanced plan", usage="%(prog)s [options] [overrides]", allow_abbrev=False)
     parser.add_argument("--gpus", type=int, help="plan for this many GPUs, from the first device here")
     parser.add_argument("--memory", help="the size of each of those, such as 24GiB")

@@ -31,6 +31,8 @@ log = logging.getLogger("balanced")
 
 @dataclass(frozen=True)
 class Job:
+    """What each rank needs in order to train. It is pickled for child processes."""
+
     config: Config
     layout: Layout
     folder: Path
@@ -95,4 +97,5 @@ def run_child(job: Job, world: World, fail: Fail) -> dict[str, Any]:
 
 
 def run_lone_child(job: Job, rank: int, fail: Fail) -> dict[str, Any]:
+    """`run_child` for a job of one process."""
     return run_child(job, World(), fail)

@@ -56,7 +56,7 @@ def _is_repeat(override: str, run: StoredRun) -> bool:
 
 
 def _adapted(override: str, given: Sequence[str], dirs: Sequence[str]) -> str:
-    """With the prefix that it needs now: the stored settings hold every added key, and no part's own defaults list."""
+    """`override` with the `+` that it now needs: the stored settings hold every added key, and no defaults list."""
     group = _group(override, dirs)
     if group is None:
         return f"+{override}" if override.startswith("+") and override[1] != "+" and "." in _key(override) else override
@@ -72,8 +72,8 @@ def _groups() -> list[str]:
     return [group for entry in _defaults()["defaults"] if isinstance(entry, dict) for group in entry]
 
 
-def _standing(run: StoredRun, given: Sequence[str]) -> tuple[list[str], set[str]]:
-    """The run's overrides that the new ones leave standing, and the keys of those that they void."""
+def _kept_overrides(run: StoredRun, given: Sequence[str]) -> tuple[list[str], set[str]]:
+    """The run's overrides that the new ones leave kept, and the keys of those that they void."""
     changed = {_key(override) for override in given if override not in run.overrides}
     void = {key for name in changed for key in _VOIDS.get(name, ())} & set(map(_key, run.overrides))
     dropped, swapped = {"resume", *map(_key, given), *void}, changed - {"parallel"}
@@ -82,8 +82,8 @@ def _standing(run: StoredRun, given: Sequence[str]) -> tuple[list[str], set[str]
 
 @contextmanager
 def _registered(run: StoredRun, given: Sequence[str], dirs: Sequence[str]) -> Iterator[list[str]]:
-    """Offer the stored settings to Hydra. Yields overrides that keep the run's typed choices above an experiment."""
-    standing, void = _standing(run, given)
+    """Put the stored settings in Hydra's store. Yields overrides that keep the user's choices above an experiment."""
+    kept, void = _kept_overrides(run, given)
     stored, typed, primary = OmegaConf.create(run.settings), OmegaConf.create(), _defaults()
     for key in void:
         OmegaConf.update(stored, key, None)
@@ -91,7 +91,7 @@ def _registered(run: StoredRun, given: Sequence[str], dirs: Sequence[str]) -> It
         if "/" in (group := _group(override, dirs) or ""):  # such as model/backbone=large
             OmegaConf.update(stored, group.replace("/", "."), {}, merge=False)
     settings: Any = OmegaConf.to_container(stored)
-    for key in map(_key, standing):
+    for key in map(_key, kept):
         with suppress(KeyError):  # it was deleted, or lies in a list
             if "." in key or not isinstance(settings[key], dict):
                 OmegaConf.update(typed, key, _at(settings, key))
@@ -109,7 +109,7 @@ def _registered(run: StoredRun, given: Sequence[str], dirs: Sequence[str]) -> It
         store.store(_TYPED, typed, package="_global_")
         for group, node in options.items():
             store.store(STORED, node, group)
-        yield [f"{key}={STORED}" for key in map(_key, standing) if key in options]
+        yield [f"{key}={STORED}" for key in map(_key, kept) if key in options]
     finally:  # a sweep goes on composing from its first folder's, and a later run must find none
         store.repo = {name: entry for name, entry in (store.repo | before).items() if entry is not None}
 
@@ -132,7 +132,7 @@ def _folders(value: str) -> list[Path]:
 
 @contextmanager
 def resuming(arguments: Sequence[str]) -> Iterator[list[str]]:
-    """The command line for Hydra. In a sweep over folders it checks the overrides against the first one's settings."""
+    """Rewrite a command line with `resume=` for Hydra. A sweep's overrides are checked against its first folder."""
     resume = next((argument for argument in reversed(arguments) if argument.startswith("resume=")), "")
     folders = _folders(value) if (value := resume.removeprefix("resume=")) else []
     runs: list[StoredRun] = []
@@ -157,16 +157,16 @@ def resuming(arguments: Sequence[str]) -> Iterator[list[str]]:
             "leave it out, and give what should change as overrides."
         )
     # The first command may be given again, as torchrun does, when its --config-dir is gone.
-    told = [Path(path).absolute().as_posix() for path in [options.config_dir] if path and Path(path).is_dir()]
-    dirs = list(dict.fromkeys([*told, *(folder for run in runs for folder in run.config_dirs)]))
+    named = [Path(path).absolute().as_posix() for path in [options.config_dir] if path and Path(path).is_dir()]
+    dirs = list(dict.fromkeys([*named, *(folder for run in runs for folder in run.config_dirs)]))
     given = [each for each in rest if not all(_is_repeat(each, run) for run in runs)]
     with _registered(runs[0], given, dirs):
         adapted = [_adapted(each, given, dirs) if "=" in each and each[0] != "-" else each for each in given]
-        yield [f"--config-name={RESUMED}", *(f"--config-dir={folder}" for folder in told), *adapted]
+        yield [f"--config-name={RESUMED}", *(f"--config-dir={folder}" for folder in named), *adapted]
 
 
 def resumed_settings(run: StoredRun, folder: Path) -> tuple[DictConfig, dict[str, str]]:
-    """Inside a job: its configuration, and the records of it for the run's folder."""
+    """The configuration of a resumed job, and the Hydra files to write to its folder."""
     hydra = HydraConfig.get()
     given = [override for override in hydra.overrides.task if not _is_repeat(override, run)]
     dirs = list(dict.fromkeys([*user_config_dirs(), *run.config_dirs]))
@@ -193,7 +193,11 @@ def resumed_settings(run: StoredRun, folder: Path) -> tuple[DictConfig, dict[str
         "choices": run.hydra.get("runtime", {}).get("choices", {}) | choices,
         "config_sources": [{"path": path, "schema": "file", "provider": "command-line"} for path in dirs],
     }
-    records = {UNRESOLVED: composed, OVERRIDES: [*_standing(run, given)[0], *given], HYDRA_CONFIG: {"hydra": record}}
+    records = {
+        UNRESOLVED: composed,
+        OVERRIDES: [*_kept_overrides(run, given)[0], *given],
+        HYDRA_CONFIG: {"hydra": record},
+    }
     return composed, {name: OmegaConf.to_yaml(content) for name, content in records.items()}
 
 

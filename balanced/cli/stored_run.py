@@ -29,7 +29,7 @@ class StoredRun:
 
 
 def read_stored(folder: Path) -> StoredRun | None:
-    """None if only the checkpoints were kept: the command line must then say it all."""
+    """The settings in a run's folder. None if only the checkpoints were kept: the command line must then give them."""
     if not (folder / CONFIG).is_file():
         return None
     try:

@@ -26,40 +26,42 @@ _in_a_job = threading.Lock()
 
 @dataclass
 class SweepLock:
-    """It travels with each job. It holds nothing unless `tie` found a local launcher."""
+    """The lock that tells jobs whether their sweep still wants them. It is pickled with each job."""
 
-    path: Path | None = None
-    employer: int | None = None  # the sweep's process, if it has workers that wait for more jobs
+    path: Path | None = None  # None unless the launcher is local
+    owner: int | None = None  # the sweep's process, if it has workers that wait for more jobs
 
-    def tie(self, config: DictConfig, stack: ExitStack) -> None:
+    def acquire(self, config: DictConfig, stack: ExitStack) -> None:
+        """Under a local launcher, hold the lock and take SIGINT and SIGTERM until `stack` closes."""
         launcher = str(config.hydra.launcher.get("_target_")).rpartition(".")[2]
         if sys.platform == "linux" and launcher in _LOCAL:
-            self.employer = os.getpid() if launcher == "JoblibLauncher" else None
+            self.owner = os.getpid() if launcher == "JoblibLauncher" else None
             handle, name = tempfile.mkstemp(prefix="balanced-sweep-")
             stack.callback(os.close, handle)
-            stack.callback(self.cut)
+            stack.callback(self.cancel)
             fcntl.flock(handle, fcntl.LOCK_EX)
             self.path = Path(name)
-            stack.enter_context(signals.stopping_gracefully(lambda _: self.cut(), self.is_cut))
+            stack.enter_context(signals.stopping_gracefully(lambda _: self.cancel(), self.is_cancelled))
             done = threading.Event()
             threading.Thread(target=done.wait, daemon=True).start()  # it takes the signals, so the handlers still run
             stack.callback(done.set)
             stack.enter_context(signals.sparing_children())
 
     @contextmanager
-    def at_work(self) -> Iterator[None]:
+    def running_job(self) -> Iterator[None]:
         """Around a job. A worker whose sweep was killed ends after it, or it would wait for the next."""
         with _in_a_job:
-            if self.employer not in (None, os.getpid()):
-                signals.exit_once_orphaned(self.employer, _in_a_job)
+            if self.owner not in (None, os.getpid()):
+                signals.exit_once_orphaned(self.owner, _in_a_job)
             yield
 
-    def cut(self) -> None:
+    def cancel(self) -> None:
         """Ask every job to save and stop, and those that are queued not to start."""
         if self.path is not None:
             self.path.unlink(missing_ok=True)
 
-    def is_cut(self) -> bool:
+    def is_cancelled(self) -> bool:
+        """Whether the sweep was cancelled, or its process has died."""
         if self.path is None:
             return False
         try:
@@ -69,5 +71,5 @@ class SweepLock:
             return False
         except FileNotFoundError:
             return True
-        self.cut()  # the sweep's process was killed
+        self.cancel()  # the sweep's process was killed
         return True

@@ -24,7 +24,9 @@ _folders: list[Path] = []  # the sweep's, then those of the runs that it resumes
 _on_start: list[Callable[[DictConfig], None]] = []
 
 
-class NoteFolders(Callback):
+class SweepStart(Callback):
+    """The Hydra callback that notes a sweep's folders as it starts."""
+
     def on_multirun_start(self, config: DictConfig, **kwargs: Any) -> None:
         _folders.append(Path(config.hydra.sweep.dir).absolute())
         for override in OverridesParser.create().parse_overrides(list(config.hydra.overrides.task)):
@@ -63,7 +65,7 @@ def _report(folders: list[Path], failed: bool) -> None:
 def reporting_sweeps(on_start: Callable[[DictConfig], None]) -> Iterator[None]:
     """If Hydra runs a sweep inside this block, tell `on_start`, and report on the sweep however it ends."""
     _on_start[:] = [on_start]
-    _set_callbacks(balanced_report={"_target_": f"{__name__}.{NoteFolders.__name__}"})
+    _set_callbacks(balanced_report={"_target_": f"{__name__}.{SweepStart.__name__}"})
     failed = True
     try:
         yield

@@ -46,7 +46,7 @@ def _requested(composed: DictConfig, sweep_lock: SweepLock) -> Iterator[Request]
         contents = {HYDRA_CONFIG: {"hydra": OmegaConf.to_container(hydra)}, OVERRIDES: list(hydra.overrides.task)}
         records = {name: OmegaConf.to_yaml(content) for name, content in {**contents, UNRESOLVED: composed}.items()}
     with working_as(stored) if stored else nullcontext():
-        yield Request(composed, folder, records, hydra.mode == RunMode.MULTIRUN, sweep_lock.is_cut)
+        yield Request(composed, folder, records, hydra.mode == RunMode.MULTIRUN, sweep_lock.is_cancelled)
 
 
 def _after_restart(arguments: Sequence[str]) -> Sequence[str]:
@@ -65,7 +65,7 @@ def job(composed: DictConfig, sweep_lock: SweepLock) -> float | None:
             if in_sweep and torchrun.is_worker():  # a restarted worker could not tell which job it was in
                 log.error("A sweep (-m) cannot run under torchrun: start torchrun once for each job.")
                 raise SystemExit(1)
-            if sweep_lock.is_cut():
+            if sweep_lock.is_cancelled():
                 raise JobFailedError
             with _requested(composed, sweep_lock) as request:
                 summary = run_worker(request) if torchrun.is_worker() else run_job(request)
@@ -86,25 +86,29 @@ def job(composed: DictConfig, sweep_lock: SweepLock) -> float | None:
 
 
 def main(arguments: Sequence[str]) -> int:
-    sweep_lock, tied, stopped = SweepLock(), ExitStack(), False
+    """Run `balanced train`. The exit status is 1 after a failure, and 130 after a signal."""
+    sweep_lock, cleanup, stopped = SweepLock(), ExitStack(), False
 
     def task(composed: DictConfig) -> float | None:
         try:
-            with sweep_lock.at_work():
+            with sweep_lock.running_job():
                 return job(composed, sweep_lock)
         except (KeyboardInterrupt, SystemExit) as error:
             if sweep_lock.path is None or getattr(error, "code", 130) != 130:
                 raise
-            sweep_lock.cut()
+            sweep_lock.cancel()
             raise JobFailedError from None  # or the launcher would kill the jobs that are still saving
 
     try:
-        with nullcontext() if _is_later_rank() else reporting_sweeps(lambda config: sweep_lock.tie(config, tied)), tied:
+        with (
+            nullcontext() if _is_later_rank() else reporting_sweeps(lambda config: sweep_lock.acquire(config, cleanup)),
+            cleanup,
+        ):
             try:
                 with resuming(_after_restart(arguments)) as adapted:
                     run_hydra(task, adapted)
             finally:
-                stopped = sweep_lock.is_cut()
+                stopped = sweep_lock.is_cancelled()
     except JobFailedError:
         return 130 if stopped else 1
     return 130 if stopped else 0

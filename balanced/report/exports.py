@@ -54,6 +54,7 @@ def _row(row: Row) -> dict[str, Any]:
 
 
 def json_text(rows: Sequence[Row]) -> str:
+    """The comparison as JSON, with each row's runs inside it."""
     whole = {"kind": "balanced compare", "format": FORMAT, "warnings": warnings(rows), "rows": list(map(_row, rows))}
     return json.dumps(whole, indent=2) + "\n"
 
@@ -66,7 +67,7 @@ def _cell(value: Any) -> Any:
 
 
 def csv_text(rows: Sequence[Row]) -> str:
-    """A line for each run."""
+    """The comparison as CSV, with a line for each run."""
     names, lines = metric_names(rows), []
     keys = dict.fromkeys(key for row in rows for key in row.settings)
     devices = max(len(run.summary["peak_bytes"] or []) for row in rows for run in row.runs)

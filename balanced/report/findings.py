@@ -13,20 +13,25 @@ VIRTUAL = "Virtual devices share hardware: results and memory are as on separate
 
 @dataclass(frozen=True)
 class Finding:
+    """A headline of the comparison, such as the lowest peak memory."""
+
     title: str
     figure: str
     detail: str
 
 
 def some(names: Sequence[str], most: int = 3) -> str:
+    """The first `most` of `names`, for a message."""
     return ", ".join(names[:most]) + (f" and {len(names) - most} more" if len(names) > most else "")
 
 
 def hardware(row: Row) -> str:
+    """The kinds of device that a row ran on."""
     return " + ".join(sorted(set(row.first.summary["hardware"] or ["unknown hardware"])))
 
 
 def memory_source(row: Row) -> str:
+    """What measured a row's peaks, in words."""
     source = row.first.summary["memory_source"]
     return str(SOURCES.get(source, source))
 
@@ -50,7 +55,7 @@ def _mixed(rows: Sequence[Row], describe: Callable[[Row], str]) -> str | None:
 
 
 def _mismatches(rows: Sequence[Row]) -> dict[str, str]:
-    """By what differs, among the finished rows."""
+    """A warning for each respect in which the finished rows cannot be compared."""
     rows = [row for row in rows if row.finished]
     known = [row for row in rows if row.first.settings]
     several = [row for row in rows if len(row.first.summary["devices"] or []) > 1]
@@ -72,6 +77,7 @@ def _mismatches(rows: Sequence[Row]) -> dict[str, str]:
 
 
 def warnings(rows: Sequence[Row]) -> list[str]:
+    """Why some rows cannot be compared, and which files are damaged."""
     found = list(_mismatches(rows).values())
     finished = [row for row in rows if row.finished]
     alone = [row.label for row in finished if not row.first.is_single and row.single is None]
@@ -81,7 +87,7 @@ def warnings(rows: Sequence[Row]) -> list[str]:
 
 
 def difference(metric: str, value: float) -> str:
-    """Accuracy in percentage points. A loss may differ only by rounding, which four decimals would hide."""
+    """A signed difference: of accuracy in percentage points, and of a loss with enough digits to show rounding."""
     if metric == "accuracy":
         return f"{100 * value:+.2f} pt" if abs(value) >= 5e-5 else "0.00 pt"
     return "0" if value == 0 else f"{value:+.4f}" if abs(value) >= 1e-4 else f"{value:+.0e}"
@@ -124,7 +130,7 @@ def _furthest(rows: Sequence[Row]) -> list[Finding]:
 
 
 def findings(rows: Sequence[Row]) -> list[Finding]:
-    """Nothing is ranked by a figure that is not comparable."""
+    """The headlines. Nothing is ranked by a figure that is not comparable."""
     mixed, rows = set(_mismatches(rows)), [row for row in rows if row.finished]
     if len(rows) < 2 or "data" in mixed:
         return _furthest(rows)

@@ -16,7 +16,7 @@ def _counts(run: RunRecord, key: str) -> bool:
 
 
 def _follows(runs: Sequence[RunRecord], key: str, leader: str) -> bool:
-    """As `data.train.context` follows `data.context`, when it is an interpolation of it."""
+    """Whether `key` only repeats `leader`, as `data.train.context` interpolates `data.context`."""
     return leader.rpartition(".")[2] in key.rpartition(".")[2] and all(
         run.settings[key] == run.settings.get(leader) for run in runs if key in run.settings and _counts(run, key)
     )
@@ -45,5 +45,6 @@ def differences(runs: Sequence[RunRecord]) -> list[dict[str, str]]:
 
 
 def label(strategy: str | None, settings: Mapping[str, str]) -> str:
+    """A row's name, such as `balanced gpu0_bsz=2`."""
     pairs = (f"{key.removeprefix('parallel.').removeprefix('trainer.')}={value}" for key, value in settings.items())
     return " ".join([strategy or "unknown", *pairs])

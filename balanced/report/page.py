@@ -155,6 +155,7 @@ def _folders(rows: Sequence[Row]) -> str:
 
 
 def page(rows: Sequence[Row], title: str) -> str:
+    """The whole HTML document."""
     cautions = "".join(f"<li>{_text(warning)}</li>" for warning in warnings(rows))
     parts = [
         _header(rows, title),

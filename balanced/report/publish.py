@@ -18,7 +18,7 @@ _WAY_OUT = "Give balanced compare another --out FILE.html."
 
 
 def _check_ours(path: Path, start: str) -> None:
-    """The user named only the page, so a file that happens to lie beside it must not be lost."""
+    """Refuse to overwrite a file of the user's that happens to lie beside the page."""
     if path.exists():
         with path.open("rb") as file:
             if file.read(len(start)) not in (start.encode(), b""):
@@ -26,6 +26,7 @@ def _check_ours(path: Path, start: str) -> None:
 
 
 def publish(runs: Sequence[RunRecord], out: Path, title: str) -> None:
+    """Print the table, and write the page to `out` with its CSV and JSON beside it."""
     rows = make_rows(runs)
     say(console_text(rows), sys.stdout)
     for warning in warnings(rows):

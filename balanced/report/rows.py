@@ -17,11 +17,13 @@ _SAME_TRAINING = {
 
 @dataclass(frozen=True)
 class Statistic:
+    """A figure's mean and spread over seeds."""
+
     mean: float
     spread: float | None  # the sample standard deviation over seeds; None for one seed
 
 
-def _figure(values: Sequence[float]) -> Statistic | None:
+def _statistic(values: Sequence[float]) -> Statistic | None:
     return Statistic(fmean(values), stdev(values) if len(values) > 1 else None) if values else None
 
 
@@ -36,27 +38,32 @@ class Row:
 
     @property
     def first(self) -> RunRecord:
+        """The run that stands for all in their status and settings."""
         return self.runs[0]
 
     @property
     def finished(self) -> bool:
+        """Whether its runs finished."""
         return self.first.status == "finished"
 
     @property
     def virtual(self) -> bool:
+        """Whether its devices shared hardware."""
         return bool(self.first.summary["virtual"])
 
     @property
     def seeds(self) -> list[int]:
+        """Its runs' distinct seeds."""
         return sorted({run.seed for run in self.runs if run.seed is not None})
 
     @property
     def fullest(self) -> RunRecord:
-        """Memory has to fit in every run, so a row shows its worst."""
+        """The run with the highest peak: memory has to fit in every run."""
         return max(self.runs, key=lambda run: max(run.summary["peak_bytes"] or [0]))
 
     @property
     def peaks(self) -> list[int]:
+        """Each device's peak bytes in `fullest`."""
         return self.fullest.summary["peak_bytes"] or []
 
     def _by_seed(self, read: Callable[[RunRecord], float | None]) -> dict[int | None, float]:
@@ -68,22 +75,26 @@ class Row:
         return {seed: fmean(repeats) for seed, repeats in values.items()}
 
     def values(self, metric: str) -> dict[int | None, float]:
+        """A validation metric, by seed."""
         return self._by_seed(lambda run: run.metrics.get(metric))
 
     def metric(self, metric: str) -> Statistic | None:
-        return _figure(list(self.values(metric).values()))
+        """A validation metric over all seeds."""
+        return _statistic(list(self.values(metric).values()))
 
     @property
     def speed(self) -> Statistic | None:
-        return _figure(list(self._by_seed(lambda run: run.summary["samples_per_s"]).values()))
+        """Samples per second."""
+        return _statistic(list(self._by_seed(lambda run: run.summary["samples_per_s"]).values()))
 
     def from_single(self, metric: str) -> Statistic | None:
-        """Seed by seed: with a seed missing on one side, the difference of the means would be partly luck."""
+        """A metric's difference from `single`, paired by seed so that a missing seed adds no noise."""
         theirs = self.single.values(metric) if self.single else {}
-        return _figure([value - theirs[seed] for seed, value in self.values(metric).items() if seed in theirs])
+        return _statistic([value - theirs[seed] for seed, value in self.values(metric).items() if seed in theirs])
 
 
 def metric_names(rows: Sequence[Row]) -> list[str]:
+    """The validation metrics that any run has, accuracy and loss first."""
     names = dict.fromkeys(name for row in rows for run in row.runs for name in run.metrics)
     return sorted(names, key=lambda name: (name != "accuracy", name != "loss"))
 
@@ -121,6 +132,7 @@ def _pair_with_single(rows: Sequence[Row]) -> None:
 
 
 def make_rows(runs: Sequence[RunRecord]) -> list[Row]:
+    """Group and label runs, and pair each row with its `single` baseline."""
     rows: dict[object, Row] = {}
     several_seeds = len({run.seed for run in runs} - {None}) > 1
     for run, settings in zip(runs, differences(runs), strict=True):

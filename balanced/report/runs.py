@@ -35,6 +35,7 @@ class RunRecord:
 
     @property
     def strategy(self) -> str | None:
+        """Its strategy's name, if that is known."""
         return self.summary["strategy"] or self.settings.get("parallel.strategy")
 
     @property
@@ -44,16 +45,19 @@ class RunRecord:
 
     @property
     def seed(self) -> int | None:
+        """Its seed, if that is known."""
         seed = self.settings.get("seed", "")
         return int(seed) if seed.isdecimal() else None
 
     @property
     def metrics(self) -> dict[str, float]:
+        """Its last validation metrics, by name."""
         known = {"loss": self.summary["val_loss"], "accuracy": self.summary["val_accuracy"]}
         return {name: v for name, v in ((self.summary["val_metrics"] or {}) | known).items() if v is not None}
 
 
 def flattened(node: Mapping[Any, Any], prefix: str = "") -> dict[str, Any]:
+    """Nested settings by dotted key."""
     flat: dict[str, Any] = {}
     for key, value in node.items():
         flat |= flattened(value, f"{prefix}{key}.") if isinstance(value, Mapping) else {f"{prefix}{key}": value}

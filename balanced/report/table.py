@@ -15,6 +15,8 @@ _LABEL_WIDTH = 52  # in the console
 
 @dataclass(frozen=True)
 class Column:
+    """A column of the table, with a cell for each row."""
+
     title: str
     cells: list[str]
     numeric: bool = True
@@ -27,12 +29,13 @@ def _with_spread(figure: Statistic | None, form: str) -> str:
 
 
 def memory_unit(rows: Sequence[Row]) -> tuple[str, int]:
-    """One for all rows, so that their figures can be read against each other."""
+    """The unit, and its bytes, in which all rows show their peaks."""
     unit = format_bytes(max((peak for row in rows for peak in row.peaks), default=0)).split()[1]
     return unit, 1024 ** ["B", "KiB", "MiB", "GiB"].index(unit)
 
 
 def amount(value: float) -> str:
+    """A number with at least three digits."""
     return f"{value:,.{0 if value >= 100 else 1 if value >= 10 else 2}f}"
 
 
@@ -46,7 +49,7 @@ def _status(row: Row) -> str:
 
 
 def columns(rows: Sequence[Row]) -> list[Column]:
-    """Those that have something to say."""
+    """The table's columns, without those that would be empty."""
     found = []
 
     def add(title: str, cell: Callable[[Row], str], numeric: bool = True) -> None:
@@ -74,7 +77,7 @@ def columns(rows: Sequence[Row]) -> list[Column]:
 
 
 def reason(problem: str) -> str:
-    """One line of it. A traceback's last says most."""
+    """A problem in one line: its first, or a traceback's last."""
     lines = problem.strip().splitlines() or [""]
     return lines[-1] if "Traceback (most recent call last)" in problem else lines[0]
 

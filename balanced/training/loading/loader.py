@@ -28,6 +28,8 @@ log = logging.getLogger("balanced")
 
 
 class _Request(NamedTuple):
+    """The samples that this rank loads for one step."""
+
     seed: int
     size: int  # of the whole batch
     indices: list[int]  # of this rank's samples
@@ -43,6 +45,8 @@ class _Failure(NamedTuple):
 
 @dataclass(frozen=True)
 class _Batches(Dataset[Any]):
+    """A dataset whose items are whole batches, indexed by `_Request`."""
+
     source: Source
     reading: Tensor | None = None  # in shared memory: each worker's process id, and the sample that it is reading
 
@@ -53,7 +57,7 @@ class _Batches(Dataset[Any]):
             return _Failure(str(error), "".join(traceback.format_exception(error.__cause__)))
 
 
-def _as_is(value: Any) -> Any:
+def _identity(value: Any) -> Any:
     return value
 
 
@@ -61,7 +65,7 @@ def _start_worker(worker: int) -> None:
     batches: Any = get_worker_info().dataset  # type: ignore[union-attr]
     slot = batches.reading[worker].numpy()
     slot[0] = os.getpid()
-    batches.source.findings.on_sample = lambda index: slot.__setitem__(1, index)
+    batches.source.state.on_sample = lambda index: slot.__setitem__(1, index)
     signals.init_loader_worker()
 
 
@@ -71,6 +75,8 @@ def _pinned(tensor: Tensor) -> Tensor:
 
 @dataclass(frozen=True)
 class _Sampler:
+    """A sampler that starts `requests` anew for each pass."""
+
     requests: Callable[[], Iterator[_Request]]
 
     def __iter__(self) -> Iterator[_Request]:
@@ -78,7 +84,7 @@ class _Sampler:
 
 
 class Loader:
-    """This rank's part of each step's batch (None if it has none), with the size of the whole batch."""
+    """An iterable of this rank's part of each step's batch (None if it has none), with the whole batch's size."""
 
     def __init__(
         self, source: Source, order: Order, steps: range, world: World, splitter: Splitter, workers: int, pin: bool
@@ -90,7 +96,7 @@ class Loader:
         self._plans: dict[int, tuple[list[slice], list[Span]]] = {}
         self._cuts: dict[int, list[Span]] = {}  # by batch size: how the strategy cut the last such batch
         self._batches = _Batches(source, torch.full((workers, 2), -1).share_memory_() if workers else None)
-        self._torchs: DataLoader[Any] | None = None
+        self._data_loader: DataLoader[Any] | None = None
 
     def __iter__(self) -> Iterator[tuple[Any, int]]:
         self._pending.clear()
@@ -116,15 +122,15 @@ class Loader:
             yield request
 
     def _spans(self, size: int, planned: list[Span]) -> list[Span]:
-        """Recovery cuts finer than was planned, and dp may cut only into micro-batches."""
+        """The shards to collate: as the strategy last cut, since an OOM retry or dp may depart from the plan."""
         cuts = self._cuts.get(size)
         return list(cuts) if cuts and sum(stop - start for start, stop in cuts) == planned[-1][1] else planned
 
     def _plan(self, size: int) -> tuple[Sequence[slice], list[Span]]:
         """This rank's rows of a batch, and the shards among them."""
         if size not in self._plans:
-            table, world = self._splitter.for_batch(size).rows(size), self._world
-            own = [rows for micro in table for rows in (micro if world.size == 1 else [micro[world.rank]])]
+            micro_batches, world = self._splitter.for_batch(size).rows(size), self._world
+            own = [rows for micro in micro_batches for rows in (micro if world.size == 1 else [micro[world.rank]])]
             shards = spans([rows.stop - rows.start for rows in own if rows.stop > rows.start])
             self._plans[size] = own, [(rows.start, rows.stop) for rows in shards]
         return self._plans[size]
@@ -136,12 +142,12 @@ class Loader:
             yield pytree.map_tensors(_pinned, batch) if self._pin else batch
 
     def _from_workers(self) -> Iterator[Any]:
-        if self._torchs is None:
-            self._torchs = DataLoader(
+        if self._data_loader is None:
+            self._data_loader = DataLoader(
                 self._batches,
                 batch_size=None,
                 sampler=_Sampler(self._requests),
-                collate_fn=_as_is,
+                collate_fn=_identity,
                 num_workers=self._workers,
                 pin_memory=self._pin,
                 persistent_workers=True,
@@ -150,16 +156,16 @@ class Loader:
             )
         # torch's handler raises as a worker dies, in the middle of a step. Without it, the next wait does.
         with signals.keeping_sigchld():
-            batches = iter(self._torchs)
+            batches = iter(self._data_loader)
         try:
             yield from batches
-        except (RuntimeError, OSError, EOFError):  # which of them depends on where the death is noticed
+        except (RuntimeError, OSError, EOFError):  # which of them depends on where the error is noticed
             time.sleep(0.2)  # its pipes close before it is seen to have ended
-            if death := self._death():
-                raise death from None
+            if error := self._dead_worker_error():
+                raise error from None
             raise
 
-    def _death(self) -> SampleError | None:
+    def _dead_worker_error(self) -> SampleError | None:
         assert self._batches.reading is not None
         slots, alive = self._batches.reading.tolist(), {child.pid for child in multiprocessing.active_children()}
         if not (dead := [(worker, index) for worker, (pid, index) in enumerate(slots) if pid > 0 and pid not in alive]):

@@ -12,7 +12,7 @@ from balanced.utils.seeding import mix, seed_host
 
 
 def seed_step(seed: int, step: int, rank: int, gpus: Iterable[torch.device]) -> None:
-    """Every rank and every GPU gets a stream of its own, so that no two share a dropout mask."""
+    """Seed the generators for one step, differently on every rank and GPU, so that no two share a dropout mask."""
     seed_host(mix(seed, "step", step, rank))
     for gpu in gpus:
         # Through a second handle: seeding the generator itself makes cuDNN rebuild its dropout state.
@@ -21,6 +21,8 @@ def seed_step(seed: int, step: int, rank: int, gpus: Iterable[torch.device]) -> 
 
 @dataclass(frozen=True)
 class Order:
+    """The order of the samples in every epoch. Checkpoints store its fields by name."""
+
     samples: int
     batch_size: int
     seed: int
@@ -28,6 +30,7 @@ class Order:
 
     @property
     def steps_per_epoch(self) -> int:
+        """The number of batches, of which the last may be short."""
         return -(-self.samples // self.batch_size)
 
     def batches(self, start: int, stop: int) -> Iterator[tuple[int, list[int]]]:

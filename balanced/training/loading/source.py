@@ -33,7 +33,7 @@ class Shards(NamedTuple):
 
 
 @dataclass
-class _Findings:
+class _SourceState:
     """What one process has learnt about a source."""
 
     generators: list[Any] | None = None
@@ -44,7 +44,7 @@ class _Findings:
     on_sample: Callable[[int], None] | None = None  # told the index of the sample being read; -1 after the last
 
     def __reduce__(self) -> Any:
-        return _Findings, ()  # a new process has generators of its own
+        return _SourceState, ()  # a new process has generators of its own
 
 
 def listed(indices: Sequence[int]) -> str:
@@ -74,7 +74,7 @@ class Source:
     collate: Collate
     dtype: torch.dtype
     name: str = "data"
-    findings: _Findings = field(default_factory=_Findings, init=False, repr=False, compare=False)
+    state: _SourceState = field(default_factory=_SourceState, init=False, repr=False, compare=False)
 
     def __len__(self) -> int:
         return len(self.dataset)
@@ -84,20 +84,22 @@ class Source:
         return self._join(self._fetch(indices), indices)
 
     def samples(self, indices: Sequence[int]) -> list[Any]:
-        samples, tell, index = [], self.findings.on_sample, 0
+        """The dataset's items. One that fails raises a SampleError with its index."""
+        samples, on_sample, index = [], self.state.on_sample, 0
         try:
             for index in indices:
-                if tell:
-                    tell(index)
+                if on_sample:
+                    on_sample(index)
                 samples.append(self.dataset[index])
         except (Exception, SystemExit) as error:
             raise self._error([index], "loaded", error) from error
         finally:
-            if tell:
-                tell(-1)
+            if on_sample:
+                on_sample(-1)
         return samples
 
     def join(self, samples: Any) -> Any:
+        """Collate `samples`, with floating-point tensors in the model's dtype."""
         return pytree.map_tensors(self._cast, self.collate(samples))
 
     def divisible(self, indices: Sequence[int], seed: int) -> Any:
@@ -114,11 +116,11 @@ class Source:
             batch = self._join(samples, indices)
             if (self.collate is default_collate and isinstance(samples, list)) or has_rows(batch, len(indices)):
                 return batch
-            self.findings.rows, samples = False, self._draw(indices, seed)
+            self.state.rows, samples = False, self._draw(indices, seed)
         return Shards({span: self._shard(samples, indices, seed, range(*span), copies=False) for span in spans})
 
     def deferred(self, indices: Sequence[int], seed: int, ready: dict[Span, Any]) -> Samples:
-        """For a shard that is not `ready`, as after running out of memory, the same samples are drawn again."""
+        """A batch that is collated shard by shard. A shard that is not `ready`, as after an OOM, is loaded again."""
         samples = cache(partial(self._draw, indices, seed))
 
         def collate(positions: Sequence[int], variant: int) -> Any:
@@ -133,21 +135,21 @@ class Source:
         return tensor.to(self.dtype) if tensor.is_floating_point() else tensor
 
     def _seed_own(self, seed: int) -> None:
-        for number, generator in enumerate(self.findings.generators or ()):
+        for number, generator in enumerate(self.state.generators or ()):
             reseed(generator, mix(seed, self.name, number))
 
     def _draw(self, indices: Sequence[int], seed: int) -> Any:
         """The samples. Their random augmentation depends on `seed`, and so neither on the worker nor on a resume."""
-        findings = self.findings
-        if findings.generators is None:
-            findings.generators = own_generators(self.dataset, self.collate)
+        state = self.state
+        if state.generators is None:
+            state.generators = own_generators(self.dataset, self.collate)
         seed_host(seed)
         self._seed_own(seed)
         samples = self._fetch(indices)
-        if not findings.searched_again:  # a dataset may make its generator at its first sample
-            findings.searched_again, known = True, findings.generators
-            findings.generators = own_generators(self.dataset, self.collate)
-            if len(findings.generators) > len(known):
+        if not state.searched_again:  # a dataset may make its generator at its first sample
+            state.searched_again, known = True, state.generators
+            state.generators = own_generators(self.dataset, self.collate)
+            if len(state.generators) > len(known):
                 return self._draw(indices, seed)
         return samples
 
@@ -164,9 +166,9 @@ class Source:
         try:
             return self.join(samples)
         except (Exception, SystemExit) as error:
-            raise self._error(self._misfits(indices), "collated", error) from error
+            raise self._error(self._bad_samples(indices), "collated", error) from error
 
-    def _misfits(self, indices: Sequence[int]) -> Sequence[int]:
+    def _bad_samples(self, indices: Sequence[int]) -> Sequence[int]:
         """The samples that spoil a collation: those that fail alone, or else beside most others."""
 
         def fail(*chosen: int) -> bool:
@@ -186,12 +188,12 @@ class Source:
         return SampleError(f"{self.name}: {listed(indices)} cannot be {verb} ({reason}). Mend it, {way_out}.")
 
     def _is_prebatched(self, samples: Any, indices: Sequence[int]) -> bool:
-        if self.findings.prebatched is None:
+        if self.state.prebatched is None:
             if not isinstance(samples, Sequence) or len(samples) != len(indices):
                 return True
             doubt = hasattr(self.dataset, "__getitems__") and isinstance(samples, list | tuple) and len(samples) < 8
-            self.findings.prebatched = doubt and len(self._fetch([indices[0]] * 8)) != 8  # as (x, y) for two indices
-        return self.findings.prebatched
+            self.state.prebatched = doubt and len(self._fetch([indices[0]] * 8)) != 8  # as (x, y) for two indices
+        return self.state.prebatched
 
     def _shard(self, samples: Any, indices: Sequence[int], seed: int, positions: Sequence[int], copies: bool) -> Any:
         """The collation of the samples at `positions`, with random numbers of its own."""
@@ -204,18 +206,18 @@ class Source:
 
     def _collates_to_rows(self, samples: Any, indices: Sequence[int]) -> bool:
         """torch's own collation stacks. Any other is tried on the first samples of each outline."""
-        findings, is_list = self.findings, isinstance(samples, list)
-        if not findings.rows or (self.collate is default_collate and is_list):
-            return findings.rows
+        state, is_list = self.state, isinstance(samples, list)
+        if not state.rows or (self.collate is default_collate and is_list):
+            return state.rows
         for position, kind in enumerate(map(outline, samples) if is_list and len(samples) == len(indices) else [None]):
-            if findings.trials[kind] < _TRIALS:
-                findings.trials[kind] += 1
+            if state.trials[kind] < _TRIALS:
+                state.trials[kind] += 1
                 with untouched_randomness(CPU), self._rows_refuted_by_errors():
                     trial = partial(self._copies, samples, indices, position)
-                    findings.rows = rows_per_sample(trial) == 1
-                if not findings.rows:
+                    state.rows = rows_per_sample(trial) == 1
+                if not state.rows:
                     break
-        return findings.rows
+        return state.rows
 
     def _copies(self, samples: Any, indices: Sequence[int], position: int, count: int, seed: int) -> Any:
         return self._shard(samples, indices, mix(seed, "trial"), [position] * count, copies=True)
@@ -226,4 +228,4 @@ class Source:
             yield
         except Exception:  # if a sample is at fault, the collation proper will name it
             log.debug("%s is collated shard by shard:\n%s", self.name, traceback.format_exc())
-            self.findings.rows = False
+            self.state.rows = False
