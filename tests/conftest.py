@@ -1,14 +1,20 @@
+"""Fixtures that run `balanced` commands, and the skipping of tests that need GPUs."""
+
 import json
+import math
 import os
 import re
 import sys
 from dataclasses import dataclass
 from pathlib import Path
+from types import SimpleNamespace
 
 import pytest
 import torch
 
 from balanced.cli import main
+from balanced.training import throughput
+from balanced.training.checkpoint import fingerprint
 
 # The models are tiny and the tests run side by side: threads would only spin.
 os.environ["OMP_NUM_THREADS"] = "1"
@@ -22,8 +28,25 @@ def pytest_collection_modifyitems(items):
                 item.add_marker(pytest.mark.skip(reason=f"needs {needed} GPU(s)"))
 
 
+@pytest.fixture(autouse=True)
+def fingerprints_by_count(monkeypatch):
+    """A data set's fingerprint takes as many samples as it can load in a time. Here it takes 64, on any machine."""
+    monkeypatch.setattr(fingerprint, "_MOST", 64)
+    monkeypatch.setattr(fingerprint, "_SECONDS", math.inf)
+
+
+@pytest.fixture
+def clock(monkeypatch):
+    """The clock by which a run measures its speed. It stands still until the test adds to `now`."""
+    clock = SimpleNamespace(now=0.0, perf_counter=lambda: clock.now)
+    monkeypatch.setattr(throughput, "time", clock)
+    return clock
+
+
 @dataclass
 class Result:
+    """What a command returned and printed, and for a run its folder."""
+
     status: int
     out: str
     err: str

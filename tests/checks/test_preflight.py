@@ -15,6 +15,7 @@ from torch import nn
 from torch.nn.utils.rnn import pack_sequence, pad_packed_sequence
 
 from balanced import BalancedStep, along, whole
+from tests.support import bugs
 from tests.support.planted import Net, Rows, job
 
 SGD = partial(torch.optim.SGD, lr=0.1)
@@ -117,7 +118,7 @@ def test_coupling_is_named_only_where_a_batch_is_divided():
     assert "a mean" in said(Net(), mean, rows(), ["cpu"])[0]
 
 
-class Habits(Net):
+class Stateful(Net):
     """Writes in every way that a forward pass can, and is still a sum over samples."""
 
     def __init__(self):
@@ -175,7 +176,7 @@ SOUND = {
     "unseeded noise": (partial(Through, lambda x: x + os.urandom(1)[0] / 256), summed),
     "random masks": (partial(Through, lambda x: x * (torch.rand_like(x) < 0.5)), summed),
     "bf16 weights": (lambda: Through(torch.Tensor.bfloat16).bfloat16(), summed),
-    "state that forward writes": (Habits, summed),
+    "state that forward writes": (Stateful, summed),
     "sampled terms": (Net, sampled),
     "a mean over sampled proposals": (Net, few_proposals),
     "a gradient penalty": (Net, gradient_penalty),
@@ -226,7 +227,7 @@ def random_states():
 
 @pytest.mark.parametrize("device", ["cpu", pytest.param("cuda:0", marks=pytest.mark.gpu)])
 def test_the_check_leaves_no_trace(device):
-    model, loss_fn, batch = Habits().to(device), Counting(), rows()
+    model, loss_fn, batch = Stateful().to(device), Counting(), rows()
     twin, before, addresses = copy.deepcopy(model), random_states(), [w.data_ptr() for w in model.parameters()]
     gpu_state = None if device == "cpu" else torch.cuda.get_rng_state()
     assert not said(model, loss_fn, batch, [device] * 2)
@@ -345,7 +346,7 @@ class Drawing(Rows):
 
 def test_the_check_changes_no_result(train):
     settings = (
-        "model._target_=tests.checks.test_preflight.Habits",
+        "model._target_=tests.checks.test_preflight.Stateful",
         "data.train._target_=tests.checks.test_preflight.Drawing",
         "parallel=single",
     )
@@ -453,9 +454,8 @@ def test_weights_are_trained_in_fp32_unless_a_dtype_is_asked_for(train, settings
     assert ("trained in fp32" if dtype == torch.float32 else "trained in torch.bfloat16") in log_of(result)
 
 
-def test_a_run_that_trained_in_bf16_resumes_in_fp32(train, monkeypatch):
-    with monkeypatch.context() as earlier_release:
-        earlier_release.setattr("balanced.training.build._upcast", lambda model, node: None)
+def test_a_run_that_trained_in_bf16_resumes_in_fp32(train):
+    with bugs.weights_keep_their_loaded_dtype():
         first = train(*short(LOADED, dtype="bfloat16"))
     assert first.weights["layers.0.weight"].dtype == torch.bfloat16
     second = train(f"resume={first.folder}", "trainer.max_steps=3", folder=first.folder)

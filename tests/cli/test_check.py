@@ -6,6 +6,7 @@ import torch.nn.functional as F
 from torch import nn
 
 from balanced.training.tasks import Classification
+from tests.support import bugs
 from tests.support.planted import Net, job
 
 SMALL = ["parallel.devices=[cpu,cpu,cpu]", "trainer.batch_size=8"]
@@ -183,16 +184,16 @@ def test_sound_optimizer_steps_pass(cli, settings):
     assert_passes(cli("check", *job(*SMALL, *settings)))
 
 
-def test_an_optimizer_that_is_wrongly_sharded_fails(cli, monkeypatch):
-    monkeypatch.setattr("balanced.engine.sharded_optimizer.is_per_tensor", lambda optimizer: True)
-    result = cli("check", *job(*SMALL, "optimizer=sgd", "optimizer._target_=tests.cli.test_check.Normalised"))
+def test_an_optimizer_that_is_wrongly_sharded_fails(cli):
+    with bugs.every_optimizer_is_sharded():
+        result = cli("check", *job(*SMALL, "optimizer=sgd", "optimizer._target_=tests.cli.test_check.Normalised"))
     assert result.status == 1 and "Likely cause: the optimizer" in result.out, result.out
 
 
 @pytest.mark.parametrize("cast", ["never", "input"])
-def test_replicas_that_miss_the_optimizers_step_fail(cli, monkeypatch, cast):
-    monkeypatch.setattr("balanced.engine.grad_sync.GradientSync.publish", lambda self: None)
-    result = cli("check", *job(*SMALL, "model._target_=tests.cli.test_check.Redundant", cast=cast))
+def test_replicas_that_miss_the_optimizers_step_fail(cli, cast):
+    with bugs.replicas_miss_new_weights():
+        result = cli("check", *job(*SMALL, "model._target_=tests.cli.test_check.Redundant", cast=cast))
     assert result.status == 1 and "weight   2.weight" in result.out and "gradient " not in result.out, result.out
 
 
@@ -201,9 +202,9 @@ def test_it_counts_the_rows_of_each_device(cli, strategy):
     assert "2, 3, 3 on the devices, and 8 on one" in cli("check", *job(*SMALL, UNEVEN, f"parallel={strategy}")).out
 
 
-def test_rows_that_every_device_runs_fail_though_the_gradient_is_right(cli, monkeypatch):
-    monkeypatch.setattr("balanced.engine.microbatches.cut", lambda batch, *_: batch)
-    result = cli("check", *job(*SMALL))
+def test_rows_that_every_device_runs_fail_though_the_gradient_is_right(cli):
+    with bugs.every_device_runs_the_whole_batch():
+        result = cli("check", *job(*SMALL))
     assert result.status == 1 and "8, 8, 8 on the devices, and 8 on one" in result.out, result.out
     assert "run twice or never" in result.out and "gradient " not in result.out
 

@@ -1,3 +1,5 @@
+"""Shares of a batch and of the optimizer's state, on random cases."""
+
 import random
 
 import pytest
@@ -56,7 +58,7 @@ def test_dp_cuts_as_torch_does():
 
 
 @pytest.mark.parametrize("seed", range(100))
-def test_every_element_has_one_owner_in_proportion_to_room(seed):
+def test_every_element_has_one_owner_in_proportion_to_free_memory(seed):
     draw = random.Random(seed)
     sizes = [draw.choice([0, 1, 7, 100, 5000]) for _ in range(draw.randint(1, 12))]
     state_split = [*(draw.randint(0, 3) for _ in range(draw.randint(0, 5))), 1]

@@ -1,3 +1,5 @@
+"""The readers of image data sets."""
+
 import gzip
 import pickle
 import struct

@@ -1,9 +1,10 @@
+"""The readers of tables and of labelled sentences."""
+
 import csv
 import io
 import json
 import pickle
 import unicodedata
-from unittest import mock
 
 import pytest
 import torch
@@ -13,8 +14,8 @@ from balanced.data.table import class_names, read_table
 from balanced.models.encoder import encoder as classifier
 
 from balanced.utils.cache import sharing
-from tests.data.test_text import office_document
-from tests.support.data_files import REVIEWS, write_encoder, write_reviews
+from tests.support import spies
+from tests.support.data_files import REVIEWS, office_document, write_encoder, write_reviews
 
 PRETRAINED = "sentence-transformers/all-MiniLM-L6-v2"
 NO_DROPOUT = "+model.hidden_dropout_prob=0.0", "+model.attention_probs_dropout_prob=0.0"
@@ -189,7 +190,7 @@ def test_each_batch_is_padded_to_its_own_longest_text(encoder, tmp_path):
 
 def test_both_parts_come_from_one_reading_and_one_tokenizer(encoder, tmp_path):
     path = write_reviews(tmp_path / "a.tsv")
-    with sharing(), mock.patch("balanced.data.sentences.read_table", wraps=read_table) as reading:
+    with sharing(), spies.calls_of("table reading") as reading:
         train, val = (Sentences(part, encoder, path) for part in ("train", "val"))
     assert reading.call_count == 1 and train.collate is val.collate
     assert [train.samples, val.samples] == [Sentences(part, encoder, path).samples for part in ("train", "val")]

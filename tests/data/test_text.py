@@ -1,25 +1,18 @@
-import io
+"""The reader of plain text, its encodings and its windows of tokens."""
+
 import pickle
 import re
 import shlex
 import unicodedata
-import zipfile
 from collections import Counter
-from unittest import mock
 
 import pytest
 from balanced.data import decoding, text
 from balanced.data.text import IGNORED, Windows, corpus
 
 from balanced.utils.cache import sharing
-
-STORY = "The café opened, at last.\n\n  It's good: 天地玄黄。\n" * 3
-
-
-def office_document():
-    with zipfile.ZipFile(saved := io.BytesIO(), "w", zipfile.ZIP_DEFLATED) as archive:
-        archive.writestr(zipfile.ZipInfo("word/document.xml"), STORY, zipfile.ZIP_DEFLATED)
-    return saved.getvalue()
+from tests.support import spies
+from tests.support.data_files import STORY, office_document
 
 
 def read(path, unit="characters", **settings):
@@ -174,7 +167,7 @@ def test_a_job_reads_its_text_once_and_the_next_job_anew(train, tmp_path):
     settings = "data=text", "data.path=a.txt", "data.context=2", "model=lstm", "parallel=single", "trainer.max_steps=1"
     for runs in 10, 30:
         (tmp_path / "a.txt").write_text("a b " * runs + "c")
-        with mock.patch.object(text, "read_text", wraps=text.read_text) as reading:
+        with spies.calls_of("text reading") as reading:
             summary = train(*settings, "model.width=8").summary
         assert (reading.call_count, summary["train_samples"], summary["val_samples"]) == (1, runs * 0.9, runs // 10)
 

@@ -1,4 +1,4 @@
-"""The logic of replaying, on taped graphs. `test_gpu.py` has the real ones."""
+"""The logic of replaying, on graphs that are recorded on the CPU. tests/gpu has the real ones."""
 
 import copy
 from contextlib import nullcontext
@@ -11,12 +11,10 @@ from torch.optim.optimizer import register_optimizer_step_post_hook
 
 from balanced import BalancedStep
 from balanced.core.devices import CPU
-from balanced.engine.cuda_graphs.optimizer_graph import OptimizerGraph
-from balanced.replication.parallel_apply import ReplicaThreads
 from balanced.training.tasks import Classification
-from balanced.utils import torch_internals
 from benchmarks import links
-from tests.support.cpu_graphs import Tape, graphs_on_the_cpu
+from tests.support import spies
+from tests.support.cpu_graphs import RecordedGraph, graphs_on_the_cpu
 from tests.support.scenarios import (
     REPLAYED,
     assert_matches,
@@ -31,24 +29,24 @@ IMAGES = REPLAYED["batchnorm"]
 
 
 @pytest.fixture(autouse=True)
-def taped():
+def cpu_graphs():
     with graphs_on_the_cpu():
         yield
 
 
-@pytest.mark.parametrize("apart", [False, True])
+@pytest.mark.parametrize("packed", [False, True])
 @pytest.mark.parametrize("name", REPLAYED)
-def test_replayed_steps_are_exact(name, apart):
-    before = Tape.replays
-    with links.packed() if apart else nullcontext(), in_layer_groups():
+def test_replayed_steps_are_exact(name, packed):
+    before = RecordedGraph.replays
+    with links.packed() if packed else nullcontext(), in_layer_groups():
         result = run("balanced", REPLAYED[name], [CPU] * 3, graphs=True, recover=False)
     assert_matches(result, REPLAYED[name])
-    assert Tape.replays - before >= len(REPLAYED[name].sizes)
+    assert RecordedGraph.replays - before >= len(REPLAYED[name].sizes)
 
 
 @pytest.mark.parametrize("gpu0_bsz", [None, 0])
 def test_the_replayed_update_follows_whatever_happens_between_steps(gpu0_bsz):
-    with mock.patch.object(OptimizerGraph, "_capture", autospec=True, side_effect=OptimizerGraph._capture) as capture:
+    with spies.calls_of("optimizer graph capture") as capture:
         assert_same_state(eventful_adam(CPU, True, gpu0_bsz), eventful_adam(CPU, graphs=False), 1e-5)
     # At first, for the beta, for the state, if new graphs moved the gradients, and if the odd batch moved idle totals.
     assert 3 <= capture.call_count <= 4 + (gpu0_bsz == 0)
@@ -59,11 +57,13 @@ def test_a_steady_step_runs_neither_python_of_the_model_nor_threads():
     step = BalancedStep(model, Classification(), fused_adam, [CPU] * 2, graphs=True, recover=False)
     for batch in batches[:3]:
         step(batch)
-    before = Tape.replays
-    with mock.patch.object(ReplicaThreads, "run") as threads, mock.patch.object(torch.optim.Adam, "step") as slow_step:
+    before = RecordedGraph.replays
+    with spies.calls_of("replica threads") as threads, mock.patch.object(torch.optim.Adam, "step") as slow_step:
         step(batches[3])
     assert not threads.called and not slow_step.called
-    assert Tape.replays - before == 2 * 7  # three meetings forward and three backward
+    assert (
+        RecordedGraph.replays - before == 2 * 7
+    )  # three BatchNorm reductions cut the forward pass, and three the backward
 
 
 @pytest.mark.parametrize(
@@ -95,7 +95,7 @@ def test_the_quick_adam_leaves_hooks_and_loaded_state_to_work():
     for batch in batches[:4]:
         step(batch)
     state = step.state_dict()
-    with mock.patch.object(torch_internals, "fused_adam", wraps=torch_internals.fused_adam) as quick:
+    with spies.calls_of("fused Adam kernel") as quick:
         losses = [float(step(batch)) for batch in batches[:3]]
         step.load_state_dict(state)
         assert [float(step(batch)) for batch in batches[:3]] == losses and quick.call_count == 12

@@ -6,7 +6,6 @@ import json
 from contextlib import nullcontext
 from dataclasses import replace
 from functools import partial
-from unittest import mock
 
 import pytest
 import torch
@@ -17,12 +16,11 @@ from balanced.models.transformer import Transformer
 from torch import nn
 
 from balanced import BalancedDataParallel, BalancedStep
-from balanced.comm import buckets as post
-from balanced.engine.cuda_graphs.optimizer_graph import OptimizerGraph
 from balanced.strategies.dp import torch_dp
 from balanced.training.tasks import Classification
 from balanced.utils.errors import SettingError
 from benchmarks import links
+from tests.support import spies
 from tests.support.ranks import in_ranks
 from tests.support.scenarios import (
     REPLAYED,
@@ -98,10 +96,6 @@ def pictures(rows):
     return torch.randn(rows, 1, 8, 8, dtype=torch.float64), torch.randint(10, (rows,))
 
 
-def graph_count(step):
-    return sum(len(graphs._graphs) for graphs in step._engine.replica_set.graphs.values())
-
-
 @pytest.mark.parametrize("devices", LISTS)
 @pytest.mark.parametrize(
     ("make", "batch", "options"),
@@ -121,7 +115,7 @@ def test_graph_replay_equals_the_eager_step(make, batch, options, devices):
         losses = []
         for rows in 13, 13, 13, 13, 8, 13, 8, 8, 13, 8:
             losses += [float(step(batch(rows))), step.evaluate(batch(11))["loss"]]
-        assert (graph_count(step) >= 3) == graphs
+        assert (spies.graph_count(step) >= 3) == graphs
         results.append((step.module.state_dict(), losses))
     assert_same_state(results[1][0], results[0][0])
     assert results[1][1] == pytest.approx(results[0][1], rel=1e-9)
@@ -129,7 +123,7 @@ def test_graph_replay_equals_the_eager_step(make, batch, options, devices):
 
 @pytest.mark.parametrize("gpu0_bsz", [None, 0])
 def test_the_replayed_update_follows_whatever_happens_between_steps(gpu0_bsz):
-    with mock.patch.object(OptimizerGraph, "_capture", autospec=True, side_effect=OptimizerGraph._capture) as capture:
+    with spies.calls_of("optimizer graph capture") as capture:
         assert_same_state(eventful_adam(GPUS[0], True, gpu0_bsz), eventful_adam(GPUS[0], graphs=False), 1e-5)
     # At first, for the beta, for the state, if new graphs moved the gradients, and if the odd batch moved idle totals.
     assert 3 <= capture.call_count <= 4 + (gpu0_bsz == 0)
@@ -145,7 +139,7 @@ def test_replayed_graphs_do_not_share_dropout_masks():
         step(torch.ones(2, 4096))
         moves.append((before - model.weight.detach()).round())
     assert all(0.4 < (move == 1).float().mean() < 0.6 for move in moves)  # kept by exactly one of the two
-    assert graph_count(step) == 2 and not torch.equal(moves[-1], moves[-2])
+    assert spies.graph_count(step) == 2 and not torch.equal(moves[-1], moves[-2])
 
 
 def test_a_graph_that_would_skip_python_is_refused():
@@ -161,11 +155,11 @@ def test_a_graph_that_would_skip_python_is_refused():
             step(torch.randn(6, 4))
 
 
-@pytest.mark.parametrize("apart", [False, True])
+@pytest.mark.parametrize("packed", [False, True])
 @pytest.mark.parametrize("devices", LISTS)
-def test_replayed_steps_are_exact(devices, apart):
-    """With `apart`, lanes on one card send packed copies on their second streams, as separate GPUs do."""
-    with links.packed() if apart else nullcontext(), in_layer_groups():
+def test_replayed_steps_are_exact(devices, packed):
+    """With `packed`, virtual devices on one card send packed copies on their second streams, as separate GPUs do."""
+    with links.packed() if packed else nullcontext(), in_layer_groups():
         for scenario in REPLAYED.values():
             assert_matches(run("balanced", scenario, [torch.device(d) for d in devices], graphs=True), scenario)
 
@@ -183,19 +177,19 @@ class _Slow(torch.autograd.Function):
 
 @pytest.mark.parametrize("accumulate", [1, 2])
 @pytest.mark.parametrize("graphs", [False, True])
-def test_a_band_leaves_after_its_own_gradients_and_before_the_others(graphs, accumulate):
+def test_a_layer_group_is_sent_after_its_own_gradients_and_before_the_others(graphs, accumulate):
     """The GPU dawdles before the last layer's gradients, which the host is far ahead of, and before the first's."""
 
     def loss_fn(model, x):
         return _Slow.apply(model[1:](_Slow.apply(model[0](x)))).square().sum(), len(x)
 
-    def carry(packed, arrived, real=post.carry):
-        real(packed, arrived)
+    def timed(packed, send):
+        send()
         sent.append(torch.cuda.current_stream().record_event(torch.cuda.Event(enable_timing=True)))
 
     torch.manual_seed(0)
     plain, sgd = nn.Sequential(*(nn.Linear(8, 8) for _ in range(6))).double().cuda(), partial(torch.optim.SGD, lr=0.01)
-    with links.packed(), in_layer_groups(), mock.patch.object(post, "carry", carry):
+    with links.packed(), in_layer_groups(), spies.around_bucket_copies(timed):
         step, batches = (
             BalancedStep(copy.deepcopy(plain), loss_fn, sgd, [0, 0], graphs=graphs, accumulate=accumulate),
             [],
@@ -256,7 +250,7 @@ def test_torchs_dp_runs_in_bf16():
 def test_an_lstm_trains_as_on_one_gpu(entry, flatten):
     torch.manual_seed(0)
     bare, sgd = LSTM(50, 16, layers=2).double(), partial(torch.optim.SGD, lr=0.5)
-    if flatten:  # a habit from DataParallel
+    if flatten:  # as code written for DataParallel does
         bare.register_forward_pre_hook(lambda model, _: model.rnn.flatten_parameters())
 
     def plain(model, batch):

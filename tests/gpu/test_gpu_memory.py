@@ -102,7 +102,7 @@ def test_balanced_survives_a_cap_that_ends_it_without_recovery(graphs, caplog):
     assert "Out of memory in training" in caplog.text and "Out of memory in evaluation" in caplog.text
 
 
-def test_under_any_cap_graphs_leave_room_for_the_optimizer():
+def test_under_any_cap_graphs_leave_memory_for_the_optimizer():
     """Its state takes 64 MiB, so one of these caps lets the passes fit with less than that to spare."""
     expected, (model, data) = plain_weights(1024), wide_job(1024)
     for size in range(600, 1000, 50):

@@ -2,18 +2,15 @@
 
 import random
 from contextlib import ExitStack
-from dataclasses import replace
 from functools import cache
 from itertools import combinations, product
-from unittest import mock
 
 import pytest
 import torch
 import torch.nn.functional as F
 
-from balanced.engine.cuda_graphs.segments import SegmentedGraph
-from balanced.training import setup as prepare
-from tests.support.cpu_graphs import graphs_on_the_cpu
+from tests.support import spies
+from tests.support.cpu_graphs import graphs_on_the_cpu, trainer_uses_graphs
 from tests.support.matrix_model import COMPILE, Net
 from tests.support.planted import Rows, job
 from tests.support.separate import as_if_separate
@@ -52,16 +49,16 @@ def every_case(devices):
 
 
 def pairwise(devices, seed=0):
-    """Greedily. It starts where most mechanisms meet: graphs of compiled code, on a split that must find room."""
+    """Greedily. It starts where most mechanisms combine: graphs of compiled code, on an uneven split."""
     cases = random.Random(seed).sample(every_case(devices), len(every_case(devices)))
     busiest = {"shares": "uneven", "precision": "fp64", "graphs": True, "compile": True, "resume": False}.items()
     chosen = [next(case for case in cases if busiest <= case.items() and case["devices"] == each) for each in devices]
-    offers = [(pairs(case), case) for case in cases]
-    missing = set().union(*(offer for offer, _ in offers)).difference(*map(pairs, chosen))
+    candidates = [(pairs(case), case) for case in cases]
+    missing = set().union(*(covered for covered, _ in candidates)).difference(*map(pairs, chosen))
     while missing:
-        offer, case = max(offers, key=lambda entry: len(entry[0] & missing))
+        covered, case = max(candidates, key=lambda entry: len(entry[0] & missing))
         chosen.append(case)
-        missing -= offer
+        missing -= covered
     return chosen
 
 
@@ -112,9 +109,7 @@ def check(train, tmp_path, monkeypatch):
         with ExitStack() as stack:
             if case["devices"] == "separate":
                 stack.enter_context(as_if_separate())
-            replay = stack.enter_context(
-                mock.patch.object(SegmentedGraph, "replay", autospec=True, side_effect=SegmentedGraph.replay)
-            )
+            replay = stack.enter_context(spies.calls_of("graph replay"))
             run = train(*job(*settings, batchnorm=case["batchnorm"], proof=str(proof)))
             if case["resume"]:
                 train(f"resume={run.folder}", f"trainer.max_steps={STEPS}")
@@ -136,11 +131,9 @@ def check(train, tmp_path, monkeypatch):
 
 @pytest.mark.parametrize("case", pairwise(("virtual", "separate")), ids=label)
 def test_on_the_cpu(check, case):
-    """Graphs are taped."""
     if not case["graphs"]:
         return check(case, ["cpu"] * (2 if case["strategy"] == "ddp" else 3))
-    real = prepare.make_setup
-    with graphs_on_the_cpu(), mock.patch.object(prepare, "make_setup", lambda *a: replace(real(*a), graphs=True)):
+    with graphs_on_the_cpu(), trainer_uses_graphs():
         check(case, ["cpu"] * 3, "parallel.recover=false")
 
 

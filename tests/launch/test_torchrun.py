@@ -4,49 +4,19 @@ import json
 import os
 import re
 import signal
-import socket
-import subprocess
 import sys
-from contextlib import contextmanager, suppress
 
 import pytest
 import torch
 
 from tests.support import ROOT
+from tests.support.commands import run_all, started, torchrun
 from tests.support.planted import job
 from tests.support.processes import DEADLINE_S, members, states, until
 from tests.support.scenarios import assert_same_state
 
 pytestmark = pytest.mark.skipif(sys.platform != "linux", reason="names Linux's loopback interface")
 EXACT = "trainer.precision=fp64", "+model.norm=true"
-ENVIRONMENT = {"PYTHONPATH": str(ROOT), "GLOO_SOCKET_IFNAME": "lo"}
-
-
-@contextmanager
-def started(commands, folder):
-    """Each in a process group of its own, with all output in one file."""
-    with (folder / "output").open("w") as output:
-        options = {"cwd": folder, "env": os.environ | ENVIRONMENT, "stdout": output, "stderr": output}
-        processes = [subprocess.Popen(command, preexec_fn=os.setpgrp, **options) for command in commands]
-    try:
-        yield processes
-    finally:
-        for process in processes:
-            with suppress(ProcessLookupError):
-                os.killpg(process.pid, signal.SIGTERM)
-
-
-def run_all(commands, folder):
-    """The exit statuses, and all output."""
-    with started(commands, folder) as processes:
-        return [process.wait(DEADLINE_S) for process in processes], (folder / "output").read_text()
-
-
-def torchrun(*options):
-    with socket.create_server(("127.0.0.1", 0)) as free:
-        port = free.getsockname()[1]
-    rendezvous = "--rdzv-backend=c10d", f"--rdzv-endpoint=127.0.0.1:{port}", "--local-addr=127.0.0.1"
-    return [sys.executable, "-m", "torch.distributed.run", *rendezvous, *options, ROOT / "train.py"]
 
 
 def test_two_nodes_reach_the_one_device_weights_though_a_worker_is_killed(train, tmp_path):

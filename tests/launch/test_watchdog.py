@@ -4,15 +4,12 @@ import json
 import multiprocessing
 import signal
 import sys
-from datetime import timedelta
 
 import pytest
 import torch
 
-from balanced.comm.world import World
-from balanced.launch import link_test, process_group
 from balanced.launch.watchdog import Status, blame
-from balanced.utils.errors import RunError
+from tests.support import bugs
 from tests.support.planted import job
 from tests.support.processes import ChildRun, until
 
@@ -72,20 +69,6 @@ def test_a_stalled_device_is_named(tmp_path, layout, fault, rows, device):
     summary = json.loads((run.folder / "summary.json").read_text())
     assert summary["status"] == "failed" and summary["error"].startswith(f"Device {device} (cpu) stalled in step 1")
     assert run.output.count("Error: ") == 1 and "planted.py" in (run.folder / "stacks.txt").read_text()
-
-
-def test_a_rank_that_never_starts_is_named(monkeypatch):
-    monkeypatch.setattr(process_group, "_START_UP", timedelta(0))
-    monkeypatch.setattr(
-        process_group.dist, "init_process_group", lambda *_, **__: pytest.fail("it would wait for days")
-    )
-    store = torch.distributed.HashStore()
-    for rank, late in (0, "1, 2"), (2, "1"):
-        with (
-            pytest.raises(RunError, match=f"Rank {late} has not started"),
-            process_group.joined(store, rank, 3, torch.device("cpu"), nccl=False),
-        ):
-            pass
 
 
 def test_ranks_that_all_wait_point_to_the_links():
@@ -162,20 +145,13 @@ def test_doctor(cli):
     ("spoil", "words"),
     [(torch.zeros_like, "wrong as zeros"), (lambda t: t.index_fill(0, torch.tensor(9), 0), " 1 of ")],
 )
-def test_doctor_finds_wrong_values(cli, monkeypatch, spoil, words):
-    monkeypatch.setattr(link_test, "_copy", lambda tensor, device: spoil(tensor))
-    cli("doctor", "--devices", "cpu").refused(words, "IOMMU", "NCCL_P2P_DISABLE=1")
+def test_doctor_finds_wrong_values(cli, spoil, words):
+    with bugs.link_delivers(spoil):
+        cli("doctor", "--devices", "cpu").refused(words, "IOMMU", "NCCL_P2P_DISABLE=1")
 
 
-def test_a_run_tests_its_links_before_its_first_step(train, monkeypatch):
-    monkeypatch.setattr(link_test, "permutations", lambda devices, _: [(*devices, *devices)])  # as if they were two
-    monkeypatch.setattr(link_test, "_copy", lambda tensor, device: torch.zeros_like(tensor))
-    run = train(*job(), ok=False)
+def test_a_run_tests_its_links_before_its_first_step(train):
+    with bugs.link_of_the_cpu_delivers_zeros():
+        run = train(*job(), ok=False)
     assert_failed(run, "wrong as zeros", "IOMMU")
     assert run.summary["steps"] == 0
-
-
-def test_an_all_reduce_that_loses_a_rank_is_found(monkeypatch):
-    monkeypatch.setattr(link_test.dist, "all_reduce", lambda tensor: None)
-    with pytest.raises(RunError, match=r"all-reduce.*arrived wrong"):
-        link_test.all_reduce_speed(torch.device("cpu"), World(0, 2), 100)

@@ -1,4 +1,4 @@
-"""The pure planner, against brute force."""
+"""The pure solver, against brute force."""
 
 import itertools
 import random
@@ -24,7 +24,7 @@ def fullest(devices, peaks):
 
 
 def brute_force(devices, batch, accumulate):
-    """(seconds, fullest fraction) of every split that fits, worked out without the planner's code."""
+    """(seconds, fullest fraction) of every split that fits, worked out without the solver's code."""
     found = []
     for split in splits(batch, len(devices)):
         pairs = list(zip(devices, split, strict=True))
@@ -59,7 +59,7 @@ def test_it_is_the_fastest_and_then_the_most_even(seed):
 
 
 @pytest.mark.parametrize("seed", range(100))
-def test_optimizer_state_goes_where_there_is_room(seed):
+def test_optimizer_state_goes_where_memory_is_free(seed):
     draw = random.Random(seed)
     devices = [device(draw.randint(11, 40), row_s=1) for _ in range(3)]
     batch, state = draw.randint(1, 9), draw.randint(1, 40)

@@ -9,8 +9,8 @@ import torch
 from torch import nn, optim
 
 from balanced import BalancedStep
-from tests.engine.test_step import ADAMW, CPUS, assert_steps_alike, batches, loss_fn, make_model, pair
 from tests.support.scenarios import assert_same_state
+from tests.support.small_step import ADAMW, CPUS, assert_steps_alike, batches, loss_fn, make_model, pair
 
 
 class Combined(optim.Optimizer):

@@ -27,6 +27,7 @@ from balanced.training.planning import longest
 from balanced.training.tasks import Classification
 from balanced.utils import pytree
 from balanced.utils.errors import RunError, SettingError
+from tests.support import spies
 from tests.support.planted import job as planted_job
 from tests.support.planted import out_of_memory
 from tests.support.ranks import in_ranks
@@ -71,14 +72,14 @@ def test_unequal_limits_hold_and_the_weights_are_one_devices(train, strategy):
     assert_same_state(planned.weights, train(*job, "parallel=single").weights)
 
 
-def test_probing_changes_neither_randomness_nor_order(train):
+def test_profiling_changes_neither_randomness_nor_order(train):
     job = "model.dropout=0.3", "trainer.max_steps=4", "trainer.batch_size=63", "optimizer=sgd", "trainer.precision=fp64"
     planned = train(*job, "parallel.gpu0_bsz=auto")
     assert planned.summary["split"] == [21, 21, 21]
     assert_same_state(planned.weights, train(*job).weights)
 
 
-def test_a_fixed_split_puts_the_state_where_there_is_room(train):
+def test_a_fixed_split_puts_the_state_where_memory_is_free(train):
     job = "model=mlp", "model.width=256", "model.layers=8", "trainer.max_steps=3"
     uneven = train(*job, "parallel.split=[2,350,350]", "trainer.batch_size=702").summary["peak_bytes"]
     even = train(*job, "parallel.split=[350,350,350]", "trainer.batch_size=1050").summary["peak_bytes"]
@@ -200,7 +201,7 @@ def test_ddp_recovers_when_only_one_rank_fails():
         assert_matches(normed, replace(NORMED, batch=regrouped))
 
 
-def test_without_recovery_or_room_the_run_ends():
+def test_without_recovery_or_memory_the_run_ends():
     with pytest.raises(torch.OutOfMemoryError, match="planted"):
         run("balanced", SCENARIOS["even"], CPUS, wrap=tight("forward"), recover=False)
     with pytest.raises(RunError, match=r"one sample.*would help"):
@@ -296,14 +297,14 @@ def points(rows):
 
 def metered(model, optimizer, gpu0_bsz, limits):
     resident, made = list(model.parameters()), []
-    meter = make_meter(CPUS, lambda: made[0]._engine.streams, resident, allocator=False)
+    meter = make_meter(CPUS, lambda: spies.streams_of(made[0]), resident, allocator=False)
     with meter.watch():
         made.append(BalancedStep(model, Classification(), optimizer, CPUS, gpu0_bsz, memory_limit=limits))
     return made[0], meter
 
 
 def assert_within(limits, step, meter, batch):
-    step(batch)  # the probes are not held to a limit
+    step(batch)  # profiling is not held to a limit
     with meter.watch():
         step(batch)
         step(batch)
@@ -329,11 +330,11 @@ def test_a_tensor_that_stays_whole_goes_to_the_device_that_can_hold_it():
     assert_within(limits, *metered(model, OwnAdam, "auto", limits), points(48))
 
 
-def test_a_device_whose_room_is_too_small_for_a_whole_tensor_gets_no_state():
+def test_a_device_whose_memory_is_too_small_for_a_whole_tensor_gets_no_state():
     limits, model = [1095130, 2419134], perceptron(256, 256, 128)
     step = BalancedStep(model, Classification(), OwnAdam, CPUS[:2], "auto", memory_limit=limits)
     step(points(256))
-    assert step._engine.state_split[0] == 0
+    assert spies.state_split_of(step)[0] == 0
 
 
 def test_planning_does_not_step_an_optimizer_inside_another():
@@ -374,12 +375,12 @@ def test_the_scratch_of_two_tensors_in_a_row_is_planned_for():
     assert measure_state(optimizer).spike == pytest.approx(count.peak[0] - count.live[0], rel=0.02)
 
 
-ROOM_FOR_WEIGHTS = [int(size * 2**20) for size in (1.25, 7, 7)]  # of perceptron(512, 512), on device 0
+WEIGHTS_ONLY = [int(size * 2**20) for size in (1.25, 7, 7)]  # of perceptron(512, 512), on device 0
 
 
 @pytest.mark.parametrize("gpu0_bsz", [0, "auto"])
-def test_an_idle_device_needs_room_for_the_weights_alone(gpu0_bsz):
-    assert_within(ROOM_FOR_WEIGHTS, *metered(perceptron(512, 512), OwnAdam, gpu0_bsz, ROOM_FOR_WEIGHTS), points(48))
+def test_an_idle_device_needs_memory_for_the_weights_alone(gpu0_bsz):
+    assert_within(WEIGHTS_ONLY, *metered(perceptron(512, 512), OwnAdam, gpu0_bsz, WEIGHTS_ONLY), points(48))
 
 
 def test_the_step_is_planned_with_the_users_own_groups():
@@ -389,7 +390,7 @@ def test_the_step_is_planned_with_the_users_own_groups():
     def optimizer(weights):
         return torch.optim.AdamW([{"params": [weight], "lr": rates[weight]} for weight in weights])
 
-    assert_within(ROOM_FOR_WEIGHTS, *metered(model, optimizer, "auto", ROOM_FOR_WEIGHTS), points(48))
+    assert_within(WEIGHTS_ONLY, *metered(model, optimizer, "auto", WEIGHTS_ONLY), points(48))
 
 
 @pytest.mark.parametrize("change", ["thaw", "add"])
@@ -428,8 +429,8 @@ def test_a_new_plan_keeps_evaluations_micro_batches(caplog):
     assert caplog.text.count("Out of memory in evaluation") == 1
 
 
-CRAMPED = (
-    "model._target_=tests.support.planted.Cramped",
+SHORT_OF_MEMORY = (
+    "model._target_=tests.support.planted.ShortOfMemory",
     "+model.norm=true",
     "trainer.precision=fp64",
     "parallel.devices=[cpu,cpu]",
@@ -439,16 +440,18 @@ CRAMPED = (
 @pytest.mark.parametrize("strategy", ["balanced", "balanced_gather", "ddp"])
 def test_added_micro_batches_leave_batchnorm_no_single_row(train, strategy):
     """The epoch's last batch has two rows."""
-    summary = train(*planted_job(*CRAMPED, f"parallel={strategy}", most=[4, 99])).summary
+    summary = train(*planted_job(*SHORT_OF_MEMORY, f"parallel={strategy}", most=[4, 99])).summary
     assert (summary["status"], summary["accumulate"]) == ("finished", 2)
 
 
 def test_micro_batches_that_were_asked_for_are_kept_and_the_single_row_is_explained(train):
-    train(*planted_job(*CRAMPED, "trainer.accumulate=2"), ok=False).refused("micro-batch of one row", "batch size")
+    train(*planted_job(*SHORT_OF_MEMORY, "trainer.accumulate=2"), ok=False).refused(
+        "micro-batch of one row", "batch size"
+    )
 
 
 def test_ddp_resumes_exactly_after_a_recovery(train):
-    settings = planted_job(*CRAMPED, "parallel=ddp", most=[4, 99])
+    settings = planted_job(*SHORT_OF_MEMORY, "parallel=ddp", most=[4, 99])
     stopped = train(*settings, "+model.fault=term", "+model.at=5", ok=False)
     assert 1 < stopped.summary["steps"] < 8
     resumed = train(f"resume={stopped.folder}", "+model.fault=null", folder=stopped.folder)
@@ -468,11 +471,11 @@ def test_a_resume_is_exact_after_a_short_batch_ran_out_of_memory(train, tmp_path
 
 
 def test_ddp_shows_that_a_later_rank_recovered_in_evaluation(train):
-    folder = train(*planted_job(*CRAMPED, "parallel=ddp", most=[99, 4])).folder
+    folder = train(*planted_job(*SHORT_OF_MEMORY, "parallel=ddp", most=[99, 4])).folder
     assert (folder / "train.log").read_text().count("Out of memory in evaluation") == 1
 
 
-def test_the_garbage_collector_does_not_change_a_probe():
+def test_the_garbage_collector_does_not_change_a_memory_profile():
     def littering(model, x):
         cycle = [torch.empty(len(x), 2**14)]
         cycle.append(cycle)

@@ -1,3 +1,5 @@
+"""The benchmarks run, and refuse what they cannot measure."""
+
 import subprocess
 import sys
 

@@ -5,7 +5,6 @@ import threading
 import time
 from contextlib import contextmanager, nullcontext
 from functools import partial
-from unittest import mock
 
 import pytest
 import torch
@@ -14,8 +13,8 @@ from torch import nn
 from torch.utils.checkpoint import checkpoint
 
 from balanced import BalancedDataParallel, BalancedStep
-from balanced.utils import torch_internals
 from benchmarks import links
+from tests.support import spies
 from tests.support.cpu_graphs import graphs_on_the_cpu
 from tests.support.processes import DEADLINE_S
 from tests.support.scenarios import assert_same_state
@@ -146,21 +145,18 @@ def test_no_replica_runs_while_another_compiles(devices):
 def test_no_replica_runs_while_another_captures(devices):
     """A capture makes host waits an error in every thread. Device 0 captures its shape while the others' is new."""
 
-    @contextmanager
-    def capturing(*arguments):
-        with overlaps.section(), real(*arguments):
-            yield
-
     overlaps = Overlaps()
     model = nn.Sequential(nn.Linear(4, 4), nn.Tanh(), nn.BatchNorm1d(4), nn.Linear(4, 2)).double()
     batches = [torch.randn(rows, 4, dtype=torch.float64) for rows in (8, 10, 12)]
     expected = plain_steps(copy.deepcopy(model), batches)
-    with links.threads(), graphs_on_the_cpu() if devices[0] == "cpu" else nullcontext():
-        real = torch_internals.capturing
-        with mock.patch.object(torch_internals, "capturing", capturing):
-            step = BalancedStep(model, overlaps.loss, SGD, devices, 2, graphs=True, recover=False)
-            for x in batches:
-                step(x)
+    with (
+        links.threads(),
+        graphs_on_the_cpu() if devices[0] == "cpu" else nullcontext(),
+        spies.around_captures(overlaps.section),
+    ):
+        step = BalancedStep(model, overlaps.loss, SGD, devices, 2, graphs=True, recover=False)
+        for x in batches:
+            step(x)
     assert overlaps.sections and not overlaps.count
     assert_same_state(model.state_dict(), expected)
 

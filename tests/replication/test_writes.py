@@ -20,8 +20,8 @@ from tests.support.ranks import in_ranks
 from tests.support.scenarios import assert_same_state
 from tests.support.writing_layers import (
     CLOCK,
-    HABITS,
     WIDTH,
+    WRITERS,
     InitialisesFromRows,
     MovesABuffer,
     Stashes,
@@ -46,10 +46,10 @@ def summed(model, batch):
     return F.cross_entropy(model(batch[0]), batch[1], reduction="sum"), len(batch[1])
 
 
-def train(how, habits, cap=None, sizes=SIZES, world=None, devices=CPUS, **options):
+def train(how, writers, cap=None, sizes=SIZES, world=None, devices=CPUS, **options):
     """The trained weights, and the warnings."""
     torch.manual_seed(0)
-    model, batches = build(habits), [(torch.randn(rows, WIDTH), torch.randint(3, (rows,))) for rows in sizes]
+    model, batches = build(writers), [(torch.randn(rows, WIDTH), torch.randint(3, (rows,))) for rows in sizes]
     if how == "step":
         step = BalancedStep(model, summed, SGD, devices, cap, **options)
     elif how == "ddp":
@@ -78,41 +78,41 @@ def train(how, habits, cap=None, sizes=SIZES, world=None, devices=CPUS, **option
     return model.state_dict(), [str(each.message) for each in heard]
 
 
-def assert_exact_or_named(result, habits, **options):
-    (state, said), inexact = result, [(i, kind) for i, (kind, _) in enumerate(habits) if not kind.exact]
+def assert_exact_or_named(result, writers, **options):
+    (state, said), inexact = result, [(i, kind) for i, (kind, _) in enumerate(writers) if not kind.exact]
     if not inexact:
         assert not said
-        assert_same_state(state, train("plain", habits, **options)[0])
+        assert_same_state(state, train("plain", writers, **options)[0])
     for position, kind in inexact:
         assert sum(f"model.{position}." in text and kind.word in text for text in said) == 1, (kind, said)
 
 
 @pytest.mark.parametrize("cap", [None, 0, 1])
 @pytest.mark.parametrize("how", ["wrapper", "step"])
-@pytest.mark.parametrize("kind", HABITS)
-def test_each_habit(kind, how, cap):
+@pytest.mark.parametrize("kind", WRITERS)
+def test_each_writer(kind, how, cap):
     assert_exact_or_named(train(how, [(kind, 2)], cap), [(kind, 2)])
 
 
 @pytest.mark.parametrize("seed", range(40))
 def test_random_models(seed):
-    draw, habits = random.Random(seed), random_model(seed)
+    draw, writers = random.Random(seed), random_model(seed)
     how, cap = draw.choice(["wrapper", "step"]), draw.choice([None, 0, 1, 2])
     sizes = (12, *(draw.choice([12, 12, 12, 12, 9, 7]) for _ in range(9)))
-    assert_exact_or_named(train(how, habits, cap, sizes), habits, sizes=sizes)
+    assert_exact_or_named(train(how, writers, cap, sizes), writers, sizes=sizes)
 
 
-RANKED = [([(kind, 1)], cap) for kind in HABITS for cap in (0, 1)] + [(random_model(s), s % 3) for s in range(6)]
+RANKED = [([(kind, 1)], cap) for kind in WRITERS for cap in (0, 1)] + [(random_model(s), s % 3) for s in range(6)]
 
 
 def on_every_rank(devices, world):
     torch.set_default_dtype(torch.float64)
-    return [train("ddp", habits, cap, world=world) for habits, cap in RANKED]
+    return [train("ddp", writers, cap, world=world) for writers, cap in RANKED]
 
 
 def test_every_rank_holds_one_model():
-    for (habits, _), *ranks in zip(RANKED, *in_ranks(on_every_rank, CPUS), strict=True):
-        assert_exact_or_named(ranks[1], habits)
+    for (writers, _), *ranks in zip(RANKED, *in_ranks(on_every_rank, CPUS), strict=True):
+        assert_exact_or_named(ranks[1], writers)
         for state, _ in ranks:
             assert_same_state(state, ranks[1][0], 0)
 
@@ -121,19 +121,19 @@ def test_every_rank_holds_one_model():
 @pytest.mark.parametrize("devices", [[0, 0, 0], ["cpu", 0, 0]])
 @pytest.mark.parametrize("how", ["wrapper", "step"])
 @pytest.mark.parametrize("name", ["HooksOnce", "Teacher", "Spectral", "Taps", "MovesABuffer", "MovesAnAttribute"])
-def test_habits_on_a_gpu(name, how, devices):
-    habits = [(kind, 2) for kind in HABITS if kind.__name__ == name]
+def test_writers_on_a_gpu(name, how, devices):
+    writers = [(kind, 2) for kind in WRITERS if kind.__name__ == name]
     if name == "MovesAnAttribute" and devices[0] == 0:
         pytest.skip("its plain tensor does not move to the GPU with the module")
-    assert_exact_or_named(train(how, habits, 0, devices=devices), habits)
+    assert_exact_or_named(train(how, writers, 0, devices=devices), writers)
 
 
 @pytest.mark.parametrize("cap", [0, 1])
 def test_a_replayed_write_reaches_every_device(cap):
-    habits, sizes = [(Teacher, 0)], (9,) * 12
+    writers, sizes = [(Teacher, 0)], (9,) * 12
     with graphs_on_the_cpu():
-        result = train("step", habits, cap, sizes, graphs=True, recover=False)
-    assert_exact_or_named(result, habits, sizes=sizes)
+        result = train("step", writers, cap, sizes, graphs=True, recover=False)
+    assert_exact_or_named(result, writers, sizes=sizes)
 
 
 @pytest.mark.parametrize("how", ["wrapper", "step"])

@@ -1,3 +1,5 @@
+"""`balanced compare`, and the report that ends a sweep."""
+
 import csv
 import json
 import statistics

@@ -1,12 +1,11 @@
 """Any split trains as one device would."""
 
 from functools import partial
-from unittest import mock
 
 import pytest
 import torch
 
-from balanced.utils import torch_internals
+from tests.support import spies
 from tests.support.ranks import in_ranks
 from tests.support.scenarios import (
     SCENARIOS,
@@ -45,7 +44,7 @@ FUSED = Scenario(optimizer=fused_adam, gpu0_bsz=2)
 
 
 def with_the_quick_adam(strategy, devices, world=None):
-    with mock.patch.object(torch_internals, "fused_adam", wraps=torch_internals.fused_adam) as kernel:
+    with spies.calls_of("fused Adam kernel") as kernel:
         return run(strategy, FUSED, devices, world, left_alone=True), kernel.call_count
 
 

@@ -1,9 +1,7 @@
 """On simulated devices, a tensor left on the wrong one is an error, and so is a missing order between streams."""
 
-from dataclasses import replace
 from functools import partial
 from itertools import product
-from unittest import mock
 
 import pytest
 import torch
@@ -11,12 +9,9 @@ from torch import nn
 from torch.optim import LBFGS, SGD
 
 from balanced import BalancedStep
-from balanced.comm import collectives
-from balanced.core.devices import DeviceStream
 from balanced.launch.spawn import run_in_children
-from balanced.replication.writes.audit import AuditSchedule
-from balanced.training.tasks import Classification
-from tests.support import simulated, stream_order
+from tests.support import bugs, simulated, stream_order
+from tests.support.races import races
 from tests.support.scenarios import SCENARIOS, Scenario, assert_matches, images, run, tokens
 from tests.support.wrapper_cases import check_random_case
 
@@ -38,33 +33,13 @@ def wrapper_is_exact(rank, fail):
 
 def planted_faults_are_caught(rank, fail):
     devices = simulated.install(3)
-    faults = [
-        mock.patch.object(DeviceStream, "load", lambda self, tensor: tensor.to(devices[0])),
-        mock.patch.object(DeviceStream, "apart_from", lambda self, other: False),
-        mock.patch("balanced.engine.replica.copies", lambda tensors, *_: [t.detach().clone() for t in tensors]),
-    ]
+    faults = bugs.inputs_stay_on(devices[0]), bugs.devices_seem_to_share_memory(), bugs.replicas_stay_on_device_0()
     for fault in faults:
         with fault, pytest.raises(RuntimeError, match="same device"):
             run("balanced", SCENARIOS["uneven"], devices)
-    unfetched = mock.patch.object(collectives, "fetch", lambda tensor, source, target: tensor)
-    with unfetched, pytest.raises(RuntimeError, match="same device"):
+    with bugs.collectives_move_nothing(), pytest.raises(RuntimeError, match="same device"):
         run("balanced_gather", SCENARIOS["uneven"], devices)
     return len(faults) + 1
-
-
-def races(scenario, devices, state_split=(1, 1, 1)):
-    """A user's loop, which works on device 0's own stream between the steps. With no `room`, the first finds it."""
-    job = replace(scenario, sizes=(12, 3, 12))
-    (model, batches), options = job.build(), {"accumulate": job.accumulate, "clip_norm": job.clip_norm}
-    step = BalancedStep(model, Classification(), job.optimizer, devices, job.gpu0_bsz, split=job.split, **options)
-    step._engine.place(state_split)
-    stream_order.races.clear()
-    for batch in batches:
-        step([tensor.to(devices[0]) for tensor in batch]).item()
-    step.load_state_dict(step.state_dict())
-    step(batch)
-    step.evaluate([batch])
-    return stream_order.races
 
 
 def streams_are_ordered(rank, fail):
@@ -74,19 +49,12 @@ def streams_are_ordered(rank, fail):
     for name, (devices, state_split) in product(names, [([a, a, a], None), ([a, b, b], None), ([a, b, b], (1, 1, 1))]):
         assert not races(SCENARIOS[name], devices, state_split), (name, devices, stream_order.races)
     assert not races(images(optimizer=partial(LBFGS, lr=0.1, max_iter=1)), [a, b], None), stream_order.races
-    waits = (
-        "engine.engine.fork",
-        "engine.engine.barrier",
-        "engine.engine.join",
-        "optim.update.fork",
-        "comm.buckets._wait",
-    )
-    with mock.patch.object(AuditSchedule, "due", return_value=False):  # an audit has barriers of its own
+    with bugs.no_write_audits():
         assert not races(Scenario(tokens), [a, a, b]), stream_order.races
-        for wait in waits:
-            with mock.patch(f"balanced.{wait}"):
+        for wait in bugs.STEP_WAITS:
+            with bugs.without(wait):
                 assert races(Scenario(tokens), [a, a, b]), wait
-    return len(waits)
+    return len(bugs.STEP_WAITS)
 
 
 def links_work_side_by_side(rank, fail):

@@ -3,12 +3,14 @@
 import threading
 import weakref
 from contextlib import ExitStack, contextmanager
+from dataclasses import replace
 from unittest import mock
 
 import torch
 from torch.utils._pytree import tree_leaves, tree_map_only
 
 from balanced.engine import replica_set
+from balanced.training import setup
 from balanced.utils import torch_internals
 
 _thread = threading.local()
@@ -19,14 +21,14 @@ def _raw(value):
     return tree_map_only(torch.Tensor, lambda tensor: tensor.data, value)
 
 
-class Tape:
+class RecordedGraph:
     replays = 0
 
     def __init__(self):
         self.ops, self.overwritten = [], []
 
     def replay(self):
-        Tape.replays += 1
+        RecordedGraph.replays += 1
         with torch.autocast("cpu", enabled=False):
             for func, args, kwargs, result in self.ops:
                 for old, new in zip(tree_leaves(result), tree_leaves(func(*args, **kwargs)), strict=True):
@@ -36,7 +38,7 @@ class Tape:
 
 class Pool:
     def __init__(self):
-        self.live, self.tapes, self.used = weakref.WeakValueDictionary(), weakref.WeakSet(), False
+        self.live, self.graphs, self.used = weakref.WeakValueDictionary(), weakref.WeakSet(), False
 
     def snapshot(self):
         return [{"blocks": [{"address": address, "state": "active_allocated"} for address in self.live]}]
@@ -66,37 +68,37 @@ class _Recorder(torch_internals.TorchDispatchMode):
         return True
 
     def __torch_dispatch__(self, func, types, args=(), kwargs=None):
-        kwargs, tape = kwargs or {}, getattr(_thread, "tape", None)
-        if tape is None or func.is_view:
+        kwargs, graph = kwargs or {}, getattr(_thread, "graph", None)
+        if graph is None or func.is_view:
             return _call(func, args, kwargs)
         if func is torch.ops.aten._local_scalar_dense.default:
             raise RuntimeError("called a synchronizing operation")
         changed = [arg for arg, form in zip(args, func._schema.arguments, strict=False) if form.is_write]
-        tape.overwritten += [(tensor.data, tensor.detach().clone()) for tensor in tree_leaves(changed)]
+        graph.overwritten += [(tensor.data, tensor.detach().clone()) for tensor in tree_leaves(changed)]
         result = _call(func, args, kwargs)
-        tape.ops.append(_raw((func, args, kwargs, result)))
+        graph.ops.append(_raw((func, args, kwargs, result)))
         return result
 
 
 @contextmanager
-def _capturing(tape, pool, device):
-    assert pool.tapes or not pool.used, "torch refuses a pool that has lost its last graph"
-    pool.tapes.add(tape)
-    pool.used, _thread.tape, compiled = True, tape, torch_internals.graphs_compiled()
+def _capturing(graph, pool, device):
+    assert pool.graphs or not pool.used, "torch refuses a pool that has lost its last graph"
+    pool.graphs.add(graph)
+    pool.used, _thread.graph, compiled = True, graph, torch_internals.graphs_compiled()
     try:
         with _using(pool, device):
             yield
         assert torch_internals.graphs_compiled() == compiled, "the compiler cannot run in a capture"
     finally:
-        _thread.tape = None
-        for tensor, before in reversed(tape.overwritten):
+        _thread.graph = None
+        for tensor, before in reversed(graph.overwritten):
             tensor.copy_(before)
 
 
 @contextmanager
 def graphs_on_the_cpu():
     cuda = {
-        "CUDAGraph": Tape,
+        "CUDAGraph": RecordedGraph,
         "MemPool": Pool,
         "use_mem_pool": _using,
         "synchronize": lambda _: None,
@@ -107,3 +109,10 @@ def graphs_on_the_cpu():
         stack.enter_context(mock.patch.object(replica_set, "_CAPTURES_ON", "cpu"))
         stack.enter_context(torch_internals.dispatching([_Recorder()]))
         yield
+
+
+def trainer_uses_graphs():
+    """The trainer turns graphs off where there is no GPU. This turns them on again."""
+    return mock.patch.object(
+        setup, "make_setup", lambda *args, real=setup.make_setup: replace(real(*args), graphs=True)
+    )

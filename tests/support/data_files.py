@@ -1,7 +1,9 @@
 """Small files in each format that the datasets read, for the tests of data and configs."""
 
 import gzip
+import io
 import struct
+import zipfile
 
 import numpy as np
 import pytest
@@ -71,3 +73,12 @@ def write_encoder(folder):
     (folder / "vocab.txt").write_text("\n".join(vocabulary))
     (folder / "tokenizer_config.json").write_text('{"model_max_length": 512}')
     return folder
+
+
+STORY = "The café opened, at last.\n\n  It's good: 天地玄黄。\n" * 3
+
+
+def office_document():
+    with zipfile.ZipFile(saved := io.BytesIO(), "w", zipfile.ZIP_DEFLATED) as archive:
+        archive.writestr(zipfile.ZipInfo("word/document.xml"), STORY, zipfile.ZIP_DEFLATED)
+    return saved.getvalue()

@@ -67,7 +67,7 @@ class Net(nn.Module):
         return self.layers(x)
 
 
-class Cramped(Net):
+class ShortOfMemory(Net):
     """Runs out of memory on more than `most` rows, in training and in evaluation, on the last rank."""
 
     def __init__(self, most=(99, 99), **options):

@@ -18,6 +18,7 @@ from balanced.optim.update import Update
 from balanced.strategies import BUILDERS
 from balanced.strategies.base import Setup
 from balanced.training.tasks import Classification
+from tests.support import spies
 
 VOCAB = 11
 
@@ -221,7 +222,7 @@ def eventful_adam(device, graphs, gpu0_bsz=None):
         model, loss_fn, make, [device] * 3, gpu0_bsz, clip_norm=0.3, graphs=True, recover=False
     )
     if step:
-        step._engine.place([1, 1, 1])  # so that an idle device owns a part too
+        spies.place_state(step, [1, 1, 1])  # so that an idle device owns a part too
     optimizer = step.optimizer if step else make(model.parameters())
     scheduler, start = torch.optim.lr_scheduler.ExponentialLR(optimizer, 0.95), copy.deepcopy(optimizer.state_dict())
     for number, (x, y) in enumerate(batches):
@@ -315,5 +316,5 @@ def assert_matches(result, scenario):
 
 
 def in_layer_groups():
-    """Even tiny models then have several, where their lanes are apart."""
+    """Even a tiny model then sends its gradients in several groups of layers, if its devices share no memory."""
     return mock.patch("balanced.optim.partition.LEAST_BUCKET", 1)

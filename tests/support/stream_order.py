@@ -99,7 +99,7 @@ def copies_in_a_row():
 
 
 def install():
-    """`balanced` then gives each lane a stream, as it does on GPUs."""
+    """`balanced` then gives each device a stream, as it does on GPUs."""
     simulated.callbacks.append(_observe)
     torch.cuda.current_stream, torch_internals.switch_stream = current_stream, switch_stream
     torch_internals.is_current = lambda cuda_stream: cuda_stream is current_stream(cuda_stream.device)

@@ -4,7 +4,6 @@ import copy
 import random
 from collections import OrderedDict, namedtuple
 from dataclasses import dataclass
-from unittest import mock
 
 import torch
 from torch import nn
@@ -12,10 +11,9 @@ from torch import nn
 from balanced import BalancedDataParallel
 from balanced.core.devices import DeviceStream
 from balanced.data_parallel import scatter_gather
-from tests.support import simulated, stream_order
+from tests.support import bugs, simulated, stream_order
 from tests.support.scenarios import assert_same_state
 
-_WAITING = "comm.collectives", "replication.sync_batchnorm.joint"
 Pair = namedtuple("Pair", "a b")
 
 
@@ -114,8 +112,7 @@ def batchnorm_orders_its_streams(rank, fail):
     ]
     for devices in [a, a, a], [a, b, b], [a, a, b]:
         assert not _races(devices), (devices, stream_order.races)
-    waits = [f"{module}.{wait}" for module in _WAITING for wait in ("fork", "join")]
-    for wait in waits:
-        with mock.patch(f"balanced.{wait}"):
+    for wait in bugs.WRAPPER_WAITS:
+        with bugs.without(wait):
             assert _races([a, a, a]), wait
-    return len(waits)
+    return len(bugs.WRAPPER_WAITS)

@@ -11,8 +11,8 @@ from torch import nn
 WIDTH = 5
 
 
-class Habit(nn.Linear):
-    """`exact` habits do not depend on the rows, so replicas can reproduce them. The others must be named by `word`."""
+class Writer(nn.Linear):
+    """`exact` writers do not depend on the rows, so replicas can reproduce them. The others must be named by `word`."""
 
     exact, word = True, "state"
 
@@ -28,7 +28,7 @@ class Habit(nn.Linear):
         return super().forward(self.act(x)).tanh()
 
 
-class HooksOnce(Habit):
+class HooksOnce(Writer):
     def set_up(self):
         self.inner, self.hooked = nn.Tanh(), False
 
@@ -39,7 +39,7 @@ class HooksOnce(Habit):
         return self.inner(x)
 
 
-class HooksForOnePass(Habit):
+class HooksForOnePass(Writer):
     def set_up(self):
         self.inner = nn.Tanh()
 
@@ -48,7 +48,7 @@ class HooksForOnePass(Habit):
             return self.inner(x)
 
 
-class RemovesItsHook(Habit):
+class RemovesItsHook(Writer):
     def set_up(self):
         self.inner, self.calls = nn.Tanh(), 0
         self.handle = self.inner.register_forward_hook(self.double)
@@ -63,8 +63,8 @@ class RemovesItsHook(Habit):
         return self.inner(x)
 
 
-class Taps(Habit):
-    """A hook fills a dict through a closure, and the dict is read after a BatchNorm layer, where replicas meet."""
+class Taps(Writer):
+    """A hook fills a dict through a closure. It is read after a BatchNorm layer, where the replicas synchronise."""
 
     def set_up(self):
         self.inner, self.norm, taps = nn.Tanh(), nn.BatchNorm1d(WIDTH), {}
@@ -75,7 +75,7 @@ class Taps(Habit):
         return self.norm(self.inner(x)) + self.taps["early"]
 
 
-class Counts(Habit):
+class Counts(Writer):
     def set_up(self):
         self.holder = types.SimpleNamespace(calls=0, seen=deque(maxlen=2), table=np.zeros(2))
         self.log, self.lookup, self.plain = [], list(range(2000)), torch.zeros(())
@@ -97,7 +97,7 @@ class Counts(Habit):
         )
 
 
-class Teacher(Habit):
+class Teacher(Writer):
     def set_up(self):
         self.teacher = nn.Linear(WIDTH, WIDTH).requires_grad_(False)
 
@@ -106,20 +106,20 @@ class Teacher(Habit):
         return x + self.teacher(x)
 
 
-class Clamps(Habit):
+class Clamps(Writer):
     def act(self, x):
         with torch.no_grad():
             self.weight.clamp_(-0.3, 0.3)
         return x
 
 
-class ThroughNumpy(Habit):
+class ThroughNumpy(Writer):
     def act(self, x):
         self.bias.detach().numpy()[:] *= -1
         return x
 
 
-class ThroughAnAlias(Habit):
+class ThroughAnAlias(Writer):
     def set_up(self):
         self.row = self.weight.data[1]
 
@@ -128,7 +128,7 @@ class ThroughAnAlias(Habit):
         return x
 
 
-class HalvesLate(Habit):
+class HalvesLate(Writer):
     """Nothing in the module shows when it will write: the step comes with the batch."""
 
     def act(self, x):
@@ -139,7 +139,7 @@ class HalvesLate(Habit):
         return x
 
 
-class Spectral(Habit):
+class Spectral(Writer):
     def set_up(self):
         self.inner = nn.utils.spectral_norm(nn.Linear(WIDTH, WIDTH))
 
@@ -147,7 +147,7 @@ class Spectral(Habit):
         return self.inner(x)
 
 
-class Caches(Habit):
+class Caches(Writer):
     """One cache has the size of the share."""
 
     def set_up(self):
@@ -161,13 +161,13 @@ class Caches(Habit):
         return x * self.ones + self.table
 
 
-class Stashes(Habit):
+class Stashes(Writer):
     def act(self, x):
         self.last, self.mean = x, x.mean()
         return x
 
 
-class FreezesLate(Habit):
+class FreezesLate(Writer):
     def set_up(self):
         self.norm, self.calls = nn.BatchNorm1d(WIDTH), nn.Buffer(torch.tensor(0))
 
@@ -178,7 +178,7 @@ class FreezesLate(Habit):
         return self.norm(x)
 
 
-class InitialisesFromRows(Habit):
+class InitialisesFromRows(Writer):
     exact = False
 
     def set_up(self):
@@ -191,7 +191,7 @@ class InitialisesFromRows(Habit):
         return x - self.state
 
 
-class MovesABuffer(Habit):
+class MovesABuffer(Writer):
     exact = False
 
     def set_up(self):
@@ -209,7 +209,7 @@ class ReplacesABuffer(MovesABuffer):
         return x - self.state.mean() * 0
 
 
-class MovesAnAttribute(Habit):
+class MovesAnAttribute(Writer):
     exact = False
 
     def set_up(self):
@@ -220,7 +220,7 @@ class MovesAnAttribute(Habit):
         return y
 
 
-class MovesANumber(Habit):
+class MovesANumber(Writer):
     exact = False
 
     def set_up(self):
@@ -232,7 +232,7 @@ class MovesANumber(Habit):
         return y
 
 
-class CountsRows(Habit):
+class CountsRows(Writer):
     exact = False
 
     def set_up(self):
@@ -244,7 +244,7 @@ class CountsRows(Habit):
         return y
 
 
-class Instances(Habit):
+class Instances(Writer):
     exact, word = False, "running_mean"
 
     def set_up(self):
@@ -259,15 +259,15 @@ def _descendants(kind):
 
 
 CLOCK = types.SimpleNamespace(step=0)
-HABITS = _descendants(Habit)
+WRITERS = _descendants(Writer)
 
 
 def random_model(seed):
     draw = random.Random(seed)
-    exact = [kind for kind in HABITS if kind.exact]
-    kinds = draw.choices(exact if seed % 2 else HABITS, k=draw.randint(1, 3))
+    exact = [kind for kind in WRITERS if kind.exact]
+    kinds = draw.choices(exact if seed % 2 else WRITERS, k=draw.randint(1, 3))
     return [(kind, draw.randint(0, 2)) for kind in kinds]
 
 
-def build(habits):
-    return nn.Sequential(*(kind(start) for kind, start in habits), nn.Linear(WIDTH, 3))
+def build(writers):
+    return nn.Sequential(*(kind(start) for kind, start in writers), nn.Linear(WIDTH, 3))

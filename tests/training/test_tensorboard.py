@@ -13,7 +13,7 @@ from tensorboard.plugins.hparams import api_pb2, metadata
 from torch.utils.tensorboard import SummaryWriter
 
 from balanced.cli.logs import logging_to
-from balanced.training.trainer import Trainer
+from tests.support import bugs
 
 SHORT = "model=mlp", "trainer.log_every=2", "parallel.gpu0_bsz=2"
 TAGS = {
@@ -68,16 +68,8 @@ def test_one_run_holds_scalars_layout_hparams_and_text(train):
     assert yaml.safe_load(html.unescape(shown[1]))["data"]["note"] == MARKUP
 
 
-def test_a_resumed_run_has_its_new_status_and_split_and_each_step_once(train, monkeypatch):
-    step = Trainer._step
-
-    def failing(run, *batch):
-        if run.progress.step == 7:
-            raise OSError("the disk is gone")
-        step(run, *batch)
-
-    with monkeypatch.context() as patch:
-        patch.setattr(Trainer, "_step", failing)
+def test_a_resumed_run_has_its_new_status_and_split_and_each_step_once(train):
+    with bugs.trainer_raises(OSError("the disk is gone"), after_steps=7):
         folder = train(*SHORT, "trainer.max_steps=8", "trainer.checkpoint_every=3", ok=False).folder
     assert session(read(folder))[1] == api_pb2.STATUS_FAILURE
     (folder / "checkpoints/step_00000006.pt").unlink()  # the log is now ahead of the checkpoint
@@ -92,9 +84,8 @@ def test_a_resumed_run_has_its_new_status_and_split_and_each_step_once(train, mo
     assert b"split 4, 30, 30" in tensor(log, "split/text_summary") and tensor(log, "mine/text_summary") == b"kept"
 
 
-def test_a_run_stopped_in_its_evaluation_logs_that_step_once(train, monkeypatch):
-    with monkeypatch.context() as patch:
-        patch.setattr(Trainer, "_evaluate", lambda run: False)  # as after a signal
+def test_a_run_stopped_in_its_evaluation_logs_that_step_once(train):
+    with bugs.evaluation_is_interrupted():
         folder = train(*SHORT, "trainer.max_steps=2", ok=False).folder
     assert session(read(folder))[1] == api_pb2.STATUS_UNKNOWN
 
