@@ -8,6 +8,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
+from balanced.core.ambiguity import Proven
 from balanced.core.batch import count_rows, cut, unmark
 from balanced.core.devices import DeviceLike, all_gpus, parse_device, resolve_devices
 from balanced.core.metrics import divisor, score
@@ -42,7 +43,7 @@ def _forward(module: nn.Module, *args: Any, **kwargs: Any) -> Any:
 
 # Scripts and libraries unwrap a model by `isinstance(model, nn.DataParallel)`. None of its code is used.
 class BalancedDataParallel(nn.DataParallel[nn.Module]):
-    """Stands where `nn.DataParallel` stood. Device 0 takes at most `gpu0_bsz` rows of each call.
+    """A replacement for `nn.DataParallel` in which device 0 takes at most `gpu0_bsz` rows of each call.
 
     Args:
         gpu0_bsz: The cap for device 0. None is an even split.
@@ -53,6 +54,8 @@ class BalancedDataParallel(nn.DataParallel[nn.Module]):
         batchnorm: `sync` for statistics of the whole batch, `local` for each share's own.
         output_dim: The batch axis of the outputs where it is not `dim`: a number, or a tuple or dict of them.
     """
+
+    _scatter_gather: ScatterGather | None = None  # made in the first call
 
     def __init__(
         self,
@@ -89,10 +92,10 @@ class BalancedDataParallel(nn.DataParallel[nn.Module]):
         make_splitter(len(self._devices), gpu0_bsz)  # a wrong value fails here, not at the first call
         self._batchnorm = batchnorm
         self._output_dim = output_dim
+        self._proven: Proven = set()
         self._output = next(iter(self._devices), None)
         if output_device is not None:
             self._output = parse_device(output_device, f"output_device={output_device!r}")
-        self._fanout: ScatterGather | None = None
         if len(self._devices) == 1:
             module.to(self._devices[0])
         self.register_load_state_dict_pre_hook(_add_prefix)
@@ -130,9 +133,9 @@ class BalancedDataParallel(nn.DataParallel[nn.Module]):
         return make_splitter(len(self._devices), self.gpu0_bsz).shares(size)
 
     def _flow(self) -> ScatterGather:
-        if self._fanout is None:
-            self._fanout = ScatterGather(self._devices, self._batchnorm, self.dim)
-        return self._fanout
+        if self._scatter_gather is None:
+            self._scatter_gather = ScatterGather(self._devices, self._batchnorm, self.dim)
+        return self._scatter_gather
 
     def _run(self, function: str | Callable[..., Any], args: Any, kwargs: Any, output_dim: Any) -> Any:
         # torch.compile cannot trace the making of replicas. As a decorator, this would load it on import.
@@ -144,7 +147,7 @@ class BalancedDataParallel(nn.DataParallel[nn.Module]):
             return bound(*shard["args"], **shard["kwargs"])
 
         batch = {"args": args, "kwargs": kwargs}
-        size = count_rows(batch, self.dim, "inputs") if len(self._devices) > 1 else None
+        size = count_rows(batch, self.dim, "inputs", self._proven) if len(self._devices) > 1 else None
         if size is None and len(self._devices) > 1 and count_rows(batch, 0, "inputs"):
             raise ValueError(f"No input has an axis {self.dim} to split: set dim to the batch axis.")
         if not size:
@@ -159,8 +162,11 @@ class BalancedDataParallel(nn.DataParallel[nn.Module]):
     def extra_repr(self) -> str:
         return f"gpu0_bsz={self.gpu0_bsz}, device_ids={self.device_ids}, dim={self.dim}"
 
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        super().__setstate__({"_proven": set()} | state)  # the first release did not store it
+
     def __getstate__(self) -> dict[str, Any]:
-        return {**super().__getstate__(), "_fanout": None}  # threads and streams are made anew
+        return {**super().__getstate__(), "_scatter_gather": None}  # threads and streams are made anew
 
 
 def _moved(value: Any, device: torch.device | None) -> Any:

@@ -1,4 +1,4 @@
-"""Many tensors between many lanes at once, so that every link between GPUs is busy in both directions."""
+"""Gradient and weight buckets between all devices at once, so that every link is busy in both directions."""
 
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
@@ -7,33 +7,34 @@ from itertools import groupby
 import torch
 from torch import Tensor
 
-from balanced.comm.copy import by_dtype, by_size
+from balanced.comm.copy import by_dtype, by_size, send_packed
 from balanced.core.devices import DeviceStream, side_stream
-from balanced.utils import torch_internals
 
 Apply = Callable[[list[Tensor], list[Tensor]], None]
-ReadyEvents = dict[int, torch.cuda.Event]  # by band: the point in a lane's work from which it leaves that band alone
-LEAST_BUCKET, _MOST = 8 * 2**20, 64 * 2**20
+ReadyEvents = dict[int, torch.cuda.Event]  # by layer group: where a backward pass has finished its gradients
+LEAST_BUCKET, _MOST_BUCKET = 8 * 2**20, 64 * 2**20
 _SLACK = 128  # bytes: parts are aligned, so a device may own a little more than its even share
 
 
 def bucket_bytes(weights: int, devices: int) -> int:
-    """Each parcel costs the host the same, and a device holds two: one that leaves and one that arrives."""
-    return min(max(weights // 8, LEAST_BUCKET), _MOST, weights // devices + _SLACK)
+    """The size limit of a bucket. Each costs the host the same, and a device holds two: one leaves, one arrives."""
+    return min(max(weights // 8, LEAST_BUCKET), _MOST_BUCKET, weights // devices + _SLACK)
 
 
 @dataclass(frozen=True)
 class Bucket:
+    """Tensors of one dtype that travel as one copy, and the `places` on the target that they go to."""
+
     source: DeviceStream
     target: DeviceStream
     layer_group: int
     contents: list[Tensor]
     places: list[Tensor]
-    sizes: list[int] | None = None  # given if all of them are flat, which makes packing cheaper
+    sizes: Sequence[int]  # given if all of them are flat, which makes packing cheaper
 
 
 class BucketSender:
-    """Each lane sends on a second stream and receives on a third, beside its own work.
+    """Sends buckets. Each device sends on a second stream and receives on a third, beside its own work.
 
     torch orders a copy between GPUs against the current stream of both, so on one stream for both directions every
     copy would wait for the one before.
@@ -46,23 +47,16 @@ class BucketSender:
         self.staging = 2 * self._limit if needed else 0
 
     def buckets(
-        self,
-        source: DeviceStream,
-        target: DeviceStream,
-        contents: list[Tensor],
-        places: list[Tensor],
-        layer_group: int = 0,
+        self, source: DeviceStream, target: DeviceStream, contents: list[Tensor], places: list[Tensor], layers: int = 0
     ) -> Iterator[Bucket]:
-        apart = source.apart_from(target)
-        if apart:
+        """Group `contents`, and the `places` that they go to, by dtype and, between GPUs, by size."""
+        if apart := source.apart_from(target):
             contents, places = self._cut(contents, places)
         for group in by_size(contents, self._limit) if apart else by_dtype(contents):
             sent, filled = [contents[i] for i in group], [places[i] for i in group]
-            if apart and all(map(Tensor.is_contiguous, sent + filled)):
+            if flat := apart and all(map(Tensor.is_contiguous, sent + filled)):
                 sent, filled = ([tensor.view(-1) for tensor in each] for each in (sent, filled))
-                yield Bucket(source, target, layer_group, sent, filled, list(map(Tensor.numel, sent)))
-            else:
-                yield Bucket(source, target, layer_group, sent, filled)
+            yield Bucket(source, target, layers, sent, filled, list(map(Tensor.numel, sent)) if flat else ())
 
     def _cut(self, contents: list[Tensor], places: list[Tensor]) -> tuple[list[Tensor], list[Tensor]]:
         """Tensors above the limit in flat parts, unless they are not contiguous."""
@@ -75,20 +69,20 @@ class BucketSender:
         return sent, filled
 
     def in_rounds(self, buckets: Iterable[Bucket]) -> list[Bucket]:
-        """The last band first. In round k every lane sends to the k-th after it: no two use one link the same way."""
-        return sorted(buckets, key=lambda p: (-p.layer_group, (p.target.index - p.source.index) % self._count))
+        """The order to send in: last layers first. In round k each device sends to the k-th after it, so none waits."""
+        return sorted(buckets, key=lambda b: (-b.layer_group, (b.target.index - b.source.index) % self._count))
 
     def deliver(
-        self, apply: Apply, buckets: Sequence[Bucket], marks: Mapping[DeviceStream, ReadyEvents], *, by_source: bool
+        self, apply: Apply, buckets: Sequence[Bucket], ready: Mapping[DeviceStream, ReadyEvents], *, by_source: bool
     ) -> None:
-        """`apply(places, contents)` for each parcel, after its band's marks, or else after all the work of its lanes.
+        """`apply(places, contents)` for each bucket, after its `ready` events, or else after its devices' work.
 
         On shared hardware the target does that, or with `by_source` the source, and the caller must order the two.
         """
-        for layer_group, own in groupby((p for p in buckets if p.source.apart_from(p.target)), lambda p: p.layer_group):
+        for layer_group, own in groupby((b for b in buckets if b.source.apart_from(b.target)), lambda b: b.layer_group):
             for stream, sides in self._sides.items():
                 for side in sides:
-                    _wait(side, stream, marks.get(stream, {}).get(layer_group))
+                    _wait(side, stream, ready.get(stream, {}).get(layer_group))
             for bucket in own:
                 self._send(apply, bucket)
         for stream, sides in self._sides.items():
@@ -101,18 +95,20 @@ class BucketSender:
 
     def _send(self, apply: Apply, bucket: Bucket) -> None:
         (sender, _), (_, receiver) = self._sides[bucket.source], self._sides[bucket.target]
-        contents, sizes = bucket.contents, bucket.sizes
+
+        def send(packed: Tensor) -> Tensor:
+            # The receiver may still read the last bucket from this memory. Between two cards torch waits anyway.
+            _wait(sender, receiver)
+            carry(packed, arrived)
+            return arrived
+
         with receiver.scope():
-            size = sum(sizes or map(Tensor.numel, contents))
-            arrived = torch.empty(size, dtype=contents[0].dtype, device=receiver.device)
+            size = sum(bucket.sizes or map(Tensor.numel, bucket.contents))
+            arrived = torch.empty(size, dtype=bucket.contents[0].dtype, device=receiver.device)
             with sender.scope():
-                packed = torch.cat(contents) if sizes and len(sizes) > 1 else torch_internals.flatten(contents)
-                # The receiver may still read the last parcel from this memory. Between two cards torch waits anyway.
-                _wait(sender, receiver)
-                carry(packed, arrived)
+                parts = send_packed(bucket.contents, send, bucket.sizes)
             _wait(receiver, sender)
-            parts = arrived.split_with_sizes(sizes) if sizes else torch_internals.unflatten(arrived, contents)
-            apply(bucket.places, list(parts))
+            apply(bucket.places, parts)
 
 
 def carry(packed: Tensor, arrived: Tensor) -> None:
@@ -120,6 +116,6 @@ def carry(packed: Tensor, arrived: Tensor) -> None:
     arrived.copy_(packed, non_blocking=arrived.is_cuda)
 
 
-def _wait(stream: DeviceStream, other: DeviceStream, mark: torch.cuda.Event | None = None) -> None:
+def _wait(stream: DeviceStream, other: DeviceStream, event: torch.cuda.Event | None = None) -> None:
     if stream.cuda is not None and other.cuda is not None:
-        stream.cuda.wait_event(mark or other.cuda.record_event())
+        stream.cuda.wait_event(event or other.cuda.record_event())

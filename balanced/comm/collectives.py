@@ -11,26 +11,11 @@ from balanced.core.devices import DeviceStream, barrier, fork, join
 from balanced.core.split import spans
 from balanced.utils import torch_internals
 
-_EXACT_TIMES_ONE = (torch.float16, torch.bfloat16, torch.float32, torch.float64, torch.int64)
-
-
-def _quick_copies(tensors: Sequence[Tensor], source: DeviceStream, target: DeviceStream) -> list[Tensor]:
-    """`copies`, with one op for each dtype on shared hardware instead of one for each tensor."""
-    if source.device != target.device:
-        return copies(tensors, source, target)
-    new: dict[int, Tensor] = {}
-    with target.scope():
-        for group in by_dtype(tensors):
-            parts = [tensors[i] for i in group]
-            plain = parts[0].dtype in _EXACT_TIMES_ONE and all(part.layout == torch.strided for part in parts)
-            new.update(
-                zip(group, torch_internals.products(parts, 1) if plain else copies(parts, source, target), strict=True)
-            )
-    return [new[i] for i in range(len(tensors))]
+Reduce = Callable[[Tensor], Tensor]  # of one tensor from each replica, stacked
 
 
 def _add_to(totals: dict[int, Tensor], arrived: dict[int, Tensor]) -> None:
-    """The tensors are the caller's own, so dense ones are summed in place unless that is to be differentiated."""
+    """Add gradients to `totals`, in place if they are dense and the sum is not to be differentiated."""
     old, new = [], []
     for i, grad in arrived.items():
         if i not in totals:
@@ -44,9 +29,10 @@ def _add_to(totals: dict[int, Tensor], arrived: dict[int, Tensor]) -> None:
         torch_internals.add_all([old[i] for i in group], [new[i] for i in group])
 
 
-class _Spread(torch.autograd.Function):
-    """Autograd runs a node on the stream of its first output, and warns if that is not the stream of a leaf it feeds.
+class _Broadcast(torch.autograd.Function):
+    """Copies tensors to the targets. Backward sums their gradients in the targets' order, not in autograd's.
 
+    Autograd runs a node on the stream of its first output, and warns if that is not the stream of a leaf it feeds.
     So the first output is an empty tensor on the source's device.
     """
 
@@ -57,7 +43,7 @@ class _Spread(torch.autograd.Function):
         ctx.source, ctx.targets = source, targets
         ctx.set_materialize_grads(False)  # an unused weight must keep its gradient of None
         barrier([source, *targets])
-        results = [copy for target in targets for copy in _quick_copies(tensors, source, target)]
+        results = [copy for target in targets for copy in copies(tensors, source, target, quick=True)]
         barrier([source, *targets])
         wanted = ctx.needs_input_grad[2:] * len(targets)
         ctx.mark_non_differentiable(*(copy for copy, needed in zip(results, wanted, strict=True) if not needed))
@@ -69,7 +55,7 @@ class _Spread(torch.autograd.Function):
         totals: dict[int, Tensor] = {}
         for target, span in zip(ctx.targets, spans([count] * len(ctx.targets)), strict=True):
             given = {i: grad for i, grad in enumerate(grads[span]) if grad is not None}
-            (returned,) = spread(list(given.values()), target, [ctx.source])
+            (returned,) = broadcast(list(given.values()), target, [ctx.source])
             with ctx.source.scope():
                 _add_to(totals, dict(zip(given, returned, strict=True)))
             del returned  # before the next ones arrive
@@ -77,16 +63,16 @@ class _Spread(torch.autograd.Function):
         return None, None, *map(totals.get, range(count))
 
 
-def spread(tensors: Sequence[Tensor], source: DeviceStream, targets: Sequence[DeviceStream]) -> list[list[Tensor]]:
+def broadcast(tensors: Sequence[Tensor], source: DeviceStream, targets: Sequence[DeviceStream]) -> list[list[Tensor]]:
     """A copy of `tensors` on each target. Their gradients come back summed, in the targets' order."""
-    flat = _Spread.apply(source, targets, *tensors)[1:] if tensors and targets else ()
+    flat = _Broadcast.apply(source, targets, *tensors)[1:] if tensors and targets else ()
     return [list(flat[span]) for span in spans([len(tensors)] * len(targets))]
 
 
 def own_node(tensor: Tensor, stream: DeviceStream) -> Tensor:
-    """`tensor`, as an input for a node that spans lanes, also where it comes from another such node.
+    """`tensor`, as an input for a node that spans streams, also where it comes from another such node.
 
-    Autograd would add the gradient to others on the stream that both nodes share, and free it at once on `lane`'s.
+    Autograd would add the gradient to others on the stream that both nodes share, and free it at once on `stream`.
     """
     if tensor.layout != torch.strided or not isinstance(tensor.grad_fn, torch.autograd.function.BackwardCFunction):
         return tensor
@@ -95,6 +81,8 @@ def own_node(tensor: Tensor, stream: DeviceStream) -> Tensor:
 
 
 class _Gather(torch.autograd.Function):
+    """Concatenates the sources' parts on the target. Backward sends each source its part of the gradient."""
+
     @staticmethod
     def forward(ctx: Any, sources: Sequence[DeviceStream], target: DeviceStream, dim: int, *parts: Tensor) -> Tensor:
         ctx.sources, ctx.target, ctx.dim = sources, target, dim
@@ -107,15 +95,13 @@ class _Gather(torch.autograd.Function):
 
     @staticmethod
     def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
-        parts = zip(grad.split(ctx.sizes, ctx.dim), ctx.sources, strict=True)
+        parts, target = zip(grad.split(ctx.sizes, ctx.dim), ctx.sources, strict=True), ctx.target
         if torch.is_grad_enabled():  # for a second derivative
-            grads = [spread([g], ctx.target, [stream])[0][0] for g, stream in parts]
+            grads = [broadcast([g], target, [stream])[0][0] for g, stream in parts]
         else:
-            barrier([ctx.target, *ctx.sources])
-            grads = [
-                g if stream.index == ctx.target.index else copies([g], ctx.target, stream)[0] for g, stream in parts
-            ]
-            barrier([ctx.target, *ctx.sources])
+            barrier([target, *ctx.sources])
+            grads = [g if stream.index == target.index else copies([g], target, stream)[0] for g, stream in parts]
+            barrier([target, *ctx.sources])
         return None, None, None, *grads
 
 
@@ -125,19 +111,16 @@ def gather(parts: Sequence[Tensor], sources: Sequence[DeviceStream], target: Dev
     return whole
 
 
-def pool(
-    offers: Sequence[Tensor],
-    places: Sequence[Tensor],
-    streams: Sequence[DeviceStream],
-    reduce: Callable[[Tensor], Tensor],
+def all_reduce_into(
+    parts: Sequence[Tensor], places: Sequence[Tensor], streams: Sequence[DeviceStream], reduce: Reduce
 ) -> None:
-    """Write `reduce` of one small offer from each lane, stacked, to each lane's place. The host does not wait."""
-    hub, near = streams[0], []
-    with hub.scope():
+    """Write `reduce` of one small tensor from each device to each device's place. The host does not wait."""
+    first, near = streams[0], []
+    with first.scope():
         join(streams)
-        result = reduce(torch.stack([fetch(offer, stream, hub) for offer, stream in zip(offers, streams, strict=True)]))
+        result = reduce(torch.stack([fetch(part, stream, first) for part, stream in zip(parts, streams, strict=True)]))
         for place, stream in zip(places, streams, strict=True):
-            if stream.device == hub.device:
+            if stream.device == first.device:
                 near.append(place)
             else:
                 with stream.scope():
@@ -146,10 +129,10 @@ def pool(
         fork(streams)
 
 
-def stack_rows(rows: Sequence[Sequence[Tensor]], streams: Sequence[DeviceStream]) -> Tensor:
-    """[lanes, rows, length] from a few vectors of each lane. Call it in the first lane's scope, without gradients.
+def gather_rows(rows: Sequence[Sequence[Tensor]], streams: Sequence[DeviceStream]) -> Tensor:
+    """[devices, rows, length] from a few vectors of each device. Call it in the first's scope, without gradients.
 
-    Keep `rows` until `hand_out` has made their lanes wait for this.
+    Keep `rows` until `broadcast_rows` has made their streams wait for this.
     """
     first, pieces = streams[0], list[Tensor]()
     for own, stream in zip(rows, streams, strict=True):
@@ -162,10 +145,10 @@ def stack_rows(rows: Sequence[Sequence[Tensor]], streams: Sequence[DeviceStream]
     return torch.cat(pieces).view(len(streams), len(rows[0]), -1)
 
 
-def hand_out(rows: Sequence[Tensor], streams: Sequence[DeviceStream]) -> list[Sequence[Tensor]]:
-    """The first lane's vectors, readable on each lane. Call it in that lane's scope, without gradients.
+def broadcast_rows(rows: Sequence[Tensor], streams: Sequence[DeviceStream]) -> list[Sequence[Tensor]]:
+    """The first device's vectors, readable on each device. Call it in the first's scope, without gradients.
 
-    Lanes on its hardware get no copy: keep the result until they have been joined.
+    Entries on its hardware get no copy: keep the result until they have been joined.
     """
     first = streams[0]
     near = [stream for stream in streams if stream.device == first.device]
@@ -176,30 +159,8 @@ def hand_out(rows: Sequence[Tensor], streams: Sequence[DeviceStream]) -> list[Se
     return [rows if stream in near else fetch(packed, first, stream).unbind() for stream in streams]
 
 
-class _Broadcast(torch.autograd.Function):
-    """Its backward sums in the targets' order. Autograd's own order depends on what their threads did before."""
-
-    @staticmethod
-    def forward(ctx: Any, source: DeviceStream, targets: Sequence[DeviceStream], tensor: Tensor) -> tuple[Tensor, ...]:
-        ctx.source, ctx.targets = source, targets
-        fork(targets)
-        results = []
-        for target in targets:
-            with target.scope():
-                results.append(target.load(tensor))
-        join(targets)
-        return tuple(results)
-
-    @staticmethod
-    def backward(ctx: Any, *grads: Tensor) -> tuple[Tensor | None, ...]:
-        with ctx.source.scope():
-            return None, None, gather([grad.unsqueeze(0) for grad in grads], ctx.targets, ctx.source).sum(0)
-
-
-def all_reduce(
-    parts: Sequence[Tensor], streams: Sequence[DeviceStream], reduce: Callable[[Tensor], Tensor]
-) -> list[Tensor]:
-    """Like `pool`, but differentiable, and slower."""
+def all_reduce(parts: Sequence[Tensor], streams: Sequence[DeviceStream], reduce: Reduce) -> list[Tensor]:
+    """`reduce` of one tensor from each device, on each. Unlike `all_reduce_into` it is differentiable, and slower."""
     with streams[0].scope():
         result = reduce(gather([part.unsqueeze(0) for part in parts], streams, streams[0]))
-        return list(_Broadcast.apply(streams[0], streams, result))
+        return [copy for (copy,) in broadcast([result], streams[0], streams)]

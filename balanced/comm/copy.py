@@ -1,6 +1,6 @@
 """Copying tensors between devices, in bulk."""
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 
 import torch
 from torch import Tensor
@@ -10,6 +10,7 @@ from balanced.utils import torch_internals
 
 # A copy between GPUs costs the host the same whatever its size, so small tensors travel packed.
 _BUCKET_BYTES = 8 * 2**20
+_EXACT_TIMES_ONE = torch.float16, torch.bfloat16, torch.float32, torch.float64, torch.int64
 
 
 def by_dtype(tensors: Sequence[Tensor]) -> list[list[int]]:
@@ -45,24 +46,35 @@ def fetch(tensor: Tensor, source: DeviceStream, target: DeviceStream) -> Tensor:
         return tensor.to(target.device, non_blocking=target.device.type == "cuda")
 
 
+def send_packed(tensors: list[Tensor], send: Callable[[Tensor], Tensor], sizes: Sequence[int] = ()) -> list[Tensor]:
+    """Pack tensors of one dtype into a vector, `send` it, and unpack what arrives. Flat ones go faster with `sizes`."""
+    flat = send(torch.cat(tensors) if len(sizes) > 1 else torch_internals.flatten(tensors))
+    return list(flat.split_with_sizes(sizes) if sizes else torch_internals.unflatten(flat, tensors))
+
+
 def copy_into(targets: Sequence[Tensor], sources: Sequence[Tensor], source: DeviceStream, target: DeviceStream) -> None:
-    """For dense tensors. Call it in `target`'s scope, between barriers."""
+    """Copy dense `sources` into `targets`. Call it in `target`'s scope, between barriers."""
     local = source.device == target.device
     for group in by_dtype(sources) if local else by_size(sources, _BUCKET_BYTES):
         parts = [sources[i] for i in group]
         if not local:
             with source.scope():
-                packed = torch_internals.flatten(parts)
-            parts = torch_internals.unflatten(fetch(packed, source, target), parts)
+                parts = send_packed(parts, lambda flat: fetch(flat, source, target))
         torch_internals.copy_all([targets[i] for i in group], parts)
 
 
-def copies(tensors: Sequence[Tensor], source: DeviceStream, target: DeviceStream) -> list[Tensor]:
-    """New tensors on `target`, with the same values and strides. Call it between barriers."""
+def copies(tensors: Sequence[Tensor], source: DeviceStream, target: DeviceStream, quick: bool = False) -> list[Tensor]:
+    """New tensors on `target`, with the same values and strides. Call it between barriers.
+
+    On shared hardware, `quick` takes one op for each dtype, which may change the stride of an axis of length 1.
+    """
+    new: dict[int, Tensor] = {}
     with source.scope(), target.scope(), torch.no_grad():
-        new = [
-            target.load(t) if t.layout != torch.strided else torch.empty_like(t, device=target.device) for t in tensors
-        ]
-        dense = [i for i, t in enumerate(tensors) if t.layout == torch.strided]
-        copy_into([new[i] for i in dense], [tensors[i] for i in dense], source, target)
-    return new
+        for group in by_dtype(tensors) if quick and source.device == target.device else ():
+            parts = [tensors[i] for i in group]
+            if parts[0].dtype in _EXACT_TIMES_ONE and all(part.layout == torch.strided for part in parts):
+                new.update(zip(group, torch_internals.products(parts, 1), strict=True))
+        dense = {i: t for i, t in enumerate(tensors) if i not in new and t.layout == torch.strided}
+        new |= {i: torch.empty_like(t, device=target.device) for i, t in dense.items()}
+        copy_into([new[i] for i in dense], list(dense.values()), source, target)
+        return [new[i] if i in new else target.load(t) for i, t in enumerate(tensors)]

@@ -13,7 +13,7 @@ T = TypeVar("T")
 
 
 class World:
-    """One process by default. `group` is a gloo group, so that agreeing never waits for a GPU."""
+    """The ranks of a run: one by default. `group` is a gloo group, so that agreeing never waits for a GPU."""
 
     def __init__(self, rank: int = 0, size: int = 1, group: Any = None, store: Any = None) -> None:
         self.rank, self.size, self.store = rank, size, store
@@ -28,7 +28,7 @@ class World:
 
     @property
     def compilations(self) -> int:
-        """It grows in each step in which any rank compiles, as all then wait for that one."""
+        """A count that grows in each step in which any rank compiles, as all then wait for that one."""
         return torch_internals.graphs_compiled() if self.size == 1 else self._compilations
 
     def agree(self, flags: Sequence[bool]) -> list[bool]:

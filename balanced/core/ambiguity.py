@@ -9,48 +9,64 @@ from torch import Tensor
 from balanced.utils import geometric, pytree
 from balanced.utils.errors import SplitError
 
+# The paths and lengths of inputs that an earlier batch showed to have no entry per sample. A short last batch can
+# make them look as if they had.
+Proven = set[tuple[str, int]]
 _COLOURS = 3
 _FIELDS = 3  # a batch has up to this many parts that are alike, as in (source, target, mask)
 
 
+def _is_image(tensor: Tensor) -> bool:
+    return tensor.dim() == 3 and len(tensor) == _COLOURS
+
+
 def may_be_samples(entries: Sequence[Any], outermost: bool) -> bool:
     """Whether the entries could be samples of one dataset: the same tensors in each, but for their sizes."""
-    if outermost and (len(entries) <= _FIELDS or isinstance(entries, tuple)):
+    tensors = [pytree.tensors(entry) for entry in entries]
+    kinds = {tuple((t.dim(), t.dtype) for t in own) for own in tensors}
+    if len(kinds) > 1 or kinds == {()} or geometric.is_batch(entries[0]):
         return False
-    kinds = {tuple((t.dim(), t.dtype) for t in pytree.tensors(entry)) for entry in entries}
-    if len(entries) == 1 and isinstance(entries[0], list | tuple):
-        return False
-    return len(kinds) == 1 and kinds != {()} and not geometric.is_batch(entries[0])
+    if outermost and (len(entries) <= _FIELDS or isinstance(entries, tuple)):  # as a rule, a batch's fields
+        many = len(entries) >= _FIELDS + isinstance(entries, tuple)
+        return many and _is_image(tensors[0][0]) and len({own[0].shape for own in tensors}) > 1
+    return len(entries) > 1 or not isinstance(entries[0], list | tuple)
 
 
-def check_list(path: str, entries: Sequence[Any], dim: int, rows: int | None) -> None:
+def _way_out(path: str, what: str) -> str:
+    return (
+        f"{path} {what}. Mark it with balanced.along(0, ...) if it has an entry per sample. If its tensors have the "
+        "batch's rows, mark each of them with along; if every device needs all of it, use balanced.whole(...)."
+    )
+
+
+def check_list(path: str, entries: Sequence[Any], dim: int, rows: int | None, proven: Proven) -> None:
     """Refuse a list that seems to have an entry per sample. `rows` is the batch size by the inputs beside it."""
-    count = len(entries)
-    if rows not in (None, count) or rows == 1:
-        return
-    tensors = pytree.tensors(entries)
+    count, tensors = len(entries), pytree.tensors(entries)
     lengths = {t.size(dim) for t in tensors if -t.dim() <= dim < t.dim()}
-    first = tensors[0]
+    if len(lengths) == 1 and lengths.isdisjoint([count, _COLOURS]) and rows in (None, *lengths):
+        proven.add((path, count))
+    if rows not in (None, count) or rows == 1 or ((path, count) in proven and len(lengths) == 1):
+        return
     ragged = len({pytree.tensors(entry)[0].shape for entry in entries}) > 1
     pair = isinstance(entries, tuple) and count == 2 and not ragged  # as an LSTM's state is
-    images = dim == 0 and first.dim() == 3 and len(first) == _COLOURS and not pair
+    images = dim == 0 and _is_image(tensors[0]) and not pair
     if rows is None:
         per_sample = images or (len(lengths) > 1 and count > 1 and (count > 2 or isinstance(entries, list)))
     else:  # a pair of another length may be a shared state, and draws a warning of its own
-        per_sample = images or (not lengths <= {rows} and (count > 2 or ragged))
-    way_out = (
-        "Mark it with balanced.along(0, ...) if it has an entry per sample. If its tensors have the batch's rows, "
-        "mark each of them with along; if every device needs all of it, use balanced.whole(...)."
-    )
+        per_sample = images or (lengths != {rows} and (count > (2 if lengths else _FIELDS) or ragged))
     if per_sample or geometric.is_graph(entries[0]):
-        raise SplitError(
-            f"{path} has {count} entries that may be samples, so it is not clear how to split it. {way_out}"
-        )
-    doubtful = count > 2 if rows else ragged and count > _FIELDS and first.dim() < 4
+        raise SplitError(_way_out(path, f"has {count} entries that may be samples, so it is not clear how to split it"))
+    doubtful = count > 2 if rows else ragged and count > _FIELDS and tensors[0].dim() < 4
     if doubtful and lengths and isinstance(entries, list):
-        warnings.warn(
-            f"{path} is not split by entry: each of its tensors is cut on axis {dim}. {way_out}", stacklevel=3
-        )
+        warnings.warn(_way_out(path, f"is not split by entry: each of its tensors is cut on axis {dim}"), stacklevel=3)
+
+
+def check_unsplit(path: str, length: int, rows: int, proven: Proven) -> None:
+    """Warn of a list or an array that is not split although it is as long as the batch."""
+    if length != rows:
+        proven.add((path, length))
+    elif (path, length) not in proven and length > _FIELDS:
+        warnings.warn(_way_out(path, "is as long as the batch, but is not split by entry"), stacklevel=3)
 
 
 def _indexes(index: Tensor, short: int, long: int) -> bool:
@@ -69,7 +85,7 @@ def _indexes(index: Tensor, short: int, long: int) -> bool:
 
 
 def is_flattened(name: str, value: Any, rows: int, dim: int, tensors: list[Tensor]) -> bool:
-    """Whether `value`, whose length is not the batch's, holds parts of the samples. Else it is a mask or a table."""
+    """Whether `value`, whose length is not the batch's, holds parts of the samples. Else all samples share it."""
     if not isinstance(value, Tensor):
         return False
     length = value.size(dim)
@@ -82,7 +98,7 @@ def is_flattened(name: str, value: Any, rows: int, dim: int, tensors: list[Tenso
         return False
     if value.dim() == 1 and value.is_floating_point() and length > rows:  # class weights, which labels may sum to
         return False
-    tokens = {t.size(0) * t.size(1) for t in tensors if t.dim() > 1 and rows in t.shape[:2]}
+    tokens = {t.size(0) * t.size(1) for t in tensors if t.dim() > 1 + t.is_floating_point() and rows in t.shape[:2]}
     if value.dim() == 1 and not value.is_floating_point() and length in tokens:  # a target for each token
         return True
     short, long = sorted((rows, length))

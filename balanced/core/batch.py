@@ -10,7 +10,7 @@ import torch
 from torch import Tensor
 from torch.nn.utils.rnn import PackedSequence, pack_padded_sequence, pad_packed_sequence
 
-from balanced.core.ambiguity import check_list, is_flattened, may_be_samples
+from balanced.core.ambiguity import Proven, check_list, check_unsplit, is_flattened, may_be_samples
 from balanced.utils import geometric, pytree
 from balanced.utils.errors import SplitError
 
@@ -20,6 +20,8 @@ Span = tuple[int, int]  # the start and stop of some rows
 
 @dataclass(frozen=True)
 class _Marked:
+    """A value that was given to `along` or, with no `dim`, to `whole`."""
+
     value: Any
     dim: int | None
     by_entry: bool = False  # known to have an entry per row
@@ -46,6 +48,7 @@ class Samples:
     start: int = 0
 
     def shard(self, rows: Rows) -> Any:
+        """The collation of the samples at `rows`."""
         if not isinstance(rows, slice):
             return self.collate([self.start + row for row in rows], 0)
         span = self.start + rows.start, self.start + rows.stop
@@ -127,6 +130,8 @@ def _has_entries(value: Any, size: int, dim: int, marked: bool) -> bool:
 
 
 class _Found(NamedTuple):
+    """A value that has rows, with the batch sizes that it may stand for."""
+
     path: str
     sizes: list[int]
     marked: bool
@@ -139,6 +144,7 @@ class _Inventory:
     def __init__(self) -> None:
         self.found: list[_Found] = []
         self.lists: list[tuple[str, Any, range]] = []
+        self.unsplit: list[tuple[str, int]] = []  # other unmarked lists and arrays, with their lengths
 
     def add(self, value: Any, dim: int | None, path: str, marked: bool = False, outermost: bool = True) -> None:
         if isinstance(value, _Marked) and value.by_entry:
@@ -156,14 +162,27 @@ class _Inventory:
             for key, part in _parts(value).items():
                 self.add(part, dim, pytree.child_path(path, value, key), marked, outermost and key == "args")
             inside = self.found[start:]
-            if _is_list(value) and may_be_samples(value, outermost) and not any(x.marked for x in inside):
+            if any(x.marked for x in inside) or path.endswith("['args']"):
+                return
+            if _is_list(value) and may_be_samples(value, outermost):
                 self.lists.append((path, value, range(start, len(self.found))))
+            elif not outermost and _may_go_whole(value, inside):
+                self.unsplit.append((path, len(value)))
 
-    def check_lists(self, dim: int) -> None:
+    def check_lists(self, dim: int, proven: Proven) -> None:
         if self.lists:
             beside = [x for i, x in enumerate(self.found) if not any(i in inside for *_, inside in self.lists)]
             for path, value, _ in self.lists:
-                check_list(path, value, dim, _likeliest(beside)[1] if beside else None)
+                check_list(path, value, dim, _likeliest(beside)[1] if beside else None, proven)
+
+
+def _may_go_whole(value: Any, inside: list[_Found]) -> bool:
+    """Whether it is a list or an array in which nothing is cut if the batch has its length."""
+    if isinstance(value, np.ndarray):
+        return value.ndim > 0
+    if not _is_list(value) or all(isinstance(entry, str) for entry in value):
+        return False
+    return not inside or any(x.sizes != [len(value)] for x in inside)
 
 
 def _likeliest(found: list[_Found]) -> tuple[_Found, int]:
@@ -178,11 +197,11 @@ def _likeliest(found: list[_Found]) -> tuple[_Found, int]:
     return first, min(first.sizes, key=misfits)
 
 
-def count_rows(batch: Any, dim: int = 0, name: str = "batch") -> int | None:
-    """The batch size; None if nothing has rows. It refuses a batch that `cut` would spoil."""
-    inventory = _Inventory()
+def count_rows(batch: Any, dim: int = 0, name: str = "batch", proven: Proven | None = None) -> int | None:
+    """The batch size; None if nothing has rows. It refuses a batch that `cut` would spoil, and adds to `proven`."""
+    inventory, proven = _Inventory(), set() if proven is None else proven
     inventory.add(batch, dim, name)
-    inventory.check_lists(dim)
+    inventory.check_lists(dim, proven)
     if not (found := inventory.found):
         return None
     first, size = _likeliest(found)
@@ -195,18 +214,25 @@ def count_rows(batch: Any, dim: int = 0, name: str = "batch") -> int | None:
                 "not the batch with balanced.whole(...).",
                 stacklevel=2,
             )
+    for path, length in inventory.unsplit:
+        check_unsplit(path, length, size, proven)
     for path, sizes, marked, value in found:
         if size in sizes:
             continue
         if marked:
             raise SplitError(f"{path} has {sizes[0]} rows on the axis given to along(), but {first.path} has {size}.")
-        if sizes[0] > 1 and size > 1 and _belongs_to_samples(path, value, size, dim, found):
+        if (
+            min(sizes[0], size) > 1
+            and (path, sizes[0]) not in proven
+            and _belongs_to_samples(path, value, size, dim, found)
+        ):
             raise SplitError(
                 f"{path} has {sizes[0]} rows and {first.path} has {size}, so the batch has no common axis to split. "
                 "Give a list with an entry per sample, marked with balanced.along(0, ...), and join the entries in "
                 "forward; or a torch_geometric Batch. Mark what every device needs in full with balanced.whole(...)."
             )
         if sizes[0] > 1:
+            proven.add((path, sizes[0]))
             warnings.warn(
                 f"{path} does not have as many rows as {first.path} on axis {dim}, so every device gets all of it. "
                 "Say so with balanced.whole(...), or name its batch axis with balanced.along(axis, ...).",
@@ -234,6 +260,7 @@ def sample_lists(batch: Any, size: int, marked: bool = False) -> list[Any]:
 
 
 def holds_graphs(batch: Any) -> bool:
+    """Whether a torch_geometric `Batch` is anywhere in it."""
     return geometric.is_batch(batch) or any(map(holds_graphs, _parts(batch).values()))
 
 

@@ -62,6 +62,7 @@ def rows_per_sample(collate: Callable[[int, int], Any]) -> float | None:
 
 
 def has_rows(batch: Any, size: int) -> bool:
+    """Whether every tensor that is no scalar has `size` rows."""
     return all(len(tensor) == size for tensor in pytree.tensors(batch) if tensor.dim())
 
 

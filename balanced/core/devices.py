@@ -1,10 +1,10 @@
-"""Device lists, and lanes: where each entry of a list runs its work."""
+"""Device lists, and the stream on which each entry of a list runs its work."""
 
 import platform
 import threading
 from collections.abc import Iterable, Iterator, Sequence
 from contextlib import AbstractContextManager, contextmanager, nullcontext
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import cache
 from typing import Any
 
@@ -21,6 +21,7 @@ _scope = threading.local()
 
 
 def all_gpus() -> list[torch.device]:
+    """Every GPU that torch sees."""
     return [torch.device("cuda", i) for i in range(torch.cuda.device_count())]
 
 
@@ -73,6 +74,7 @@ def resolve_devices(spec: object, name: str = "devices") -> list[torch.device]:
 
 
 def hardware_name(device: torch.device) -> str:
+    """The card's model, or the kind of processor."""
     return torch.cuda.get_device_name(device) if device.type == "cuda" else f"{device.type} ({platform.machine()})"
 
 
@@ -111,10 +113,12 @@ def current_gpu(device: torch.device) -> AbstractContextManager[Any]:
 
 
 def is_virtual(devices: Sequence[torch.device]) -> bool:
+    """Whether any device is listed twice, so that entries share hardware."""
     return len(set(devices)) < len(devices)
 
 
 def separate_gpus(devices: Sequence[torch.device]) -> bool:
+    """Whether each entry is a GPU of its own."""
     return all(d.type == "cuda" for d in devices) and not is_virtual(devices)
 
 
@@ -131,7 +135,7 @@ class DeviceStream:
 
     @contextmanager
     def scope(self) -> Iterator[None]:
-        """Work done inside is queued on this lane, and its memory counts as this lane's."""
+        """Work done inside is queued on this stream, and its memory counts as this entry's."""
         outer = active_stream()
         back = None if self.cuda is None else torch_internals.switch_stream(self.cuda)
         _scope.stream = self
@@ -143,25 +147,26 @@ class DeviceStream:
                 back()
 
     def apart_from(self, other: "DeviceStream") -> bool:
-        """False if one can read the other's memory."""
+        """Whether the two are on different hardware, so that neither can read the other's memory."""
         return self.device != other.device
 
     def load(self, tensor: Tensor) -> Tensor:
-        """This lane's own copy of `tensor`. Call it inside `scope`."""
+        """This entry's own copy of `tensor`. Call it inside `scope`."""
         return tensor.to(self.device, non_blocking=self.device.type == "cuda", copy=True)
 
 
 def active_stream() -> DeviceStream | None:
+    """The entry in whose `scope` this thread is."""
     return getattr(_scope, "stream", None)
 
 
 def caller_stream(index: int, device: torch.device) -> DeviceStream:
-    """A lane on the stream that the caller is using."""
+    """An entry on the CUDA stream that the caller is using."""
     return DeviceStream(index, device, torch.cuda.current_stream(device) if device.type == "cuda" else None)
 
 
 def make_streams(devices: Sequence[torch.device], *, own_streams: bool) -> list[DeviceStream]:
-    """Without `own_streams`, the first lane of each GPU stays on the caller's stream."""
+    """A `DeviceStream` for each entry. Without `own_streams`, the first of each GPU is on the caller's CUDA stream."""
     for device in devices:
         require_kernels(device)
     return [
@@ -173,10 +178,8 @@ def make_streams(devices: Sequence[torch.device], *, own_streams: bool) -> list[
 
 
 def side_stream(stream: DeviceStream) -> DeviceStream:
-    """For short work beside `lane`'s own, which must not queue behind that."""
-    return DeviceStream(
-        stream.index, stream.device, None if stream.cuda is None else torch.cuda.Stream(stream.device, priority=-1)
-    )
+    """A second stream of the same entry, with a higher priority, for short work that must not queue behind its own."""
+    return replace(stream, cuda=None if stream.cuda is None else torch.cuda.Stream(stream.device, priority=-1))
 
 
 def _side_cuda_streams(streams: Iterable[DeviceStream]) -> Iterator[tuple[torch.cuda.Stream, list[torch.cuda.Stream]]]:
@@ -191,7 +194,7 @@ def _side_cuda_streams(streams: Iterable[DeviceStream]) -> Iterator[tuple[torch.
 
 
 def fork(streams: Iterable[DeviceStream]) -> None:
-    """The lanes wait for the current stream of their GPU. The host does not wait."""
+    """Make each of `streams` wait for the current CUDA stream of its GPU. The host does not wait."""
     for current, others in _side_cuda_streams(streams):
         event = current.record_event()
         for cuda_stream in others:
@@ -199,19 +202,20 @@ def fork(streams: Iterable[DeviceStream]) -> None:
 
 
 def join(streams: Iterable[DeviceStream]) -> None:
-    """The current stream of each GPU waits for its lanes. The host does not wait."""
+    """Make the current CUDA stream of each GPU wait for `streams`. The host does not wait."""
     for current, others in _side_cuda_streams(streams):
         for cuda_stream in others:
             current.wait_stream(cuda_stream)
 
 
 def barrier(streams: Sequence[DeviceStream]) -> None:
-    """Lanes on one GPU wait for each other. Between GPUs, torch's copies order themselves."""
+    """Make the streams of each GPU wait for each other. Between GPUs, torch's copies order themselves."""
     join(streams)
     fork(streams)
 
 
 def synchronize(devices: Iterable[torch.device]) -> None:
+    """Make the host wait for all work on these devices."""
     for device in set(devices):
         if device.type == "cuda":
             torch.cuda.synchronize(device)

@@ -36,11 +36,12 @@ class Sums:
 
 
 def divisor(count: Tensor) -> Tensor:
-    """A batch with no counted target has a loss and a gradient of zero, not NaN."""
+    """`count`, or 1 for 0: a batch with no counted target has a loss and a gradient of zero, not NaN."""
     return count + (count == 0)
 
 
 def total(parts: Iterable[Sums]) -> Sums:
+    """The sum of one or more `Sums` on one device."""
     first, *rest = parts
     return sum(rest, first)
 
@@ -83,7 +84,7 @@ class PendingSums:
         return self._arrival is None or self._arrival.query()
 
     def result(self) -> list[dict[str, float]]:
-        """It waits for these sums, and not for work that was queued after them."""
+        """The values. It waits for these sums, and not for work that was queued after them."""
         if self._arrival is not None:
             self._arrival.synchronize()
         values = iter(self._values.tolist())
@@ -91,6 +92,7 @@ class PendingSums:
 
 
 def add_up(readings: Iterable[Mapping[str, float]]) -> dict[str, float]:
+    """The sum of each name over readings on the host."""
     sums: dict[str, float] = {}
     for reading in readings:
         for name, value in reading.items():

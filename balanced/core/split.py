@@ -3,6 +3,7 @@
 from collections.abc import Sequence
 from dataclasses import dataclass, field, replace
 from itertools import accumulate as running_total
+from itertools import pairwise
 
 from balanced.utils.errors import SettingError, whole_number
 
@@ -38,9 +39,8 @@ def chunked(total: int, parts: int) -> list[int]:
 
 
 def spans(sizes: Sequence[int], start: int = 0) -> list[slice]:
-    return [
-        slice(end - size, end) for size, end in zip(sizes, list(running_total(sizes, initial=start))[1:], strict=True)
-    ]
+    """Consecutive slices of these sizes."""
+    return [slice(*ends) for ends in pairwise(running_total(sizes, initial=start))]
 
 
 @dataclass(frozen=True)
@@ -65,6 +65,7 @@ class Splitter:
         return [max(column) for column in zip(*self.micro_batches(size), strict=True)]
 
     def shares(self, size: int) -> list[int]:
+        """The rows of each device in a batch of `size`."""
         if self.split is None:
             return capped(size, self.devices, self.gpu0_bsz)
         if size > sum(self.split):
@@ -77,18 +78,18 @@ class Splitter:
     def micro_batches(self, size: int) -> list[list[int]]:
         """Rows per device in each micro-batch that has any."""
         # Remainders go round in turn, so the micro-batches are those that one device would run.
-        table = [[0] * self.devices for _ in range(self.accumulate)]
+        micros = [[0] * self.devices for _ in range(self.accumulate)]
         turn = 0
         for device, share in enumerate(self.shares(size)):
             for offset, rows in enumerate(even(share, self.accumulate)):
-                table[(turn + offset) % self.accumulate][device] = rows
+                micros[(turn + offset) % self.accumulate][device] = rows
             turn += share
-        return [micro for micro in table if any(micro)]
+        return [micro for micro in micros if any(micro)]
 
     def rows(self, size: int) -> list[list[slice]]:
         """`micro_batches` as positions in the batch."""
-        table = self.micro_batches(size)
-        return [spans(micro, span.start) for micro, span in zip(table, spans([sum(m) for m in table]), strict=True)]
+        micros = self.micro_batches(size)
+        return [spans(micro, span.start) for micro, span in zip(micros, spans([sum(m) for m in micros]), strict=True)]
 
 
 class Chunker(Splitter):

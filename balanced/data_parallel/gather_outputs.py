@@ -60,6 +60,8 @@ def _same(a: Any, b: Any) -> bool:
 
 @dataclass(frozen=True)
 class OutputGatherer:
+    """Gathers the outputs of the replicas on `streams` to `target`."""
+
     streams: Sequence[DeviceStream]
     shares: list[int]
     target: DeviceStream
@@ -67,7 +69,7 @@ class OutputGatherer:
     batch: Any = None  # the inputs, for where the shapes of the outputs leave a doubt
 
     def join(self, parts: Sequence[Any], axes: Any = None, path: str = "output") -> Any:
-        """`axes` is the user's word on the batch axis: a number, or numbers laid out like the output."""
+        """One output from each replica's. `axes` is the user's `output_dim`: a number, or numbers laid out like it."""
         first = parts[0]
         if any(type(part) is not type(first) for part in parts) and pytree.tensors(list(parts)):
             kinds = [type(part).__name__ for part in parts]

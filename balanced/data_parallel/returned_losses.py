@@ -50,13 +50,13 @@ def coupling_losses(module: nn.Module, output: Any) -> list[tuple[Tensor, str]]:
 
 
 class ReturnedLosses:
-    """Warns once of each such loss. It does so in the backward pass, as a loss that nobody trains on does no harm."""
+    """Warns once of each such loss, in the backward pass: a loss that nobody trains on does no harm."""
 
     def __init__(self) -> None:
         self._named: set[str] = set()
 
     def watch(self, module: nn.Module, kwargs: Mapping[str, Any], shares: list[int], output: Any) -> None:
-        """`output` is what one replica of `module` returned, in a call with these keyword arguments."""
+        """Hook the losses in `output`, which one replica of `module` returned for these keyword arguments."""
         if len(shares) < 2 or not (losses := _losses(output)):
             return
         for loss, message in coupling_losses(module, output):

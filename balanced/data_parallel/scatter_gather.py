@@ -7,7 +7,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from balanced.comm.collectives import spread
+from balanced.comm.collectives import broadcast
 from balanced.core.batch import cut
 from balanced.core.devices import DeviceStream, barrier, caller_stream, make_streams
 from balanced.core.split import spans
@@ -33,8 +33,10 @@ from balanced.utils.errors import DeviceError
 
 
 class ScatterGather:
+    """Runs a function on new replicas of a module, inside the caller's autograd graph, and gathers the outputs."""
+
     def __init__(self, devices: Sequence[torch.device], batchnorm: str, dim: int = 0, quorum: int = 2) -> None:
-        """`quorum` replicas are needed for a BatchNorm meeting. A probe has one, and must see what a meeting costs."""
+        """BatchNorm is synchronised from `quorum` replicas on. The profiler sets 1, to measure what that costs."""
         self._quorum = quorum
         self.streams = make_streams(devices, own_streams=False)
         self.threads = ReplicaThreads(devices)
@@ -72,7 +74,7 @@ class ScatterGather:
         modules = master.modules
         active = {stream: share for stream, share in zip(streams, shares, strict=True) if share}
         pooling = uses_batch_statistics(norm_layers(modules, self._batchnorm))
-        meet = pooling and self._batchnorm == "sync" and len(active) >= self._quorum
+        sync = pooling and self._batchnorm == "sync" and len(active) >= self._quorum
         joint = JointBatchNorm(self._nodes)
 
         barrier(streams)
@@ -91,15 +93,15 @@ class ScatterGather:
 
         def job(context: ReplicaContext) -> tuple[Any, PassMoments]:
             own = replicas[context.stream].modules
-            norms = BatchNormOverride(norm_layers(own) if pooling else [], joint.at(context) if meet else None, shares)
+            norms = BatchNormOverride(norm_layers(own) if pooling else [], joint.at(context) if sync else None, shares)
             norms.install()
-            return function(own[0], shards.pop(context.stream)), norms.noted()
+            return function(own[0], shards.pop(context.stream)), norms.take_moments()
 
-        outputs, noted = zip(*self.threads.run(job, active, meet=meet), strict=True)
+        outputs, moments = zip(*self.threads.run(job, active, sync=sync), strict=True)
         joint.running.clear()
         barrier(streams)
         self._keep_writes(watches, Watch(master, home, 0), before)
-        seen = [(w.stream, norm_layers(w.state.modules), each) for w, each in zip(watches, noted, strict=True)]
+        seen = [(w.stream, norm_layers(w.state.modules), each) for w, each in zip(watches, moments, strict=True)]
         pool_running(norm_layers(modules), home, seen)
 
         if isinstance(batch, dict):
@@ -112,7 +114,7 @@ class ScatterGather:
         return joined
 
     def _keep_writes(self, watches: list[Watch], master: Watch, before: dict[str, Checksum] | None) -> None:
-        """What the forward pass did to the replicas, it did to the module."""
+        """Give the user's module what the forward pass wrote to the replicas."""
         tracker, first = self._tracker, watches[0]
         others = [] if first.state is master.state else [master]
         if others and tracker.unpooled:
@@ -123,7 +125,7 @@ class ScatterGather:
 
 
 def _keeping_gradients(start: DeviceStream, end: DeviceStream) -> Move:
-    """The caller may add an attribute that forward left, such as a penalty on the weights, to the loss."""
+    """A differentiable `Move`: the caller may add an attribute that forward left, such as a penalty, to the loss."""
 
     def move(tensor: Tensor) -> Tensor:
         if isinstance(tensor, nn.Parameter):
@@ -144,7 +146,7 @@ def _replicate(
         )
     away = [stream for stream in streams if stream is not home]
     replicas = {}
-    for stream, new in zip(away, spread(tensors, home, away), strict=True):
+    for stream, new in zip(away, broadcast(tensors, home, away), strict=True):
         with stream.scope():
             replicas[stream] = cloners[stream.index](tensors, new, home.device, stream.device)
     if home in streams:

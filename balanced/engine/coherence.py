@@ -1,11 +1,11 @@
-"""Keeping resident replicas alike, whatever the user changes between steps and whatever their passes write."""
+"""Keeping persistent replicas alike, whatever the user changes between steps and whatever their passes write."""
 
 from collections.abc import Callable, Collection, Sequence
 from itertools import count
 
 from balanced.core.devices import DeviceStream, barrier
 from balanced.engine.replica import Replica
-from balanced.replication.module_state import Entry, adds_code, changes_the_tree
+from balanced.replication.module_state import Entry, ModuleState, adds_code, changes_the_tree
 from balanced.replication.writes.checksum import Checksum
 from balanced.replication.writes.reconcile import copy_entries, copy_tensors, follow, mover
 from balanced.replication.writes.tracker import Watch, WriteTracker
@@ -14,7 +14,7 @@ from balanced.replication.writes.tracker import Watch, WriteTracker
 class Coherence:
     """Carries changes from the user's module (the master) to the other replicas, and writes from one replica to all.
 
-    `forget_graphs` is called for a lane whose graphs may hold what its replica no longer does.
+    `forget_graphs` is called for a device whose graphs may hold what its replica no longer does.
     """
 
     def __init__(
@@ -34,16 +34,17 @@ class Coherence:
         return self._mistrusted or self._rebuild
 
     def mistrust(self) -> None:
+        """Have the next step copy the master to all replicas, as after a step that failed midway."""
         self._mistrusted = True
 
     def end_step(self) -> None:
-        """Changes up to here were the step's own. Any later one is the user's."""
-        self._marks, self._addresses = self._master.state.marks(), self._master.addresses()
+        """Note the master's tensors as the step left them, so that any later change counts as the user's."""
+        self._versions, self._addresses = self._master.state.versions(), self._master.addresses()
 
     def follow_master(self, force: bool) -> bool:
-        """False if the module has other weights or layers than the replicas, which must then be built anew."""
+        """Copy the user's changes to the replicas. False if weights or layers changed: they must be built anew."""
         master = self._master
-        outdated, touched = not master.state.unchanged(), master.state.touched(self._marks)
+        outdated, touched = not master.state.unchanged(), master.state.touched(self._versions)
         entries = master.state.changes() if outdated else set()
         if self._rebuild or changes_the_tree(entries):
             return False
@@ -85,13 +86,13 @@ class Coherence:
 
     def _renew(self, replicas: Sequence[Replica], entries: Collection[Entry]) -> None:
         for replica in replicas:
-            replica.renew_state()
+            replica.state = ModuleState(replica.modules[0])
         self._rebuild |= changes_the_tree(entries)
         if self._master in replicas:
             self.end_step()
 
     def begin_step(self, training: bool) -> None:
-        """An audit starts by looking for what the user wrote through `.data`."""
+        """Decide whether this step is audited. If so, first look for what the user wrote through `.data`."""
         tracker, master, was_audited = self.tracker, self._master, self.auditing
         if self._was_training and not training:  # so that no run ends, or is judged, with replicas that differ
             tracker.schedule.extend(1)
@@ -111,16 +112,14 @@ class Coherence:
             self._copy(edited, master)
             barrier(self._streams)
             tracker.schedule.always = True
-            tracker.name_edits(() if was_audited else edited)
+            tracker.warn_of_edits(() if was_audited else edited)
 
     def watch(self, shares: Sequence[int]) -> list[Watch]:
-        """Before a micro-batch whose Python runs, or that is audited."""
-        return [
-            Watch(replica.state, replica.stream, rows) for replica, rows in zip(self._replicas, shares, strict=True)
-        ]
+        """A `Watch` of each replica, before a micro-batch whose Python runs, or that is audited."""
+        return [Watch(r.state, r.stream, rows) for r, rows in zip(self._replicas, shares, strict=True)]
 
     def _wrote(self, watches: Sequence[Watch]) -> bool:
-        """All but the master take turns to have their attributes compared, as a change stays to be seen later."""
+        """Whether a pass wrote anything. Attributes are compared on the master and, in turn, on one other replica."""
         active = [watch for watch in watches if watch.rows]
         turn = active[next(self._turns) % len(active)] if active else None
         if self.auditing or any(watch.look(watch in (watches[0], turn)) for watch in active):
@@ -128,7 +127,7 @@ class Coherence:
         return False
 
     def reconcile(self, watches: Sequence[Watch], shares: Sequence[int], replayed: bool) -> None:
-        """After each micro-batch. A graph that is `replayed` leaves no trace, but writes what its capture did."""
+        """Copy a micro-batch's writes to all. A `replayed` graph leaves no trace, but writes what its capture did."""
         tracker, entries = self.tracker, list[Entry]()
         if self._wrote(watches) or self.auditing:
             writes = tracker.compare(watches, self._checksums if self.auditing else None)
@@ -145,6 +144,4 @@ class Coherence:
             barrier(self._streams)
             self._copy(tracker.written, self._replicas[shares.index(max(shares))])
             barrier(self._streams)
-        self._renew(
-            [r for r, watch in zip(self._replicas, watches, strict=False) if entries or watch.outdated], entries
-        )
+        self._renew([r for r, w in zip(self._replicas, watches, strict=False) if entries or w.outdated], entries)

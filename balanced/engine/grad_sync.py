@@ -1,9 +1,9 @@
-"""Gradients go to the device that owns a part of the weights, and the new weights come back from it."""
+"""Where gradients are summed: each goes to the owner of its part of the weights, which then broadcasts the update."""
 
 from collections.abc import Hashable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from functools import cached_property
-from itertools import compress, product
+from itertools import chain, compress, product
 
 import torch
 from torch import Tensor, nn
@@ -27,13 +27,13 @@ class OwnedPart:
 
 
 @dataclass(frozen=True)
-class _Sum:
+class _ReducePlan:
     """How to sum the gradients of one step."""
 
     buckets: list[Bucket]
     totals: list[Grads]  # for each owner, by piece
     idle: dict[DeviceStream, list[Tensor]]  # the totals of owners with no gradient of their own, which start from zero
-    lasting: bool  # it copied nothing from the passes, so it also holds for the next step that writes where they did
+    reusable: bool  # it copied nothing from the passes, so it also holds for the next step that writes where they did
 
     @cached_property
     def addresses(self) -> tuple[int, ...]:
@@ -42,17 +42,21 @@ class _Sum:
 
 
 def view(tensor: Tensor, span: slice | None) -> Tensor:
+    """A `Part`'s span of a tensor, flattened, or all of it."""
     return tensor if span is None else tensor.reshape(-1)[span]
 
 
 class GradientSync:
-    """A replayed step leaves its gradients where the last one did, so the lists of what goes where are kept."""
+    """Sums gradients on their owners and broadcasts the new weights: the two halves of an all-reduce, as in ZeRO-1.
+
+    A replayed step leaves its gradients where the last one did, so the lists of what goes where are kept.
+    """
 
     def __init__(self, replicas: Sequence[Replica], params: list[Tensor], parts: list[Part], own: bool) -> None:
         """Without `own` tensors for the pieces, `params` themselves are stepped."""
-        self.replicas, self._own = replicas, own
+        self.replicas, self.streams, self._own = replicas, [replica.stream for replica in replicas], own
         self.owned: list[list[OwnedPart]] = [[] for _ in replicas]
-        self.sender = BucketSender([replica.stream for replica in replicas], sum(param.nbytes for param in params))
+        self.sender = BucketSender(self.streams, sum(param.nbytes for param in params))
         self._addresses = [replica.addresses() for replica in replicas]
         position = {id(weight): i for i, weight in enumerate(replicas[0].weights)}
         for part in parts:
@@ -61,27 +65,27 @@ class GradientSync:
             tensor = nn.Parameter(views[part.owner], param.requires_grad) if own else param
             vars(tensor).update(vars(param))
             self.owned[part.owner].append(OwnedPart(part, position[id(param)], views, tensor))
-        self._moves = 0
-        self._sums: dict[tuple[DeviceStream, ...], _Sum] = {}
+        self._version = object()  # a new one whenever weights or optimizer state move to other memory
+        self._plans: dict[tuple[DeviceStream, ...], _ReducePlan] = {}
         self._broadcast: tuple[list[list[bool]], list[Bucket]] = [], []
         for replica in replicas:
-            replica.derived = self._sums
+            replica.derived = self._plans
 
     @torch.no_grad()
-    def collect(
-        self, active: Sequence[Replica], marks: Mapping[DeviceStream, ReadyEvents]
+    def reduce(
+        self, active: Sequence[Replica], ready: Mapping[DeviceStream, ReadyEvents]
     ) -> dict[DeviceStream, list[Tensor]]:
         """Sum the gradients of `active` on their owners. Call it between barriers."""
         self._follow_storage()
         streams = tuple(replica.stream for replica in active)
-        plan = self._sums.get(streams) or self._plan_sum(active)
-        if streams in self._sums:
-            for stream, blanks in plan.idle.items():
+        plan = self._plans.get(streams) or self._plan_reduce(active)
+        if streams in self._plans:
+            for stream, zeros in plan.idle.items():
                 with stream.scope():
-                    torch_internals.zero_all(blanks)
-        elif plan.lasting:
-            self._sums[streams] = plan
-        self.sender.deliver(torch_internals.add_all, plan.buckets, marks if plan.lasting else {}, by_source=False)
+                    torch_internals.zero_all(zeros)
+        elif plan.reusable:
+            self._plans[streams] = plan
+        self.sender.deliver(torch_internals.add_all, plan.buckets, ready if plan.reusable else {}, by_source=False)
         summed = {}
         for owner, pieces, totals in zip(self.replicas, self.owned, plan.totals, strict=True):
             for piece, total in zip(pieces, totals, strict=True):
@@ -92,50 +96,44 @@ class GradientSync:
     @torch.no_grad()
     def gather_gradients(self) -> None:
         """Give the master's weights the gradients that their owners hold."""
-        master, streams = self.replicas[0], [replica.stream for replica in self.replicas]
-        barrier(streams)
-        for owner, piece in self._pieces():
-            if (grad := piece.tensor.grad) is not None:
-                weight = master.weights[piece.weight]
-                with master.stream.scope():
-                    if piece.part.span is None:
-                        weight.grad = copies([grad], owner, master.stream)[0]
-                        continue
-                    if weight.grad is None:
-                        weight.grad = torch.zeros_like(weight)
-                    view(weight.grad, piece.part.span).copy_(fetch(grad, owner, master.stream))
-        barrier(streams)
+        master = self.replicas[0]
+        barrier(self.streams)
+        with master.stream.scope():
+            for piece, grad in ((p, p.tensor.grad) for p in chain(*self.owned) if p.tensor.grad is not None):
+                weight, owner = master.weights[piece.weight], self.streams[piece.part.owner]
+                if piece.part.span is None:
+                    weight.grad = copies([grad], owner, master.stream)[0]
+                    continue
+                if weight.grad is None:
+                    weight.grad = torch.zeros_like(weight)
+                view(weight.grad, piece.part.span).copy_(fetch(grad, owner, master.stream))
+        barrier(self.streams)
 
     @torch.no_grad()
     def scatter_gradients(self) -> None:
         """The reverse of `gather_gradients`."""
-        master, streams = self.replicas[0], [replica.stream for replica in self.replicas]
-        barrier(streams)
-        for owner, piece in self._pieces():
-            with master.stream.scope():
-                grad = master.weights[piece.weight].grad
-                piece.tensor.grad = (
-                    None if grad is None else copies([view(grad, piece.part.span)], master.stream, owner)[0]
-                )
-        barrier(streams)
+        home, weights = self.streams[0], self.replicas[0].weights
+        barrier(self.streams)
+        with home.scope():
+            for piece in chain(*self.owned):
+                grad, owner = weights[piece.weight].grad, self.streams[piece.part.owner]
+                piece.tensor.grad = None if grad is None else copies([view(grad, piece.part.span)], home, owner)[0]
+        barrier(self.streams)
 
-    def _pieces(self) -> Iterator[tuple[DeviceStream, OwnedPart]]:
-        return (
-            (owner.stream, piece) for owner, pieces in zip(self.replicas, self.owned, strict=True) for piece in pieces
-        )
+    def invalidate(self) -> None:
+        """Have the next step run eagerly, and no later one replay an `OptimizerGraph` that was captured before now."""
+        self._plans.clear()
+        self._version = object()
 
-    def forget(self) -> None:
-        self._sums.clear()
-
-    def steady(self, active: Sequence[Replica]) -> Hashable:
+    def graph_key(self, active: Sequence[Replica]) -> Hashable:
         """The memory that this step's sum and broadcast will use. None unless it is that of the last step."""
-        plan = self._sums.get(streams := tuple(replica.stream for replica in active))
-        return plan and (streams, plan.addresses, self._moves)
+        plan = self._plans.get(streams := tuple(replica.stream for replica in active))
+        return plan and (streams, plan.addresses, self._version)
 
-    def _plan_sum(self, active: Sequence[Replica]) -> _Sum:
-        """Sparse gradients are summed at once."""
+    def _plan_reduce(self, active: Sequence[Replica]) -> _ReducePlan:
+        """Work out what goes where. Sparse gradients are summed here and now."""
         buckets: list[Bucket] = []
-        totals, idle, lasting = [], {}, True
+        totals, idle, reusable = [], {}, True
         for owner, pieces in zip(self.replicas, self.owned, strict=True):
             found, copied = {}, False
             for replica in active:
@@ -145,34 +143,32 @@ class GradientSync:
             totals.append(own := found.pop(owner, [None] * len(pieces)))
             if not all(map(_dense, (own, *found.values()))):
                 with owner.stream.scope():
-                    added, blanks = _make_alike(own, found, pieces, owner.stream)
-                if blanks:
-                    idle[owner.stream] = blanks
-                # Blanks that last would be a second set of gradients beside a device's own.
-                copied |= added or (bool(blanks) and any(grad is not None for grad in owner.grads))
-            lasting &= not copied
-            layer_groups = [owner.layer_groups[piece.weight] for piece in pieces]
-            for (other, grads), layer_group in product(found.items(), set(layer_groups)):
-                given = [
-                    grad is not None and each == layer_group for grad, each in zip(grads, layer_groups, strict=True)
-                ]
+                    added, zeros = _make_alike(own, found, pieces, owner.stream)
+                if zeros:
+                    idle[owner.stream] = zeros
+                # If the plan were kept, its zeroed totals would be a second set of gradients beside a device's own.
+                copied |= added or (bool(zeros) and any(grad is not None for grad in owner.grads))
+            reusable &= not copied
+            groups = [owner.layer_groups[piece.weight] for piece in pieces]
+            for (other, grads), group in product(found.items(), set(groups)):
+                given = [grad is not None and each == group for grad, each in zip(grads, groups, strict=True)]
                 contents, places = (list(compress(each, given)) for each in (grads, own))
-                buckets += self.sender.buckets(other.stream, owner.stream, contents, places, layer_group)  # type: ignore[arg-type]
-        return _Sum(self.sender.in_rounds(buckets), totals, idle, lasting)
+                buckets += self.sender.buckets(other.stream, owner.stream, contents, places, group)  # type: ignore[arg-type]
+        return _ReducePlan(self.sender.in_rounds(buckets), totals, idle, reusable)
 
     def _follow_storage(self) -> None:
         """A forward pass may move weights to new storage, as an RNN's `flatten_parameters()` does on every call."""
         for index, replica in enumerate(self.replicas):
             if (addresses := replica.addresses()) == self._addresses[index]:
                 continue
-            self._addresses[index], self._broadcast, self._moves = addresses, ([], []), self._moves + 1
-            for piece in (piece for pieces in self.owned for piece in pieces):
+            self._addresses[index], self._broadcast, self._version = addresses, ([], []), object()
+            for piece in chain(*self.owned):
                 piece.views[index] = view(replica.weights[piece.weight].data, piece.part.span)
                 if piece.part.owner == index and self._own:
                     piece.tensor.data = piece.views[index]
 
     @torch.no_grad()
-    def publish(self) -> None:
+    def broadcast(self) -> None:
         """Every owner sends its new weights to the other replicas, whose passes must have ended."""
         changed = [[piece.tensor.grad is not None for piece in pieces] for pieces in self.owned]
         if changed != self._broadcast[0]:
@@ -211,7 +207,7 @@ def _make_alike(
     totals: Grads, others: dict[Replica, Grads], pieces: list[OwnedPart], owner: DeviceStream
 ) -> tuple[bool, list[Tensor]]:
     """Add each gradient in `others` now, or see that it has a dense total. Returns if any was added, and new totals."""
-    added, blanks = False, []
+    added, zeros = False, []
     for other, grads in others.items():
         for i, (grad, total) in enumerate(zip(grads, totals, strict=True)):
             if grad is None:
@@ -221,6 +217,6 @@ def _make_alike(
                 totals[i] = grad.clone() if total is None else (grad + total if total.is_sparse else total + grad)
                 grads[i], added = None, True
             elif total is None:
-                totals[i] = blank = torch.zeros_like(pieces[i].tensor)
-                blanks.append(blank)
-    return added, blanks
+                totals[i] = zero = torch.zeros_like(pieces[i].tensor)
+                zeros.append(zero)
+    return added, zeros

@@ -1,4 +1,4 @@
-"""Running a batch on a team's replicas, one micro-batch after another."""
+"""Running a batch on the replicas, one micro-batch after another."""
 
 from contextlib import ExitStack, nullcontext
 from dataclasses import dataclass
@@ -7,103 +7,97 @@ from typing import Any
 from balanced.core.batch import cut
 from balanced.core.devices import DeviceStream
 from balanced.core.split import Splitter
-from balanced.engine.cuda_graphs.cache import Graph, no_collection
+from balanced.engine.cuda_graphs.cache import Graph, Key, no_collection
 from balanced.engine.cuda_graphs.segments import replay_together
 from balanced.engine.replica import Outcome, Replica
 from balanced.engine.replica_set import Passes, ReplicaSet
 from balanced.replication.parallel_apply import ReplicaContext, ReplicaThreads
 from balanced.replication.replicate import evaluating
-from balanced.replication.sync_batchnorm.functional import Exchange, syncing_both_ways
+from balanced.replication.sync_batchnorm.functional import Exchange, sync_per_replica
 from balanced.replication.sync_batchnorm.layers import uses_batch_statistics
 from balanced.utils import pytree
 
 
 @dataclass(frozen=True)
 class _Micro:
+    """One micro-batch."""
+
     shards: dict[Replica, Any]  # of those that have rows
     shares: list[int]
-    meet: bool
+    sync: bool  # whether BatchNorm is synchronised
     firsts: set[Replica]  # for which it is the step's first pass
 
 
 class MicroBatchRunner:
+    """Cuts a batch, and runs each micro-batch on the replicas: as CUDA graphs if all are ready, and else in Python."""
+
     def __init__(self, replica_set: ReplicaSet, dim: int) -> None:
-        self._replica_set, self._dim, self._threads = (
-            replica_set,
-            dim,
-            ReplicaThreads([stream.device for stream in replica_set.streams]),
-        )
+        self._set, self._dim = replica_set, dim
+        self._threads = ReplicaThreads([stream.device for stream in replica_set.streams])
 
     def close(self) -> None:
         self._threads.close()
 
     def train(self, batch: Any, size: int, splitter: Splitter) -> Passes:
-        for replica in self._replica_set.replicas:
+        """The forward and backward passes, after which each replica holds the gradient of its rows."""
+        for replica in self._set.replicas:
             replica.follow_scale()
-        modes = self._replica_set.master.state.modes()
-        for graphs in self._replica_set.graphs.values():
+        modes = self._set.master.state.modes()
+        for graphs in self._set.graphs.values():
             graphs.follow_modes(modes)
         return self._run(batch, size, splitter, training=True)
 
     def evaluate(self, batch: Any, size: int, splitter: Splitter) -> Passes:
+        """The forward passes, in evaluation mode."""
         with ExitStack() as stack:
-            for replica in self._replica_set.replicas:
+            for replica in self._set.replicas:
                 stack.enter_context(evaluating(replica.modules))
             return self._run(batch, size, splitter, training=False)
 
     def _run(self, batch: Any, size: int, splitter: Splitter, training: bool) -> Passes:
         passes: Passes = []
-        whole_batch = self._replica_set.batchnorm == "sync" and uses_batch_statistics(self._replica_set.master.layers)
-        fresh, coherence = set(self._replica_set.replicas), self._replica_set.coherence
+        whole_batch = self._set.batchnorm == "sync" and uses_batch_statistics(self._set.master.layers)
+        fresh, coherence = set(self._set.replicas), self._set.coherence
+        caches = self._set.graphs if training else {}
         for rows in splitter.rows(size):
             shares = [span.stop - span.start for span in rows]
-            shards = {
-                r: cut(batch, rows[i], size, self._dim) for i, r in enumerate(self._replica_set.replicas) if shares[i]
-            }
+            shards = {r: cut(batch, rows[i], size, self._dim) for i, r in enumerate(self._set.replicas) if shares[i]}
             micro = _Micro(shards, shares, whole_batch and len(shards) > 1, fresh & shards.keys())
             watches = coherence.watch(shares) if coherence.auditing else []
-            if not (outcomes := self._replay(micro) if training else None):
+            found = {r: c.look_up(shards[r], micro.sync, r in fresh) for r in shards if (c := caches.get(r.stream))}
+            if not (outcomes := self._replay(micro, {r: graph for r, (_, graph) in found.items() if graph})):
                 watches = watches or coherence.watch(shares)
-                outcomes = self._in_threads(micro, training)
-            coherence.reconcile(watches, shares, replayed=training and bool(self._replica_set.graphs))
+                outcomes = self._in_threads(micro, training, {r: key for r, (key, _) in found.items()})
+            coherence.reconcile(watches, shares, replayed=bool(caches))
             passes.append(dict(zip(shards, outcomes, strict=True)))
             fresh -= micro.firsts
         return passes
 
-    def _replay(self, micro: _Micro) -> list[Outcome] | None:
-        """The quick way, for when every replica has its graph ready."""
-        ready: dict[Replica, Graph] = {}
-        for replica, shard in micro.shards.items():
-            graphs = self._replica_set.graphs.get(replica.stream)
-            if graphs is None or not (graph := graphs.ready(shard, micro.meet, replica in micro.firsts)):
-                return None
-            ready[replica] = graph
-        if len({graph.chain.keys for graph in ready.values()}) > 1:
+    def _replay(self, micro: _Micro, ready: dict[Replica, Graph]) -> list[Outcome] | None:
+        """Replay all passes from this thread. None unless every replica has a graph, with the same sync points."""
+        if len(ready) < len(micro.shards) or len({graph.segments.keys for graph in ready.values()}) > 1:
             return None
 
         def start(stream: DeviceStream) -> None:
-            replica = self._replica_set.replicas[stream.index]
-            self._replica_set.graphs[stream].prepare(ready[replica], replica in micro.firsts)
+            replica = self._set.replicas[stream.index]
+            self._set.graphs[stream].prepare(ready[replica], replica in micro.firsts)
             ready[replica].load(micro.shards[replica])
 
         with self._threads.seeded(replica.stream for replica in ready):
-            replay_together({replica.stream: graph.chain for replica, graph in ready.items()}, start)
+            replay_together({replica.stream: graph.segments for replica, graph in ready.items()}, start)
         outcomes = []
         for replica, graph in ready.items():
             with replica.stream.scope():
                 outcomes.append(graph.outcome())
         return outcomes
 
-    def _in_threads(self, micro: _Micro, training: bool) -> list[Outcome]:
+    def _in_threads(self, micro: _Micro, training: bool, keys: dict[Replica, Key]) -> list[Outcome]:
         def job(context: ReplicaContext) -> Outcome:
-            replica, graphs = (
-                self._replica_set.replicas[context.stream.index],
-                self._replica_set.graphs.get(context.stream),
-            )
+            replica, graphs = self._set.replicas[context.stream.index], self._set.graphs.get(context.stream)
             shard = micro.shards[replica]
 
             def run(loaded: Any, exchange: Exchange) -> Outcome:
-                sync = syncing_both_ways(exchange) if micro.meet else None
+                sync = sync_per_replica(exchange) if micro.sync else None
                 if training:
                     return replica.train(loaded, sync, micro.shares, cache_casts=graphs is None)
                 return replica.evaluate(loaded, sync, micro.shares)
@@ -113,11 +107,9 @@ class MicroBatchRunner:
                     replica.drop_grads()
                 return run(pytree.map_tensors(context.stream.load, shard), context.exchange)
             if training:
-                return graphs.train(run, shard, context, micro.meet, replica in micro.firsts)
+                return graphs.train(run, shard, context, keys[replica])
             return graphs.eagerly(run, shard, context.exchange)
 
         active = {replica.stream: micro.shares[replica.stream.index] for replica in micro.shards}
-        with no_collection() if self._replica_set.graphs else nullcontext():
-            return self._threads.run(
-                job, active, meet=micro.meet, inline=bool(self._replica_set.graphs), training=training
-            )
+        with no_collection() if self._set.graphs else nullcontext():
+            return self._threads.run(job, active, sync=micro.sync, inline=bool(self._set.graphs), training=training)

@@ -22,22 +22,18 @@ Grads = list[Tensor | None]
 
 
 class Outcome(NamedTuple):
+    """What one pass of one replica gives, besides its gradients."""
+
     sums: Sums
-    noted: PassMoments
-    marks: ReadyEvents
+    moments: PassMoments
+    ready: ReadyEvents
 
 
 class Replica:
-    """On device 0 it is the user's module itself."""
+    """A device's copy of the model, with its gradients. On `home`, device 0, it is the user's module itself."""
 
     def __init__(
-        self,
-        stream: DeviceStream,
-        home: DeviceStream,
-        module: nn.Module,
-        loss_fn: LossFn,
-        update: Update,
-        batchnorm: str,
+        self, stream: DeviceStream, home: DeviceStream, module: nn.Module, loss_fn: LossFn, update: Update, policy: str
     ) -> None:
         self.stream, self._loss_fn, self._update = stream, loss_fn, update
         self.state = ModuleState(module)
@@ -51,7 +47,7 @@ class Replica:
             with stream.scope(), torch.no_grad():
                 self.state = Cloner(self.state)([*masters, *buffers], new, home.device, stream.device)
         self.modules = self.state.modules
-        self.layers = norm_layers(self.modules, batchnorm)
+        self.layers = norm_layers(self.modules, policy)
         self.written: list[Tensor] = []  # what its passes have been seen to write
         self.layer_groups = [0] * len(self.weights)
         with stream.scope():
@@ -61,9 +57,6 @@ class Replica:
         self.grads: Grads = [None] * len(self.weights)
         self.derived: dict[Any, Any] = {}  # what others keep of `grads`: it must not outlive them
 
-    def renew_state(self) -> None:
-        self.state = ModuleState(self.modules[0])
-
     def addresses(self) -> list[int]:
         return [weight.data_ptr() for weight in self.weights]
 
@@ -72,6 +65,7 @@ class Replica:
         self.derived.clear()
 
     def follow_scale(self) -> None:
+        """Copy fp16's loss scale to the device, where a CUDA graph reads it."""
         if self._scale_value != self._update.scale:
             self._scale_value = self._update.scale
             with self.stream.scope():
@@ -84,23 +78,22 @@ class Replica:
             weight.grad = grad
         norms = BatchNormOverride(self.layers, sync, shares)
         try:
-            # Autograd has one thread per GPU: replicas that met in it would wait on each other for ever.
+            # Autograd has one thread per GPU: replicas that all-reduced in it would wait on each other for ever.
             with norms.installed(), torch.enable_grad(), torch.autograd.set_multithreading_enabled(False):
                 with self._update.autocast(self.stream.device, cache_casts):
                     loss, sums = score(self._loss_fn(self.modules[0], shard))
-                with (
-                    recording_ready_events(self.weights, self.layer_groups, self.stream) as marks,
-                    sharing_cpu_generator(),
-                ):
+                recording = recording_ready_events(self.weights, self.layer_groups, self.stream)
+                with recording as ready, sharing_cpu_generator():
                     self._update.backward(loss, self._scale)
             separate_gradients(self.weights)
         finally:
             self.grads = [weight.grad for weight in self.weights]
             for weight in self.weights:
                 weight.grad = None
-        return Outcome(sums, norms.noted(), marks)
+        return Outcome(sums, norms.take_moments(), ready)
 
     def evaluate(self, shard: Any, sync: Normalise | None, shares: Sequence[int]) -> Outcome:
+        """The sums of `shard`, without gradients."""
         norms = BatchNormOverride([layer for layer in self.layers if layer.running_mean is None], sync, shares)
         with norms.installed(), torch.no_grad(), self._update.autocast(self.stream.device):
             return Outcome(score(self._loss_fn(self.modules[0], shard))[1], PassMoments(), {})

@@ -1,7 +1,6 @@
 """The replicas of one module: making them, and pooling what their passes gave."""
 
 from collections.abc import Sequence
-from typing import Any
 
 import torch
 from torch import nn
@@ -15,8 +14,7 @@ from balanced.engine.replica import Outcome, Replica
 from balanced.optim.partition import make_layer_groups
 from balanced.optim.update import Update
 from balanced.replication.replicate import saved_buffers
-from balanced.replication.sync_batchnorm.layers import PassMoments
-from balanced.replication.sync_batchnorm.running_stats import copy_buffers, pool_running
+from balanced.replication.sync_batchnorm.running_stats import pool_running
 from balanced.replication.writes.reconcile import copy_tensors
 from balanced.replication.writes.tracker import WriteTracker
 
@@ -26,6 +24,8 @@ Passes = list[dict[Replica, Outcome]]  # for each micro-batch
 
 
 class ReplicaSet:
+    """A persistent replica on each device, with its CUDA graphs, kept alike to the user's module (the master)."""
+
     def __init__(
         self,
         module: nn.Module,
@@ -44,21 +44,18 @@ class ReplicaSet:
 
     def _build(self) -> None:
         self.drop_graphs(renew=False)
-        self.replicas: list[Replica] = []
+        self.replicas, home = list[Replica](), self.streams[0]
         barrier(self.streams)
         for stream in self.streams:
-            self.replicas.append(
-                Replica(stream, self.streams[0], self._module, self._loss_fn, self._update, self.batchnorm)
-            )
+            self.replicas.append(Replica(stream, home, self._module, self._loss_fn, self._update, self.batchnorm))
         barrier(self.streams)
         self.master = self.replicas[0]
-        if any(map(self.master.stream.apart_from, self.streams)):
-            layer_groups = make_layer_groups(
-                [w.nbytes * w.requires_grad for w in self.master.weights], len(self.streams)
-            )
+        if any(map(home.apart_from, self.streams)):
+            groups = make_layer_groups([w.nbytes * w.requires_grad for w in self.master.weights], len(self.streams))
             for replica in self.replicas:
-                replica.layer_groups = layer_groups
-        self._statistics = saved_buffers(self.master.layers)
+                replica.layer_groups = groups
+        buffers = {id(getattr(self.master.layers[i], name)) for i, name in saved_buffers(self.master.layers)}
+        self._statistics = [path for path, tensor in self.master.state.tensors.items() if id(tensor) in buffers]
         self.drop_graphs()
         self._tracker.track(self.master.state, self.batchnorm, self._loss_fn)
         self.coherence = Coherence(self.replicas, self._tracker, self._forget_graphs)
@@ -73,6 +70,7 @@ class ReplicaSet:
             self.graphs[stream].follow_modes(None)
 
     def drop_graphs(self, renew: bool = True) -> None:
+        """Free all CUDA graphs and their memory. With `renew`, later steps capture new ones."""
         while self.graphs:
             self.graphs.popitem()[1].close()
         if renew and self._use_graphs:
@@ -88,6 +86,7 @@ class ReplicaSet:
         return devices
 
     def release_grads(self) -> None:
+        """Free the gradients of the replicas that have no graphs to write to them."""
         for replica in self.replicas:
             if replica.stream not in self.graphs:
                 replica.drop_grads()
@@ -101,7 +100,7 @@ class ReplicaSet:
         with home.scope():
             return Sums(names, torch.stack([fetch(sums.values, stream, home) for stream, sums in outcomes]).sum(0))
 
-    def share_statistics(self, passes: Passes) -> None:
+    def sync_running_stats(self, passes: Passes) -> None:
         """Pool BatchNorm's running statistics, and give them to every replica. Call it between barriers."""
         master, unpooled = self.master, self._tracker.unpooled
         if not (self._statistics or unpooled):
@@ -110,10 +109,7 @@ class ReplicaSet:
         for replica in self.replicas if unpooled else ():
             copy_tensors(unpooled, lead.state, replica.state, lead.stream, replica.stream)
         for micro in passes:
-            seen: list[tuple[DeviceStream, Any, PassMoments]] = [
-                (r.stream, r.layers, outcome.noted) for r, outcome in micro.items()
-            ]
-            pool_running(master.layers, master.stream, seen)
+            pool_running(master.layers, master.stream, [(r.stream, r.layers, o.moments) for r, o in micro.items()])
         barrier(self.streams)
         for replica in self.replicas[1:]:
-            copy_buffers(self._statistics, master.layers, replica.layers, master.stream, replica.stream)
+            copy_tensors(self._statistics, master.state, replica.state, master.stream, replica.stream)

@@ -1,96 +1,40 @@
-"""One optimizer whose state is spread over the devices."""
+"""One optimizer whose state is sharded over the devices (ZeRO-1)."""
 
 import operator
-import weakref
 from collections import defaultdict
-from collections.abc import Callable, Hashable, Iterator, MutableMapping, Sequence
-from contextlib import contextmanager
-from dataclasses import dataclass
+from collections.abc import Callable, Hashable, Sequence
 from typing import Any
 
 import torch
 from torch import Tensor
 from torch.optim import Optimizer
 
-from balanced.core.devices import DeviceStream, barrier, fork, join
-from balanced.engine.grad_sync import GradientSync, OwnedPart, view
+from balanced.core.devices import barrier, fork, join
+from balanced.engine.grad_sync import GradientSync
+from balanced.engine.optimizer_shard import Shard, State, StateView, gather_states, optimizer_for
 from balanced.engine.replica import Replica
-from balanced.optim.fused_adam import QuickAdam, quick_options
+from balanced.optim.fused_adam import quick_options
 from balanced.optim.partition import assign, can_cut
 from balanced.optim.separable import holds_optimizers, is_per_tensor
-from balanced.optim.update import fuse, keep_kernel_choice, needs_closure, optimizer_like
+from balanced.optim.update import keep_kernel_choice, needs_closure
 from balanced.utils import pytree, torch_internals
 from balanced.utils.errors import SettingError
 from balanced.utils.tensors import corner, to_cpu
 
 _PER_SHARD = ("params", "param_names", "fused")
-State = dict[str, Any]
-
-
-def _join_states(states: list[State], like: Tensor) -> State:
-    if len(states) == 1:
-        return states[0]
-    return {
-        key: torch.cat([s[key] for s in states]).view(like.shape)
-        if isinstance(first, Tensor) and first.dim()
-        else first
-        for key, first in states[0].items()
-    }
-
-
-@dataclass
-class _Shard:
-    stream: DeviceStream
-    pieces: list[OwnedPart]
-    optimizer: Optimizer
-    quick: QuickAdam | None = None
-    capturable: bool = True  # as far as its last step showed
-
-    def step(self, *closure: Callable[[], Any]) -> None:
-        with self.stream.scope():
-            self.capturable = self.quick is not None and self.quick.step()
-            if not self.capturable:
-                self.optimizer.step(*closure)
-
-
-class _StateView(MutableMapping[Tensor, State]):
-    """`optimizer.state` of a sharded optimizer. It gathers the state only when it is used."""
-
-    def __init__(self, gathered: Callable[[], dict[Tensor, State]]) -> None:
-        self._gathered = weakref.WeakMethod(gathered)  # a cycle would keep the optimizer's memory until a collection
-
-    def _state(self) -> dict[Tensor, State]:
-        return self._gathered()()  # type: ignore[misc]
-
-    def __getitem__(self, param: Tensor) -> State:
-        return self._state()[param]
-
-    def __setitem__(self, param: Tensor, state: State) -> None:
-        self._state()[param] = state
-
-    def __delitem__(self, param: Tensor) -> None:
-        del self._state()[param]
-
-    def __contains__(self, param: object) -> bool:
-        return param in self._state()
-
-    def __iter__(self) -> Iterator[Tensor]:
-        return iter(self._state())
-
-    def __len__(self) -> int:
-        return len(self._state())
 
 
 class ShardedOptimizer(Optimizer):
-    """Looks like the user's optimizer over the module's parameters, to schedulers and checkpoints alike.
+    """The user's optimizer, sharded. To schedulers and checkpoints it looks like one over the module's parameters.
 
-    Each device runs a copy of that optimizer over the parts it owns, then the others fetch the new weights.
+    Each device runs a copy of that optimizer over the parts it owns, then broadcasts the new weights. One that is
+    `whole` is not sharded: device 0 owns everything.
     """
 
     def __init__(self, template: Optimizer, shard: bool) -> None:
-        self._shards: list[_Shard] = []
+        self._shards: list[Shard] = []
         self._unplaced: dict[int, State] = {}
-        self._view = _StateView(self._check_out)
+        self._view = StateView(self._check_out)
         super().__init__(template.param_groups, template.defaults)
         self.template = template
         self.closure = needs_closure(template)
@@ -101,11 +45,18 @@ class ShardedOptimizer(Optimizer):
         self._placed: tuple[Sequence[Replica], list[Tensor]] = [], []
         self._checked_out: defaultdict[Tensor, State] | None = None
         self._realign: Callable[[], None] | None = None  # set while the module's weights hold the gradients
-        self._loads = 0
-        self.awaits_plan = False  # meanwhile loaded state stays on the host, as a device may have no room for it
+        self.awaits_plan = False  # meanwhile loaded state stays on the host, as a device may have no memory for it
         if not self.whole:  # state that its constructor made: only its form is still needed, by `measure_state`
             self._unplaced = {i: template.state[p] for i, p in enumerate(self._params()) if p in template.state}
             template.state.update({p: pytree.map_tensors(corner, state) for p, state in template.state.items()})
+
+    def __setattr__(self, name: str, value: Any) -> None:
+        """An option that the user's optimizer keeps in an attribute must reach every copy of it."""
+        super().__setattr__(name, value)
+        template = vars(self).get("template")
+        if name in getattr(template, "__dict__", ()) and name not in vars(Optimizer) | {"param_groups": 0, "state": 0}:
+            for optimizer in template, *(shard.optimizer for shard in self._shards):
+                setattr(optimizer, name, value)
 
     @property
     def state(self) -> Any:
@@ -126,6 +77,7 @@ class ShardedOptimizer(Optimizer):
         return self._checked_out
 
     def is_placed_on(self, replicas: Sequence[Replica]) -> bool:
+        """Whether the last `place` still holds: the same replicas and parameters, and no state checked out."""
         (placed, params), now = self._placed, self._params()
         same = len(params) == len(now) and all(map(operator.is_, params, now))
         return placed is replicas and same and self._checked_out is None
@@ -133,18 +85,18 @@ class ShardedOptimizer(Optimizer):
     def has_own_hooks(self) -> bool:
         return torch_internals.has_own_step_hooks(self) or torch_internals.has_own_step_hooks(self.template)
 
-    def show_gradients(self, realign: Callable[[], None]) -> None:
+    def gather_gradients(self, realign: Callable[[], None]) -> None:
         """Put the whole gradient on the module's weights, for step hooks. `realign` spreads what they change."""
         if not self.whole:
             self.grad_sync.gather_gradients()
             self._realign = realign
-        join(replica.stream for replica in self.grad_sync.replicas)
+        join(self.grad_sync.streams)
 
     def _params(self) -> list[Tensor]:
         return [p for group in self.param_groups for p in group["params"]]
 
     def place(self, replicas: Sequence[Replica], state_split: Sequence[int]) -> None:
-        """Divide the parameters among `replicas` in proportion to `room`, keeping any state so far."""
+        """Divide the parameters among `replicas` in proportion to `state_split`, keeping any state so far."""
         params = self._params()
         layer_groups = dict(zip(replicas[0].weights, replicas[0].layer_groups, strict=True))
         if not all(param in layer_groups for param in params):
@@ -159,27 +111,16 @@ class ShardedOptimizer(Optimizer):
         )
         self.grad_sync = GradientSync(replicas, params, parts, own=not self.whole)
         self._single_precision = all(p.dtype != torch.float64 for p in params)  # a tensor holds the rate in fp32
-        self._shards = []
-        for replica, pieces in zip(replicas[:1] if self.whole else replicas, self.grad_sync.owned, strict=False):
-            optimizer = self.template if self.whole else self._optimizer_of(pieces)
-            self._shards.append(_Shard(replica.stream, pieces, optimizer))
         self.template.param_groups = self.param_groups
+        self._shards = [
+            Shard(replica.stream, pieces, self.template if self.whole else optimizer_for(pieces, self.template))
+            for replica, pieces in zip(replicas[:1] if self.whole else replicas, self.grad_sync.owned, strict=False)
+        ]
         self._placed, self._state_split = (replicas, params), state_split
         self._load_states(states)
 
-    def _optimizer_of(self, pieces: list[OwnedPart]) -> Optimizer:
-        group_of = [g for g, group in enumerate(self.param_groups) for _ in group["params"]]
-        groups: list[State] = [
-            {k: v for k, v in group.items() if k != "param_names"} | {"params": []} for group in self.param_groups
-        ]
-        for piece in pieces:
-            groups[group_of[piece.part.tensor]]["params"].append(piece.tensor)
-        shard = optimizer_like(self.template, groups)
-        fuse(shard)
-        return shard
-
     def step(self, closure: Callable[[], Any] | None = None) -> Any:
-        streams, hooked = [replica.stream for replica in self.grad_sync.replicas], self.has_own_hooks()
+        streams, hooked = self.grad_sync.streams, self.has_own_hooks()
         if hooked:  # hooks run on the caller's stream
             fork(streams)
         if self._realign:
@@ -191,7 +132,7 @@ class ShardedOptimizer(Optimizer):
             else:
                 self._step_shards()
         finally:  # after Ctrl-C too, or the parts that were stepped would be lost
-            self.grad_sync.publish()
+            self.grad_sync.broadcast()
         if hooked:
             join(streams)
 
@@ -205,26 +146,15 @@ class ShardedOptimizer(Optimizer):
         if stepped is not None:  # some optimizers keep counters in their groups
             _copy_options(stepped.param_groups, self.param_groups)
 
-    def steady(self) -> Hashable:
-        """What a graph of `step` would hold fixed. None if no graph can stand for it."""
-        if not (self._single_precision and all(shard.capturable for shard in self._shards)):
+    def graph_key(self, active: Sequence[Replica]) -> Hashable:
+        """All that a graph of the gradient sum and `step` would hold fixed. None if no graph can stand for them."""
+        memory = self.grad_sync.graph_key(active)
+        if not (memory and self._single_precision and all(shard.capturable for shard in self._shards)):
             return None
         if torch_internals.has_step_hooks(self) or torch_internals.has_step_hooks(self.template):
             return None
         options = tuple(map(quick_options, self.param_groups))
-        return None if None in options else (self._loads, options)
-
-    @contextmanager
-    def learning_at(self, rates: Sequence[Tensor]) -> Iterator[None]:
-        """Each group's learning rate is a tensor meanwhile, which a graph reads at every replay."""
-        before = [group["lr"] for group in self.param_groups]
-        for group, rate in zip(self.param_groups, rates, strict=True):
-            group["lr"] = rate
-        try:
-            yield
-        finally:
-            for group, lr in zip(self.param_groups, before, strict=True):
-                group["lr"] = lr
+        return None if None in options else (memory, options)
 
     def has_state(self) -> bool:
         return any(shard.optimizer.state for shard in self._shards)
@@ -238,48 +168,30 @@ class ShardedOptimizer(Optimizer):
                 piece.tensor.grad = None
 
     def _states(self) -> dict[int, State]:
-        """The unsharded state, gathered on the CPU so that no GPU has to hold it."""
+        """A copy of the unsharded state on the CPU, wherever it is now."""
         params = self._placed[1]
         if (own := self._checked_out) is not None:
-            return {i: _on_host(own[param]) for i, param in enumerate(params) if own.get(param)}
-        if self._unplaced:
-            return {i: _on_host(state) for i, state in self._unplaced.items()}
-        found: dict[int, list[State]] = {}
-        for shard in self._shards:
-            for piece in shard.pieces:
-                if state := shard.optimizer.state.get(piece.tensor):
-                    found.setdefault(piece.part.tensor, []).append(_on_host(state))
-        return {i: _join_states(found[i], params[i]) for i in sorted(found)}
+            return _copied({i: own[param] for i, param in enumerate(params) if own.get(param)})
+        return _copied(self._unplaced) if self._unplaced else gather_states(self._shards, params)
 
     def _load_states(self, states: dict[int, State]) -> None:
-        streams, self._loads = [shard.stream for shard in self._shards], self._loads + 1
-        self._unplaced, self._checked_out = {}, None
+        streams, self._unplaced, self._checked_out = [shard.stream for shard in self._shards], {}, None
         if self.awaits_plan and not self.whole:
-            self._unplaced, states = {i: _on_host(state) for i, state in states.items()}, {}
-        self.grad_sync.forget()  # so that the next step is no replay: it may have to make state
+            self._unplaced, states = _copied(states), {}
+        self.grad_sync.invalidate()  # the next step may have to make state, which a replay would not
         barrier(streams)
         for shard in () if self.whole else self._shards:
-            own = {
-                i: pytree.map_tensors(lambda t, span=piece.part.span: (view(t, span) if t.dim() else t).clone(), state)  # type: ignore[misc]
-                for i, piece in enumerate(sorted(shard.pieces, key=lambda piece: piece.part.tensor))
-                if (state := states.get(piece.part.tensor))
-            }
-            optimizer, groups = shard.optimizer, shard.optimizer.param_groups
-            optimizer.state.clear()
-            shard.quick = QuickAdam(optimizer)
-            with shard.stream.scope():
-                optimizer.load_state_dict({**optimizer.state_dict(), "state": own})
-            optimizer.param_groups = groups
+            shard.load(states)
         barrier(streams)
 
     def state_dict(self) -> State:
         """What the user's optimizer would give on one device, on the CPU."""
         if self.whole:
-            return _on_host(self.template.state_dict())
+            return dict(to_cpu(self.template.state_dict(), copy=True))
         return self._without_state().state_dict() | {"state": self._states()}
 
     def _without_state(self) -> Optimizer:
-        """The base class's methods would gather the state to list it."""
+        """A bare `Optimizer` with these groups and no state, which the base class's methods would gather."""
         bare = object.__new__(Optimizer)
         vars(bare).update(vars(self), state=defaultdict(dict))
         return bare
@@ -293,18 +205,17 @@ class ShardedOptimizer(Optimizer):
         groups = keep_kernel_choice(state_dict["param_groups"], self.param_groups)
         order = [key for group in groups for key in group["params"]]
         loader = self.template if self.whole else self._without_state()
+        given: State = state_dict | {"param_groups": groups} | ({} if self.whole else {"state": {}})
         with self._shards[0].stream.scope():
-            loader.load_state_dict(
-                _on_host(state_dict | {"param_groups": groups} | ({} if self.whole else {"state": {}}))
-            )
+            loader.load_state_dict(to_cpu(given, copy=True))
         for group, loaded in zip(self.param_groups, loader.param_groups, strict=True):
             group.update(loaded)  # in place, as inner optimizers hold the same groups
         self.template.param_groups = self.param_groups
         self._load_states({i: state_dict["state"][key] for i, key in enumerate(order) if key in state_dict["state"]})
 
 
-def _on_host(state: State) -> State:
-    return dict(to_cpu(dict(state), copy=True))
+def _copied(states: dict[int, State]) -> dict[int, State]:
+    return {i: to_cpu(dict(state), copy=True) for i, state in states.items()}
 
 
 def _copy_options(sources: list[State], targets: list[State]) -> None:

@@ -9,6 +9,8 @@ from torch.optim import Optimizer
 
 from balanced.utils import torch_internals
 
+_STATE = "step", "exp_avg", "exp_avg_sq"
+
 
 def _plain(group: dict[str, Any]) -> bool:
     return not group["amsgrad"] and not any(isinstance(beta, Tensor) for beta in group["betas"])
@@ -22,14 +24,14 @@ def quick_options(group: dict[str, Any]) -> Hashable:
 
 
 class QuickAdam:
-    """Make a new one whenever the optimizer's state is replaced."""
+    """Steps a fused Adam or AdamW by its kernels. Make a new one whenever the optimizer's state is replaced."""
 
     def __init__(self, optimizer: Optimizer) -> None:
         self._optimizer = optimizer
         self._known: dict[int, tuple[list[bool], list[list[Tensor]]]] = {}
 
     def step(self) -> bool:
-        """False if it did nothing, and the optimizer must take this step itself."""
+        """Take the step. False if it did nothing, and the optimizer must take this step itself."""
         optimizer, launches = self._optimizer, []
         if type(optimizer) not in (optim.Adam, optim.AdamW) or torch_internals.has_step_hooks(optimizer):
             return False
@@ -54,8 +56,5 @@ class QuickAdam:
             states = [self._optimizer.state.get(param, {}) for param in params]
             if not all(states) or len({param.dtype for param in params}) > 1:
                 return None
-            self._known[index] = (
-                given,
-                [params, *([s[key] for s in states] for key in ("step", "exp_avg", "exp_avg_sq"))],
-            )
+            self._known[index] = given, [params, *([state[key] for state in states] for key in _STATE)]
         return self._known[index][1]

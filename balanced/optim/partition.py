@@ -18,12 +18,15 @@ _ALIGN = 8  # elements; vectorised kernels want aligned slices
 
 @dataclass(frozen=True)
 class Part:
+    """A parameter, or a slice of one, with the index of the device that owns it."""
+
     tensor: int
     owner: int
     span: slice | None  # of the flattened tensor; None for all of it
 
 
 def can_cut(optimizer: optim.Optimizer, params: Sequence[Tensor], modules: Sequence[nn.Module]) -> list[bool]:
+    """For each parameter, whether its elements may have different owners."""
     sparse, elementwise = sparse_weights(modules), type(optimizer) in _ELEMENTWISE
     return [elementwise and p.requires_grad and p.is_contiguous() and id(p) not in sparse for p in params]
 
@@ -31,9 +34,9 @@ def can_cut(optimizer: optim.Optimizer, params: Sequence[Tensor], modules: Seque
 def assign(
     sizes: Sequence[int], divisible: Sequence[bool], state_split: Sequence[int], layer_groups: Sequence[int] = ()
 ) -> list[Part]:
-    """Give each device elements in proportion to its `room`. Only `divisible` tensors may be cut.
+    """Give each device elements in proportion to `state_split`. Only `divisible` tensors may be cut.
 
-    Every band is shared out among all, so that its gradients travel over all links and not into one.
+    Every layer group is shared out among all, so that its gradients travel over all links and not into one.
     """
     left = proportional(sum(sizes), state_split)
     owners = [i for i, weight in enumerate(state_split) if weight]
@@ -65,7 +68,10 @@ def _in_a_row(sizes: dict[int, int], owners: list[int], left: list[int]) -> Iter
 
 
 def make_layer_groups(sizes: Sequence[int], devices: int) -> list[int]:
-    """Each weight's band, from its bytes. More bands mean more parcels, so there are few, and one for a small model."""
+    """Each weight's layer group, from its bytes: consecutive weights whose gradients are sent together.
+
+    More groups mean more buckets, so there are few, and one for a small model.
+    """
     total = max(sum(sizes), 1)
     each = -(-total // devices)
     count = max(1, min(each // LEAST_BUCKET, -(-each // bucket_bytes(total, devices)) + 1))

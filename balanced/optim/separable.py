@@ -1,6 +1,7 @@
 """Whether an optimizer treats each tensor alone, so that devices can each step some of them."""
 
 import logging
+from collections.abc import Sequence
 from functools import partial
 from typing import Any
 
@@ -13,6 +14,7 @@ from balanced.utils import pytree, torch_internals
 from balanced.utils.tensors import corner
 
 log = logging.getLogger("balanced")
+_GROUPS = 3  # that are tried from each end
 _STEPS, _SIDE = 12, 8  # an adaptive step size, as in Prodigy, takes some steps to move
 
 
@@ -28,40 +30,50 @@ def _inside(value: Any, depth: int = 3) -> list[Any]:
 
 
 def holds_optimizers(optimizer: Optimizer) -> bool:
+    """Whether it wraps other optimizers, as Lookahead does."""
     return any(isinstance(value, Optimizer) for value in _own_values(optimizer))
 
 
 def is_per_tensor(optimizer: Optimizer) -> bool:
-    """torch's own are known. Any other is tried on small stand-ins, with and without a second tensor."""
-    if needs_closure(optimizer) or holds_optimizers(optimizer):
+    """Whether it treats each tensor alone. One that is not torch's is tried on stand-ins, together and one by one."""
+    if needs_closure(optimizer) or holds_optimizers(optimizer) or torch_internals.has_replaced_step(optimizer):
         return False
     if type(optimizer).__module__.startswith(("torch.optim", "balanced.")):
         return True
     # Copies of the optimizer would share such things, or go on using the tensors of the original.
     if alone := not any(isinstance(v, Tensor | nn.Module | list | dict | set) for v in _own_values(optimizer)):
+        groups = [group for group in optimizer.param_groups if any(p.requires_grad for p in group["params"])]
         try:
-            start, single, paired = (_stepped(optimizer, *each) for each in ((1, 0), (1, _STEPS), (2, _STEPS)))
-            alone = torch.allclose(single, paired, rtol=1e-6, atol=1e-9) and not torch.equal(single, start)
+            groups = groups[:_GROUPS] + groups[_GROUPS:][-_GROUPS:]
+            together = _stepped(optimizer, groups, range(2 * len(groups)))
+            singly = [_stepped(optimizer, groups, [i])[0] for i in range(len(together))]
+            alone = all(map(partial(torch.allclose, rtol=1e-6, atol=1e-9), together, singly))
         except Exception:  # it needs more than tensors and their gradients
             log.debug("%s does not run on stand-ins", type(optimizer).__name__, exc_info=True)
             alone = False
     if not alone:
-        log.info("%s looks at several tensors at once, so its state is not sharded.", type(optimizer).__name__)
+        log.info("%s has state or a rule for several tensors, so it is not sharded.", type(optimizer).__name__)
     return alone
 
 
-def _stepped(template: Optimizer, count: int, steps: int) -> Tensor:
-    """The first of `count` stand-ins after some steps."""
-    group, model = next((g, p) for g in template.param_groups for p in g["params"] if p.requires_grad)
-    small = partial(corner, side=_SIDE)
-    ramp = torch.linspace(0.5, 1.5, small(model).numel()).view(small(model).shape).to(model)
-    weights = [nn.Parameter(ramp * (i + 1)) for i in range(count)]
-    optimizer = optimizer_like(template, [{**group, "params": weights}])
+def _stepped(template: Optimizer, groups: list[dict[str, Any]], chosen: Sequence[int]) -> list[Tensor]:
+    """Each group has two stand-ins. These are the `chosen` of them, after some steps."""
+    optimizer, small = optimizer_like(template, [g | {"params": []} for g in groups]), partial(corner, side=_SIDE)
     torch_internals.drop_step_hooks(optimizer)
-    optimizer.state.update({w: pytree.map_tensors(small, dict(template.state.get(model, {}))) for w in weights})
-    for step in range(steps):
-        for i, weight in enumerate(weights):  # a large second gradient that varies sets off any global clipping
-            weight.grad = ramp * (1 + i * 100 * (step % 3))
-        with torch.random.fork_rng([model.device] if model.is_cuda else []):  # the same draws each time, if any
+    weights, ramps, attributes = [], [], torch_internals.user_attributes(optimizer)
+    for i in chosen:
+        model = next(p for p in groups[i // 2]["params"] if p.requires_grad)
+        ramps.append(torch.linspace(0.5, 1.5, small(model).numel()).view_as(small(model)).to(model))
+        weights.append(nn.Parameter(ramps[-1].clone()))
+        optimizer.param_groups[i // 2]["params"].append(weights[-1])
+        optimizer.state[weights[-1]] = pytree.map_tensors(small, dict(template.state.get(model, {})))
+    for step in range(_STEPS):
+        for i, weight, ramp in zip(chosen, weights, ramps, strict=True):
+            weight.grad = ramp * (1 + i * 100 * (step % 3))  # large and varying, to set off any global clipping
+        with torch.random.fork_rng([model.device] if model.is_cuda else []):  # the run's draws stay as they are
             optimizer.step()
-    return weights[0].detach()
+    if len(optimizer.state) > len(weights) or attributes != torch_internals.user_attributes(optimizer):
+        raise ValueError("it keeps state that belongs to no tensor, which would be lost when the shards are made anew")
+    if len(weights) > 1 and all(map(torch.equal, weights, ramps)):
+        raise ValueError("it did not step the tensors of its groups")
+    return [weight.detach() for weight in weights]

@@ -28,11 +28,13 @@ _FIRST_SCALE, _GROW_AFTER, _LEAST_SCALE = 128.0, 2000, 2.0**-24
 
 
 def check_clip_norm(name: str, value: Any) -> None:
+    """Refuse a clipping norm that is neither None nor a number above 0."""
     if value is not None and (isinstance(value, bool) or not isinstance(value, int | float) or not value > 0):
         raise SettingError(f"{name}={value!r} is not valid: use a number above 0, or null for no clipping.")
 
 
 def needs_closure(optimizer: Optimizer) -> bool:
+    """Whether its `step` must be given a closure, as L-BFGS's must."""
     closure = inspect.signature(type(optimizer).step).parameters.get("closure")
     return closure is not None and closure.default is inspect.Parameter.empty
 
@@ -68,9 +70,10 @@ def sparse_weights(modules: Iterable[nn.Module]) -> set[int]:
 
 
 def separate_gradients(weights: Iterable[Tensor]) -> None:
-    """Sums and scaling work in place, but autograd may give two weights the same memory.
+    """Clone gradients that share memory, because sums and scaling work in place.
 
-    It does if both are added to a single row, or if they are sparse embeddings whose outputs are added.
+    Autograd gives two weights the same memory if both are added to a single row, or if they are sparse embeddings
+    whose outputs are added.
     """
     given = [(w, grad) for w in weights if (grad := w.grad) is not None and grad.layout in _LAYOUTS]
     stored, end = [_stored(grad) for _, grad in given], 0
@@ -94,7 +97,7 @@ def _squared_norm(grads: list[Tensor], device: torch.device) -> Tensor:
 
 
 class Update:
-    """The part of a step that is the same under every strategy."""
+    """Autocast, fp16's loss scale, the division by the count and clipping: what every strategy's step has in common."""
 
     def __init__(self, precision: str = "fp32", clip_norm: float | None = None) -> None:
         one_of("precision", precision, PRECISIONS)
@@ -105,11 +108,12 @@ class Update:
         self._good_steps = 0
 
     def autocast(self, device: torch.device, cache: bool = True) -> AbstractContextManager[Any]:
+        """The context of a forward pass at this precision (AMP)."""
         dtype = _AUTOCAST.get(self.precision)
         return nullcontext() if dtype is None else torch.autocast(device.type, dtype, cache_enabled=cache)
 
     def backward(self, loss: Tensor, scale: Tensor | None = None) -> None:
-        """`scale` is `self.scale` as a tensor, for a CUDA graph."""
+        """The backward pass, of the scaled loss under fp16. `scale` is `self.scale` as a tensor, for a CUDA graph."""
         if loss.requires_grad:  # a shard may use no trainable weight
             (loss if self.precision != "fp16" else loss * (self.scale if scale is None else scale)).backward()
 
@@ -117,7 +121,7 @@ class Update:
     def finish(self, grads: Mapping[DeviceStream, list[Tensor]], count: Tensor, averaged_over: int = 1) -> bool:
         """Turn summed `grads` into the clipped mean gradient. False if fp16 overflowed: skip the step.
 
-        Each element of the gradient is on one lane only, and `count` is on the first. DDP has already
+        Each element of the gradient is on one device only, and `count` is on the first. DDP has already
         divided by its number of ranks, which `averaged_over` undoes.
         """
         home, *_ = streams = list(grads)
@@ -130,7 +134,7 @@ class Update:
                 factor = factor * (self.clip_norm / (norm * factor + 1e-6)).clamp(max=1)
             if len(streams) > 1:
                 fork(streams)
-                self._factor = factor  # kept, as the other lanes read it later
+                self._factor = factor  # kept, as the other streams read it later
         for stream in streams:
             with stream.scope():
                 own, stored = fetch(factor, home, stream), [_stored(grad) for grad in grads[stream]]

@@ -22,7 +22,7 @@ from balanced.memory.solver import Curve
 from balanced.memory.tracker import MemoryTracker
 from balanced.optim.update import MakeOptimizer, Update
 from balanced.replication.replicate import clone_modules, evaluating
-from balanced.replication.sync_batchnorm.functional import Normalise, syncing_both_ways
+from balanced.replication.sync_batchnorm.functional import Normalise, sync_per_replica
 from balanced.utils import pytree, torch_internals
 from balanced.utils.errors import SplitError
 from balanced.utils.heartbeat import heartbeat
@@ -120,7 +120,7 @@ def untouched_weights(module: nn.Module, device: torch.device) -> Iterator[None]
 
 
 @contextmanager
-def probing(module: nn.Module, device: torch.device) -> Iterator[None]:
+def profiling(module: nn.Module, device: torch.device) -> Iterator[None]:
     """Around a `Probe`. Its passes leave no trace, and wait for no other rank, as the others do not run them."""
     with (
         current_gpu(device),
@@ -162,7 +162,7 @@ class MemoryProfiler:
         self._rows = -(-most // 2), most
         self._sync: Normalise | None = None
         if workload.batchnorm == "sync":  # as in a meeting, which keeps other tensors than torch's layer does
-            self._sync = syncing_both_ways(lambda key, tensor, reduce: reduce(tensor.unsqueeze(0)))
+            self._sync = sync_per_replica(lambda key, tensor, reduce: reduce(tensor.unsqueeze(0)))
 
     def _train(self, batch: Any) -> None:
         heartbeat.beat("planning")

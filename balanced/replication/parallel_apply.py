@@ -1,62 +1,24 @@
-"""Running one job per lane, and letting the jobs meet on the way.
+"""Running one job for each replica, side by side.
 
-Lanes on different GPUs run in threads of their own. Lanes that share hardware take turns: threads
-would only fight there for the interpreter and for the one default generator.
+Replicas on different GPUs run in threads of their own. Those that share hardware take turns: threads would only
+fight there for the interpreter and for the one default generator.
 """
 
 import threading
-from collections import deque
 from collections.abc import Callable, Hashable, Iterable, Iterator, Mapping, Sequence
 from concurrent.futures import Future, ThreadPoolExecutor, wait
-from contextlib import AbstractContextManager, ExitStack, contextmanager
-from typing import Any, TypeVar
+from contextlib import AbstractContextManager, contextmanager
+from typing import Any
 
 import torch
 from torch import Tensor
 
-from balanced.comm.collectives import pool
+from balanced.comm.collectives import Reduce, all_reduce_into
 from balanced.core.devices import CPU, DeviceStream
+from balanced.replication.rendezvous import AbandonedError, Combine, Part, Rendezvous, T
 from balanced.replication.rng import ReplicaRng, seeding
-from balanced.replication.sync_batchnorm.functional import Reduce
-from balanced.replication.thread_safety import Permit, SharedLock, guard_torch
-from balanced.utils import torch_internals
-from balanced.utils.errors import RunError
+from balanced.replication.thread_safety import Permit, ThreadLocals, guard_torch
 from balanced.utils.heartbeat import heartbeat
-
-T = TypeVar("T")
-Offer = TypeVar("Offer")
-
-DIFFERENT_PATHS = (
-    "The replicas reached different BatchNorm layers{}, so whole-batch statistics cannot be taken. "
-    "The model branches on its data: use batchnorm=local."
-)
-
-
-class _AbandonedError(BaseException):
-    """Unwinds a job that waits for one that has failed."""
-
-
-class _Modes:
-    """The thread-local settings of the caller, to be put on in a worker thread."""
-
-    def __init__(self) -> None:
-        self._grad, self._inference = torch.is_grad_enabled(), torch.is_inference_mode_enabled()
-        self._casts = {k: torch.get_autocast_dtype(k) for k in ("cpu", "cuda") if torch.is_autocast_enabled(k)}
-        self._cache = torch.is_autocast_cache_enabled()
-        self._dispatch = torch_internals.dispatch_modes()
-        self._cuda_streams = torch_internals.side_streams()  # a copy from a GPU waits only for the current stream there
-
-    @contextmanager
-    def worn(self) -> Iterator[None]:
-        with ExitStack() as stack:
-            stack.enter_context(torch.inference_mode(self._inference))
-            stack.enter_context(torch.set_grad_enabled(self._grad))
-            for kind, dtype in self._casts.items():
-                stack.enter_context(torch.autocast(kind, dtype, cache_enabled=self._cache))
-            stack.enter_context(torch_internals.dispatching(self._dispatch))
-            for cuda_stream in self._cuda_streams:
-                stack.callback(torch_internals.switch_stream(cuda_stream))
-            yield
 
 
 def _hardware(stream: DeviceStream) -> torch.device:
@@ -79,144 +41,61 @@ def _blame(error: BaseException, where: str) -> None:
 
 
 class ReplicaContext:
-    """A job's place in a round."""
+    """What a replica's job is given: its stream, its generators, and collectives with the other replicas."""
 
-    def __init__(self, stream: DeviceStream, rng: ReplicaRng, table: "Rendezvous") -> None:
-        self.stream, self.rng, self._table = stream, rng, table
-        self._permit = Permit(rng, table.running)
+    def __init__(self, stream: DeviceStream, rng: ReplicaRng, rendezvous: Rendezvous) -> None:
+        self.stream, self.rng, self._rendezvous = stream, rng, rendezvous
+        self._permit = Permit(rng, rendezvous.running)
 
-    def _sit(self) -> None:
-        self._table.await_turn(self.stream)
+    def _resume(self) -> None:
+        self._rendezvous.await_turn(self.stream)
         self._permit.acquire()
         heartbeat.working[self.stream.index] = str(self.stream)
 
-    def _stand(self) -> None:
+    def _pause(self) -> None:
         heartbeat.working.pop(self.stream.index, None)
         self._permit.release()
-        self._table.hand_over(self.stream)
+        self._rendezvous.end_turn(self.stream)
 
     def run(self, job: Callable[["ReplicaContext"], T]) -> T:
-        self._table.arrive(self.stream)
-        self._sit()
+        self._rendezvous.arrive(self.stream)
+        self._resume()
         try:
             with self.stream.scope():
                 return job(self)
         finally:
-            self._stand()
+            self._pause()
 
-    def meet(self, key: Hashable, offer: Offer, settle: Callable[[dict[DeviceStream, Offer]], Sequence[T]]) -> T:
-        """Wait for the other jobs. The last to come runs `settle`, which turns all offers into a result for each."""
-        while (result := self._table.meet(self.stream, key, offer, settle)) is None:
-            self._stand()
-            self._sit()
+    def collective(self, key: Hashable, part: Part, combine: Combine[Part, T]) -> T:
+        """Wait for the other jobs. The last to arrive runs `combine`, which turns all parts into a result for each."""
+        while (result := self._rendezvous.collective(self.stream, key, part, combine)) is None:
+            self._pause()
+            self._resume()
         return result
 
     def exchange(self, key: Hashable, tensor: Tensor, reduce: Reduce) -> Tensor:
         """Wait for the other jobs, and get `reduce` of all their tensors, stacked."""
 
-        def settle(come: dict[DeviceStream, tuple[Tensor, Tensor]]) -> Sequence[Tensor]:
-            offers, places = zip(*come.values(), strict=True)
-            pool(offers, places, list(come), reduce)
+        def combine(arrived: dict[DeviceStream, tuple[Tensor, Tensor]]) -> Sequence[Tensor]:
+            parts, places = zip(*arrived.values(), strict=True)
+            all_reduce_into(parts, places, list(arrived), reduce)
             return places
 
-        return self.meet(key, (tensor, torch.empty_like(tensor)), settle)
-
-
-class Rendezvous:
-    """Where the jobs of one round take turns and meet. A job that has ended is no longer waited for.
-
-    Waking a thread is slow, so one is woken only when it has both a reason to go on and the turn.
-    """
-
-    def __init__(self, streams: Sequence[DeviceStream]) -> None:
-        self._lock = threading.Lock()
-        self._present = list(streams)
-        self._queues = {
-            _hardware(stream): deque[DeviceStream]() for stream in streams
-        }  # the first of each has the turn
-        self.running = SharedLock() if len(self._queues) > 1 else None
-        self._bells = {stream: threading.Lock() for stream in streams}  # released to wake that lane
-        for bell in self._bells.values():
-            bell.acquire()
-        self._waiting: dict[DeviceStream, tuple[Hashable, Any]] = {}
-        self._results: dict[DeviceStream, Any] = {}
-        self.abandoned = False
-
-    def _line_up(self, stream: DeviceStream) -> None:
-        queue = self._queues[_hardware(stream)]
-        queue.append(stream)
-        if len(queue) == 1:
-            self._bells[stream].release()
-
-    def _dismiss(self) -> None:
-        for stream in self._waiting:
-            self._line_up(stream)
-        self._waiting.clear()
-
-    def arrive(self, stream: DeviceStream) -> None:
-        with self._lock:
-            self._line_up(stream)
-
-    def await_turn(self, stream: DeviceStream) -> None:
-        self._bells[stream].acquire()
-
-    def hand_over(self, stream: DeviceStream) -> None:
-        with self._lock:
-            queue = self._queues[_hardware(stream)]
-            queue.popleft()
-            if queue:
-                self._bells[queue[0]].release()
-
-    def leave(self, stream: DeviceStream) -> None:
-        with self._lock:
-            self._present.remove(stream)
-            if len(self._waiting) == len(self._present):  # they offer again, and now one of them is the last
-                self._dismiss()
-
-    def abandon(self) -> None:
-        with self._lock:
-            self.abandoned = True
-            self._results.clear()
-            self._dismiss()
-
-    def meet(
-        self,
-        stream: DeviceStream,
-        key: Hashable,
-        offer: Offer,
-        settle: Callable[[dict[DeviceStream, Offer]], Sequence[T]],
-    ) -> T | None:
-        """The result for `lane`. On None it must hand over, and is lined up when it is time to ask again."""
-        with self._lock:
-            if self.abandoned:
-                raise _AbandonedError
-            if stream not in self._results:
-                if len(self._waiting) + 1 < len(self._present):
-                    self._waiting[stream] = key, offer
-                    return None
-                come = self._waiting | {stream: (key, offer)}
-                keys = [come[each][0] for each in self._present]
-                if len(set(keys)) > 1:
-                    raise RunError(DIFFERENT_PATHS.format(f" ({', '.join(map(str, keys))})"))
-                results = settle({each: come[each][1] for each in self._present})
-                self._results.update(zip(self._present, results, strict=True))
-                self._dismiss()
-            result: T = self._results.pop(stream)
-            return result
+        return self.collective(key, (tensor, torch.empty_like(tensor)), combine)
 
 
 class ReplicaThreads:
-    """The threads and random streams of a device list."""
+    """The worker threads and random generators of a device list: torch's `parallel_apply`, with collectives."""
 
     def __init__(self, devices: Sequence[torch.device]) -> None:
         if any(device.type == "cuda" for device in devices):
             torch.cuda.init()
-        self._rng = [ReplicaRng(device) for device in devices]
+        self._rngs = [ReplicaRng(device) for device in devices]
         self._draws_on_cpu = False  # whether a replica on a GPU has, as LayerDrop does
         self._tried: set[Hashable] = set()  # the kinds of pass that have been watched for that
-        # A lane keeps its thread: cuBLAS holds a workspace for each pair of thread and stream.
+        # A device keeps its thread: cuBLAS holds a workspace for each pair of thread and stream.
         self._threads = [ThreadPoolExecutor(1, f"balanced-device{i}", _bind, (d,)) for i, d in enumerate(devices)]
-        self._has_met = False
+        self._has_synced = False
         self._busy = threading.Lock()
 
     def close(self) -> None:
@@ -224,18 +103,18 @@ class ReplicaThreads:
             thread.shutdown()
 
     def seeded(self, streams: Iterable[DeviceStream]) -> AbstractContextManager[None]:
-        """New random streams for one pass of `lanes`."""
-        return seeding([self._rng[stream.index] for stream in streams])
+        """New random streams for one pass of `streams`."""
+        return seeding([self._rngs[stream.index] for stream in streams])
 
     @contextmanager
     def _seeded_for_jobs(self, streams: Sequence[DeviceStream], kind: Hashable, parallel: bool) -> Iterator[None]:
         """Replicas on GPUs get CPU streams in the first pass of a `kind`, and from then on if they use them."""
-        rng = [self._rng[stream.index] for stream in streams]
-        on_gpus = [each for each in rng if each.on_gpu] if len(rng) > 1 else []
+        rngs = [self._rngs[stream.index] for stream in streams]
+        on_gpus = [each for each in rngs if each.on_gpu] if len(rngs) > 1 else []
         on_cpu = bool(on_gpus) and (self._draws_on_cpu or kind not in self._tried)
         if parallel:
-            guard_torch(cpu_generator=on_cpu or len(on_gpus) < len(rng))
-        with seeding(rng, on_cpu):
+            guard_torch(cpu_generator=on_cpu or len(on_gpus) < len(rngs))
+        with seeding(rngs, on_cpu):
             before = torch.get_rng_state() if on_gpus and not self._draws_on_cpu else None
             yield
             if before is not None:
@@ -247,64 +126,62 @@ class ReplicaThreads:
         job: Callable[[ReplicaContext], T],
         shares: Mapping[DeviceStream, int],
         *,
-        meet: bool = False,
+        sync: bool = False,
         inline: bool = False,
         training: bool = True,
     ) -> list[T]:
-        """Run `job` on each lane of `shares`. With `meet` the jobs may `exchange`.
+        """Run `job` on each device of `shares`. With `sync` the jobs may run collectives.
 
         `inline` uses no thread, unless the jobs have needed theirs before.
         """
-        streams = list(shares)
-        table, hardware = Rendezvous(streams), dict.fromkeys(map(_hardware, streams))
+        streams, hardware = list(shares), {stream: _hardware(stream) for stream in shares}
+        rendezvous = Rendezvous(hardware)
+        parallel = rendezvous.running is not None
         results: dict[DeviceStream, T] = {}
         errors: list[BaseException] = []
 
-        def work(shift: Sequence[DeviceStream]) -> None:
-            for stream in shift:
+        def work(group: Sequence[DeviceStream]) -> None:
+            for stream in group:
                 try:
-                    if not table.abandoned:
-                        results[stream] = ReplicaContext(stream, self._rng[stream.index], table).run(job)
-                except _AbandonedError:
+                    if not rendezvous.abandoned:
+                        results[stream] = ReplicaContext(stream, self._rngs[stream.index], rendezvous).run(job)
+                except AbandonedError:
                     pass
                 except BaseException as error:
                     _blame(error, f"on {stream}, with a share of {shares[stream]} of {sum(shares.values())} rows")
                     errors.append(error)
-                    table.abandon()
-                table.leave(stream)
+                    rendezvous.abandon()
+                rendezvous.leave(stream)
 
-        with self._busy, self._seeded_for_jobs(streams, (training, torch.is_grad_enabled()), len(hardware) > 1):
-            self._has_met |= meet
-            if self._has_met:
-                self._in_threads(work, [[stream] for stream in streams], table)
-            elif inline or len(hardware) == 1:
+        with self._busy, self._seeded_for_jobs(streams, (training, torch.is_grad_enabled()), parallel):
+            self._has_synced |= sync
+            if self._has_synced:
+                self._in_threads(work, [[stream] for stream in streams], rendezvous)
+            elif inline or not parallel:
                 work(sorted(streams, key=lambda stream: stream.cuda is None))  # GPUs first: they run on meanwhile
             else:
-                self._in_threads(
-                    work, [[stream for stream in streams if _hardware(stream) == h] for h in hardware], table
-                )
+                groups = {each: [s for s in streams if hardware[s] == each] for each in hardware.values()}
+                self._in_threads(work, list(groups.values()), rendezvous)
             if errors:
                 results.clear()
                 del errors[1:]
                 raise errors.pop()
         return [results.pop(stream) for stream in streams]
 
-    def _in_threads(
-        self, work: Callable[[Sequence[DeviceStream]], None], shifts: list[list[DeviceStream]], table: Rendezvous
-    ) -> None:
-        modes = _Modes()
+    def _in_threads(self, work: Callable[..., None], groups: list[list[DeviceStream]], rendezvous: Rendezvous) -> None:
+        settings = ThreadLocals()
 
-        def dressed(shift: Sequence[DeviceStream]) -> None:
-            with modes.worn():
-                work(shift)
+        def work_as_caller(group: Sequence[DeviceStream]) -> None:
+            with settings.applied():
+                work(group)
 
         futures: list[Future[Any]] = []
         try:
-            futures.extend(self._threads[shift[0].index].submit(dressed, shift) for shift in shifts)
+            futures.extend(self._threads[group[0].index].submit(work_as_caller, group) for group in groups)
             wait(futures)  # one wake-up, not one for each
             for future in futures:
                 future.result()
         except BaseException:  # Ctrl-C
-            table.abandon()
+            rendezvous.abandon()
             wait(futures)
             raise

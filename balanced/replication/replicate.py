@@ -1,7 +1,8 @@
-"""A copy of a module's structure around other tensors."""
+"""Replicating a module: a copy of its structure around other tensors."""
 
 import copy
 import functools
+import operator
 import weakref
 from collections import OrderedDict
 from collections.abc import Callable, Iterator, Sequence
@@ -14,8 +15,9 @@ import numpy as np
 import torch
 from torch import Tensor, nn
 
-from balanced.replication.module_state import ATOMS, CONTAINERS, LARGE, ModuleState, fill
+from balanced.replication.module_state import LARGE, ModuleState
 from balanced.replication.per_share import PerShare, plain
+from balanced.replication.values import ATOMS, CONTAINERS, fill
 from balanced.utils import torch_internals
 from balanced.utils.errors import SettingError
 
@@ -55,7 +57,7 @@ class Translator:
         }
 
     def counterparts(self, parts: dict[str, Any]) -> dict[str, Any]:
-        """For parts that have been translated."""
+        """The translations of `parts`, by path. They must have been translated already."""
         return dict(zip(parts, map(self.known.get, map(id, parts.values()), parts.values()), strict=True))
 
     def _copy(self, value: Any) -> Any:
@@ -85,18 +87,19 @@ class Translator:
         return new
 
     def populate(self, value: Any) -> None:
+        """Give `value`'s `shell` the translations of its attributes."""
         new = self.known[id(value)]
         if not isinstance(value, torch.jit.ScriptModule):
             vars(new).update(self.contents(vars(value)))
             return
-        for table in torch_internals.own_parameters, torch_internals.own_buffers, torch_internals.own_modules:
-            for name, part in table(value).items():
+        for registry in torch_internals.own_parameters, torch_internals.own_buffers, torch_internals.own_modules:
+            for name, part in registry(value).items():
                 setattr(new, name, self(part))
-            self.known[id(table(value))] = table(new)
+            self.known[id(registry(value))] = registry(new)
 
     def _changed(self, values: Sequence[Any]) -> list[Any] | None:
         new = [self(value) for value in values]
-        return None if all(a is b for a, b in zip(new, values, strict=True)) else new
+        return None if all(map(operator.is_, new, values)) else new
 
     def _rewrite(self, value: Any) -> Any:
         """Something immutable, or not the module's own, is rebuilt only if it refers to the module."""
@@ -128,9 +131,7 @@ class Translator:
             if cell != CellType() and (new := self._captured(cell.cell_contents)) is not cell.cell_contents:
                 cells[i] = CellType(new)
         new_defaults = tuple(map(self._captured, defaults))
-        if all(
-            a is b for a, b in zip([*cells, *new_defaults], [*(function.__closure__ or ()), *defaults], strict=True)
-        ):
+        if all(map(operator.is_, [*cells, *new_defaults], [*(function.__closure__ or ()), *defaults])):
             return function
         clone = FunctionType(function.__code__, function.__globals__, None, new_defaults or None, tuple(cells))
         clone.__kwdefaults__ = function.__kwdefaults__
@@ -154,12 +155,12 @@ class Cloner:
     """Makes clones of a module tree that share nothing mutable with it, for as long as `state` is unchanged.
 
     Unlike `deepcopy`, it takes weights that are not leaves, and is cheap enough for every forward call. Most of a
-    module is empty hook tables, so a clone takes those over from the one that it replaces, unless they were filled.
+    module is empty hook dicts, so a clone takes those over from the one that it replaces, unless they were filled.
     """
 
     def __init__(self, state: ModuleState, for_one_call: bool = False) -> None:
         self._state = state
-        self._extra = {"_is_replica": True} if for_one_call else {}  # torch then warns that `zero_grad()` has no effect
+        self._extra = {torch_internals.REPLICA_FLAG: True} if for_one_call else {}
         self._prepare()
 
     def _prepare(self) -> None:
@@ -219,13 +220,14 @@ def saved_buffers(modules: Sequence[nn.Module]) -> list[tuple[int, str]]:
 
 
 def refuse_nested(module: nn.Module) -> None:
-    """An inner wrapper would make replicas of its own, which BatchNorm's meetings know nothing of."""
+    """Refuse a module with a DataParallel inside, whose own replicas SyncBatchNorm would know nothing of."""
     for name, inner in module.named_modules(prefix="module"):
         if isinstance(inner, nn.DataParallel) and len(inner.device_ids) > 1:
             raise SettingError(f"{name} is already a {type(inner).__name__}: use the bare model, its .module.")
 
 
 def is_lazy(module: nn.Module) -> bool:
+    """Whether any of its parameters or buffers has no shape yet."""
     return any(nn.parameter.is_lazy(t) for t in (*module.parameters(), *module.buffers()))
 
 

@@ -8,7 +8,7 @@ import torch
 
 
 class ReplicaRng:
-    """A replica's generators, which stand in for the default ones between `take` and `put_back`."""
+    """A replica's generators, which stand in for the default ones between `install` and `uninstall`."""
 
     def __init__(self, device: torch.device) -> None:
         self.on_gpu = device.type == "cuda"
@@ -18,7 +18,7 @@ class ReplicaRng:
         self._seed, self._on_cpu = 0, False
 
     def seed(self, seed: int, on_cpu: bool, cpu_lock: threading.Lock) -> None:
-        """With `on_cpu`, a replica on a GPU has its own stream on the CPU too.
+        """Start a pass. With `on_cpu`, a replica on a GPU has its own random stream on the CPU too.
 
         The process has one default generator for the CPU, so only the holder of `cpu_lock` may replace or rewind it.
         """
@@ -40,22 +40,23 @@ class ReplicaRng:
         return not torch.equal(self._cpu.get_state(), torch.Generator().manual_seed(self._seed).get_state())
 
     def used(self) -> bool:
+        """Whether it has drawn a number since `seed`."""
         return (self.on_gpu and self._own.get_offset() > 0) or self.used_cpu()
 
-    def take(self) -> None:
+    def install(self) -> None:
         self._switch_cpu(False, self._on_cpu)
         if self.on_gpu:  # by reference, so that a captured graph draws from this stream too
             self._outer = self._default.graphsafe_get_state()
             self._default.graphsafe_set_state(self._own)
 
-    def put_back(self) -> None:
+    def uninstall(self) -> None:
         if self.on_gpu:
             self._default.graphsafe_set_state(self._outer)
         self._switch_cpu(self._on_cpu, False)
 
     @contextmanager
     def holding_cpu(self, hold: bool) -> Iterator[None]:
-        """Between `take` and `put_back`: have the CPU's generator for a while, or leave it to the other replicas."""
+        """While installed: hold the CPU's default generator for a block, or leave it to the other replicas."""
         self._switch_cpu(before := self._on_cpu, hold)
         self._on_cpu = hold
         try:
@@ -81,14 +82,14 @@ def _draw(count: int, generator: torch.Generator) -> list[int]:
 
 
 @contextmanager
-def seeding(rng: Sequence[ReplicaRng], on_cpu: bool = False) -> Iterator[None]:
-    """Seed `dice` from the CPU's generator, so that `torch.manual_seed` governs them.
+def seeding(rngs: Sequence[ReplicaRng], on_cpu: bool = False) -> Iterator[None]:
+    """Seed the replicas' generators from the CPU's, so that `torch.manual_seed` governs them.
 
     That generator moves on only if a replica drew a number, as it would with the bare module.
     """
     cpu_lock = threading.Lock()  # a new one, as Ctrl-C may have left the last one held
-    for each, seed in zip(rng, _draw(len(rng), torch.default_generator.clone_state()), strict=True):
+    for each, seed in zip(rngs, _draw(len(rngs), torch.default_generator.clone_state()), strict=True):
         each.seed(seed, on_cpu, cpu_lock)
     yield
-    if any(each.used() for each in rng):
-        _draw(len(rng), torch.default_generator)
+    if any(each.used() for each in rngs):
+        _draw(len(rngs), torch.default_generator)

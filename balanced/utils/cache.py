@@ -11,7 +11,7 @@ _results: ContextVar[dict[Any, Any]] = ContextVar("results")
 
 @contextmanager
 def sharing() -> Iterator[None]:
-    """Nothing is kept past this block, so a later job reads its files anew."""
+    """A block in which `once` remembers its results. Nothing is kept past it, so a later job reads its files anew."""
     token = _results.set({})
     try:
         yield

@@ -25,7 +25,7 @@ class SettingError(ValueError):
 
 
 def explain(error: BaseException, rank: int | None = None) -> str:
-    """Our own errors are their message. Any other keeps its traceback, which the user will need."""
+    """The text to show for an error: the message of our own, and the traceback of any other."""
     if isinstance(error, RunError | SettingError):
         return str(error)
     start = "The run failed" if rank is None else f"Rank {rank} failed"
@@ -40,6 +40,7 @@ def whole_number(name: str, value: Any, least: int, also: str = "") -> int:
 
 
 def one_of(name: str, value: Any, options: tuple[Any, ...]) -> None:
+    """Refuse a setting whose value is none of `options`."""
     if value not in options:
         raise SettingError(f"{name}={value!r} is not valid: use one of {', '.join(map(str, options))}.")
 

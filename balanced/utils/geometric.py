@@ -13,11 +13,12 @@ Field = tuple[Any, str]  # the node or edge type (None in a homogeneous graph), 
 
 
 def is_graph(value: Any) -> bool:
-    """A `Data`, a `HeteroData`, or a `Batch` of either."""
+    """Whether it is a `Data`, a `HeteroData`, or a `Batch` of either."""
     return hasattr(type(value), "edge_stores")
 
 
 def is_batch(value: Any) -> bool:
+    """Whether it is a `Batch` of graphs."""
     return is_graph(value) and hasattr(type(value), "from_data_list")
 
 
@@ -26,10 +27,12 @@ def _stores(graph: Any) -> dict[Any, Any]:
 
 
 def fields(graph: Any) -> dict[Field, Any]:
+    """Every attribute of a graph or a batch."""
     return {(kind, name): value for kind, store in _stores(graph).items() for name, value in store.items()}
 
 
 def with_fields(graph: Any, values: dict[Field, Any]) -> Any:
+    """A shallow copy of `graph` in which these attributes are replaced."""
     stores = _stores(new := copy.copy(graph))
     for (kind, name), value in values.items():
         stores[kind][name] = value

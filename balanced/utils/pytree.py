@@ -25,7 +25,7 @@ def _attributes(value: Any) -> dict[Any, Any]:
 def _contents(value: Any) -> dict[Any, Any]:
     if isinstance(value, _ATOMS):
         return {}
-    if geometric.is_graph(value):
+    if geometric.is_graph(value):  # before the next test, as a graph is callable
         return geometric.fields(value)
     if callable(value):
         return {}
@@ -69,10 +69,12 @@ def rebuild(like: Any, parts: dict[Any, Any]) -> Any:
 
 
 def child_path(path: str, parent: Any, key: Any) -> str:
+    """How a part of `parent` is written in a message, as in `batch['x']` or `output.loss`."""
     return f"{path}[{key!r}]" if isinstance(parent, tuple | list | Mapping) else f"{path}.{key}"
 
 
 def map_tensors(change: Callable[[Tensor], Any], value: Any) -> Any:
+    """`value` with `change` applied to each of its tensors."""
     if isinstance(value, Tensor):
         return change(value)
     if isinstance(value, PackedSequence):  # its batch_sizes must stay on the host
@@ -83,6 +85,7 @@ def map_tensors(change: Callable[[Tensor], Any], value: Any) -> Any:
 
 
 def leaves(value: Any) -> list[Any]:
+    """Everything in `value` that is no container, in order."""
     if isinstance(value, Tensor):
         return [value]
     parts = dict(enumerate(value)) if isinstance(value, PackedSequence) else children(value)
@@ -90,4 +93,5 @@ def leaves(value: Any) -> list[Any]:
 
 
 def tensors(value: Any) -> list[Tensor]:
+    """The tensors in `value`, in order."""
     return [leaf for leaf in leaves(value) if isinstance(leaf, Tensor)]

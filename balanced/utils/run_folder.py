@@ -23,6 +23,7 @@ SOURCES = {"allocator": "the CUDA allocator", "tensors": "live tensor bytes"}  #
 
 
 def cannot_write(what: object, cause: OSError) -> RunError:
+    """The error for a failed write, such as one to a full disk."""
     return RunError(
         f"Cannot write {what}: {cause.strerror}. What was saved before is intact. "
         "Make room, then go on with resume=RUN_FOLDER."
@@ -55,11 +56,12 @@ def write_whole(path: Path, write: Callable[[IO[bytes]], object]) -> None:
 
 
 def write_text(path: Path, text: str) -> None:
+    """`write_whole` for text."""
     write_whole(path, lambda file: file.write(text.encode()))
 
 
 def write_settings(folder: Path, config: str, records: Mapping[str, str]) -> None:
-    """The configuration goes last: it marks a folder that can be resumed, and a resume reads the records."""
+    """Store a run's settings. The configuration goes last: a folder that has it can be resumed, with its records."""
     for name, text in {**records, CONFIG: config}.items():
         write_text(folder / name, text)
 
@@ -71,12 +73,13 @@ def _json_safe(value: Any) -> Any:
 
 
 def write_summary(folder: Path, summary: Mapping[str, Any]) -> None:
+    """Write summary.json, with null for each key that is not given or not finite."""
     whole = {"format": SUMMARY_FORMAT, **dict.fromkeys(SUMMARY_KEYS), **summary}
     write_text(folder / SUMMARY, json.dumps(_json_safe(whole), indent=2) + "\n")
 
 
 def read_summary(folder: Path) -> dict[str, Any]:
-    """Empty if there is none. Raises ValueError if it cannot be read."""
+    """The contents of summary.json, or {} if there is none. Raises ValueError if it cannot be read."""
     try:
         summary = json.loads((folder / SUMMARY).read_bytes())
     except FileNotFoundError:
@@ -91,16 +94,18 @@ def read_summary(folder: Path) -> dict[str, Any]:
 
 
 def mark_ended(folder: Path, status: str, error: str, defaults: Mapping[str, Any]) -> None:
-    """For a run that could not write its own last summary."""
+    """Record the status and the error of a run that could not write its own last summary."""
     with suppress(RunError, ValueError):  # a full disk must not hide the first error
         write_summary(folder, {"steps": 0, **defaults, **read_summary(folder), "status": status, "error": error})
 
 
 def has_results(folder: Path) -> bool:
+    """Whether a run has left weights, a checkpoint or TensorBoard events in it."""
     return (folder / MODEL).exists() or any(folder.glob(f"{CHECKPOINTS}/*.pt")) or any(folder.glob("events.out.*"))
 
 
 def check_resumable(folder: Path) -> None:
+    """Refuse a `resume` that names no run's folder."""
     if not any((folder / name).exists() for name in (CONFIG, CHECKPOINTS)):
         raise SettingError(
             f"resume={folder} is not a run's folder: give the one that holds {CONFIG} and {CHECKPOINTS}/."
@@ -109,7 +114,7 @@ def check_resumable(folder: Path) -> None:
 
 @contextmanager
 def held(folder: Path, resuming: bool) -> Iterator[None]:
-    """Be the only writer. The system drops the lock with the process, so a killed run leaves none."""
+    """Lock the folder for this run. The system drops the lock with the process, so a killed run leaves none."""
     if resuming:
         check_resumable(folder)
     lock = FileLock(folder / _LOCK)

@@ -23,10 +23,12 @@ _DEPTH = 12
 
 
 def mix(*parts: object) -> int:
+    """A 63-bit seed from any values, the same in every process."""
     return int.from_bytes(hashlib.blake2b(repr(parts).encode(), digest_size=8).digest(), "little") >> 1
 
 
 def seed_host(seed: int) -> None:
+    """Seed the global generators of Python, NumPy and torch's CPU."""
     torch.default_generator.manual_seed(seed)
     random.seed(seed)
     np.random.seed(seed % 2**32)
@@ -77,6 +79,7 @@ def own_generators(*roots: Any) -> list[Any]:
 
 
 def reseed(generator: Any, seed: int) -> None:
+    """Seed a generator of Python, NumPy or torch in place."""
     if isinstance(generator, np.random.Generator):
         generator.bit_generator.state = type(generator.bit_generator)(seed).state
     elif isinstance(generator, torch.Generator):
@@ -90,6 +93,7 @@ def reseed(generator: Any, seed: int) -> None:
 
 @contextmanager
 def untouched_randomness(device: torch.device) -> Iterator[None]:
+    """A block after which the global generators, and `device`'s, are as they were before it."""
     python, numpy = random.getstate(), np.random.get_state()
     try:
         with torch.random.fork_rng([device.index] if device.type == "cuda" else []):

@@ -13,7 +13,7 @@ def to_cpu(value: Any, copy: bool = False) -> Any:
     moved: dict[Any, Tensor] = {}
 
     def move(t: Tensor) -> Tensor:
-        dense = type(t) in (Tensor, nn.Parameter) and t.layout == torch.strided
+        dense = type(t) in (Tensor, nn.Parameter) and t.layout == torch.strided and t.numel()
         key = (t.device, t.data_ptr(), t.shape, t.stride(), t.dtype) if dense else id(t)  # tied weights stay one tensor
         if key not in moved:
             moved[key] = t.detach().to("cpu", copy=copy)

@@ -64,6 +64,11 @@ def user_attributes(optimizer: Optimizer) -> list[Any]:
     return [value for name, value in vars(optimizer).items() if name not in base and "_hooks" not in name]
 
 
+def has_replaced_step(optimizer: Optimizer) -> bool:
+    """Whether someone other than a scheduler has assigned to its `step`."""
+    return "step" in vars(optimizer) and not hasattr(optimizer.step, "_wrapped_by_lr_sched")
+
+
 def has_own_step_hooks(optimizer: Optimizer) -> bool:
     """Whether a step hook is registered on this optimizer."""
     return any(getattr(optimizer, name, None) for name in _STEP_HOOKS)

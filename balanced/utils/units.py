@@ -12,6 +12,7 @@ _UNITS = (
 
 
 def parse_bytes(name: str, value: object) -> int:
+    """The bytes that the setting `name` stands for: a whole number, or text such as 4GiB."""
     match = re.fullmatch(r"(\d+\.?\d*|\.\d+)\s*([a-z]+)", value.strip().lower()) if isinstance(value, str) else None
     size = int(float(match[1]) * _UNITS.get(match[2], 0)) if match else value
     if isinstance(size, bool) or not isinstance(size, int) or size <= 0:
@@ -20,6 +21,7 @@ def parse_bytes(name: str, value: object) -> int:
 
 
 def format_bytes(size: float) -> str:
+    """A size in binary units, such as 1.50 GiB."""
     for unit, scale in ("GiB", 2**30), ("MiB", 2**20), ("KiB", 2**10):
         if abs(size) >= scale:
             return f"{size / scale:,.{2 if abs(size) < 10 * scale else 1}f} {unit}"

@@ -62,7 +62,7 @@ def every_optimizer_is_sharded():
 
 
 def replicas_miss_new_weights():
-    return mock.patch("balanced.engine.grad_sync.GradientSync.publish", lambda self: None)
+    return mock.patch("balanced.engine.grad_sync.GradientSync.broadcast", lambda self: None)
 
 
 def every_device_runs_the_whole_batch():

@@ -16,12 +16,13 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from balanced.comm.collectives import Reduce
 from balanced.core.metrics import Sums
 from balanced.engine.cuda_graphs.segments import SegmentedGraph
 from balanced.engine.replica import Outcome, Replica
 from balanced.memory.oom_retry import BufferBackup
 from balanced.replication.parallel_apply import ReplicaContext
-from balanced.replication.sync_batchnorm.functional import Exchange, Reduce
+from balanced.replication.sync_batchnorm.functional import Exchange
 from balanced.replication.sync_batchnorm.layers import PassMoments
 from balanced.replication.thread_safety import exclusively
 from balanced.utils import pytree, torch_internals
@@ -30,12 +31,15 @@ from balanced.utils.errors import GraphError
 _MOST_GRAPHS = 8
 _MOST_SHAPES = 1024
 _WAY_OUT = "Train without graphs (parallel.graphs=false, or graphs=False)"
-Pass = Callable[[Any, Exchange], Outcome]  # of a shard on its device, and with a way to meet the other replicas
+Pass = Callable[[Any, Exchange], Outcome]  # of a shard on its device, and with its all-reduce
+Key = tuple[bool, Hashable, bool]  # whether BatchNorm is synchronised, the inputs' form, whether it is a step's first
 
 
 @dataclass
 class Graph:
-    chain: SegmentedGraph
+    """A captured pass, with the static tensors of its inputs and results. If it `writes`, it replaces the gradients."""
+
+    segments: SegmentedGraph
     inputs: list[Tensor]
     written: Outcome
     writes: bool
@@ -50,15 +54,15 @@ class Graph:
 
 
 def _copied(outcome: Outcome) -> Outcome:
-    sums, noted, marks = outcome
-    if noted.moments is not None:
-        noted = PassMoments(noted.calls, noted.moments.clone())
-    return Outcome(Sums(sums.names, sums.values.clone()), noted, marks)
+    sums, moments, ready = outcome
+    if moments.stacked is not None:
+        moments = PassMoments(moments.calls, moments.stacked.clone())
+    return Outcome(Sums(sums.names, sums.values.clone()), moments, ready)
 
 
 @contextmanager
 def no_collection() -> Iterator[None]:
-    """Graphs need it: the collector could free an old step's pool, and torch aborts if another is then in use."""
+    """A block without garbage collection, which could free an old step's pool: torch aborts if another is in use."""
     enabled = gc.isenabled()
     gc.disable()
     try:
@@ -68,20 +72,15 @@ def no_collection() -> Iterator[None]:
             gc.enable()
 
 
-def _signature(shard: Any) -> Hashable:
-    """Plain values are baked into a graph, so they belong to its key."""
-    return tuple((x.shape, x.dtype) if isinstance(x, Tensor) else repr(x) for x in pytree.leaves(shard))
-
-
 class GraphCache:
-    """Call `eagerly` and `train` in the replica's scope, under `no_collection`.
+    """One replica's CUDA graphs, by `Key`, and the memory pool that they share.
 
-    In some passes the replicas `meet`. A step's `first` pass replaces the gradients.
+    Call `eagerly` and `train` in the replica's scope, under `no_collection`.
     """
 
     def __init__(self, replica: Replica, devices: int, tolerance: float) -> None:
         self._replica, self._devices, self._tolerance = replica, devices, tolerance
-        self._graphs: dict[Hashable, Graph] = {}
+        self._graphs: dict[Key, Graph] = {}
         self._anchor: torch.cuda.CUDAGraph | None = None  # a pool that has lost its last graph takes no other
         self._seen: set[Hashable] = set()
         # Eager passes borrow the graphs' memory, or an odd batch or an evaluation would need as much again.
@@ -93,7 +92,7 @@ class GraphCache:
         self.may_have_grown = False  # whoever asks resets it
 
     def close(self) -> None:
-        """Graphs must go before their pool."""
+        """Free the graphs, which must go before their pool."""
         self._clear()
         self._anchor = None
         self._replica.drop_grads()
@@ -103,14 +102,15 @@ class GraphCache:
         self._graphs.clear()
 
     def eagerly(self, run: Pass, shard: Any, exchange: Exchange) -> Outcome:
+        """Run a pass without a graph, in the graphs' memory."""
         stream = self._replica.stream
         loaded = pytree.map_tensors(stream.load, shard)
         self._borrowed = self.may_have_grown = True
 
-        def outside_the_pool(key: Hashable, offer: Tensor, reduce: Reduce) -> Tensor:
+        def outside_the_pool(key: Hashable, local: Tensor, reduce: Reduce) -> Tensor:
             stack.close()  # this thread may make the other replicas' results, which outlive its pass
             try:
-                return exchange(key, offer, reduce)
+                return exchange(key, local, reduce)
             finally:
                 stack.enter_context(torch.cuda.use_mem_pool(self._pool, stream.device))
 
@@ -120,17 +120,19 @@ class GraphCache:
         return _copied(outcome)
 
     def follow_modes(self, modes: Hashable) -> None:
-        """Other modes may use other weights, and all graphs share one set of gradients."""
+        """Drop the graphs if the modes changed: others may use other weights, and all graphs share the gradients."""
         if modes != self._modes:
             self._modes = modes
             self._clear()
             self._seen.clear()
 
-    def ready(self, shard: Any, meet: bool, first: bool) -> Graph | None:
-        """The graph of this pass, if it has passed its check."""
+    def look_up(self, shard: Any, sync: bool, first: bool) -> tuple[Key, Graph | None]:
+        """A training pass's key, which `train` needs, and its graph if that has passed its check."""
         self._drop_if_overlapped()
-        graph = self._graphs.get((meet, _signature(shard), first))
-        return graph if graph and graph.checked else None
+        # Plain values are baked into a graph, so they belong to its key.
+        signature = tuple((x.shape, x.dtype) if isinstance(x, Tensor) else repr(x) for x in pytree.leaves(shard))
+        graph = self._graphs.get(key := (sync, signature, first))
+        return key, graph if graph and graph.checked else None
 
     def prepare(self, graph: Graph | None, first: bool) -> None:
         """Leave the gradients as a replay of `graph`, or else an eager pass, must find them."""
@@ -139,18 +141,17 @@ class GraphCache:
         elif first and not (graph and graph.writes):
             torch_internals.zero_all(self._grads())
 
-    def train(self, run: Pass, shard: Any, context: ReplicaContext, meet: bool, first: bool) -> Outcome:
-        self._drop_if_overlapped()
-        run = partial(self._reaching_the_same_weights, run)
-        key = meet, _signature(shard), first
-        sight = key, threading.get_ident()  # a thread cannot make its cuDNN and cuBLAS handles while it captures
+    def train(self, run: Pass, shard: Any, context: ReplicaContext, key: Key) -> Outcome:
+        """Run a training pass eagerly, or capture, check or replay it, whichever is due for its `key`."""
+        run, first = partial(self._reaching_the_same_weights, run), key[2]
+        visit = key, threading.get_ident()  # a thread cannot make its cuDNN and cuBLAS handles while it captures
         graph = self._graphs.get(key)
         suspended = torch_internals.compiler_suspended()  # the pass would run other code than the graph's
         if graph is not None and not graph.checked:
             if not suspended:
                 return self._check(graph, run, shard, context, first)
             graph = None
-        elif graph is None and sight in self._seen and not suspended and self._has_room(first):
+        elif graph is None and visit in self._seen and not suspended and self._may_capture(first):
             with exclusively():
                 graph = self._graphs[key] = self._capture(run, shard, writes=not self._graphs)
         self.prepare(graph, first)
@@ -159,18 +160,18 @@ class GraphCache:
             outcome = self.eagerly(run, shard, context.exchange)
             # Nothing can be compiled in a capture, and a pass that compiled may have changed what its guards look at.
             if not suspended and compiled == torch_internals.graphs_compiled() and len(self._seen) < _MOST_SHAPES:
-                self._seen.add(sight)
+                self._seen.add(visit)
             return outcome
         graph.load(shard)
-        graph.chain.replay(context.exchange)
+        graph.segments.replay(context.exchange)
         return graph.outcome()
 
-    def _has_room(self, first: bool) -> bool:
+    def _may_capture(self, first: bool) -> bool:
         """The first graph must be of a step's first pass, as it replaces the gradients."""
         return len(self._graphs) < _MOST_GRAPHS and (first or bool(self._graphs))
 
     def _reaching_the_same_weights(self, run: Pass, loaded: Any, exchange: Exchange) -> Outcome:
-        """Or a weight that a step did not use would keep an old gradient, or get zeros where one device has none."""
+        """`run`, refused if it skips a weight: that would get an old gradient, or zeros where one device has none."""
         before = torch_internals.versions(self._grads())
         outcome = run(loaded, exchange)
         after = torch_internals.versions(self._grads())
@@ -197,10 +198,10 @@ class GraphCache:
         if writes:
             self._replica.drop_grads()
         static = pytree.map_tensors(stream.load, shard)
-        chain, addresses = SegmentedGraph(self._devices), self._replica.addresses()
+        segments, addresses = SegmentedGraph(self._devices), self._replica.addresses()
         torch.cuda.synchronize(stream.device)
         try:
-            outcome = chain.capture(lambda cut: run(static, cut), self._pool, stream.device)
+            outcome = segments.capture(lambda cut: run(static, cut), self._pool, stream.device)
         except (torch.OutOfMemoryError, GraphError):
             raise
         except RuntimeError as error:
@@ -213,41 +214,41 @@ class GraphCache:
             raise GraphError(
                 f"The forward pass moves weights, as flatten_parameters() does: remove that. Or: {_WAY_OUT}."
             )
-        self._held, self._anchor, self.may_have_grown = self._live_blocks(), chain.graphs[0], True
-        return Graph(chain, pytree.tensors(static), outcome, writes)
+        self._held, self._anchor, self.may_have_grown = self._live_blocks(), segments.graphs[0], True
+        return Graph(segments, pytree.tensors(static), outcome, writes)
 
     def _check(self, graph: Graph, run: Pass, shard: Any, context: ReplicaContext, first: bool) -> Outcome:
-        """Run both ways from the same state. The replay meets nobody: it gets the eager pass's results."""
-        grads, meetings = self._grads(), iter(graph.chain.meetings)
+        """Compare a replay with an eager pass from the same state. The replay reuses the latter's all-reduces."""
+        grads, points = self._grads(), iter(graph.segments.sync_points)
         earlier = [] if first else [grad.to("cpu", copy=True) for grad in grads]
         buffers, random_state = BufferBackup(self._replica.modules, also=self._replica.written), context.rng.state()
         buffers.save()
 
-        def noting(key: Hashable, offer: Tensor, reduce: Reduce) -> Tensor:
-            if (meeting := next(meetings, None)) is None or meeting.key != key:
+        def recording(key: Hashable, local: Tensor, reduce: Reduce) -> Tensor:
+            if (point := next(points, None)) is None or point.key != key:
                 raise _differs("they reach other BatchNorm layers")
-            meeting.settle(result := context.exchange(key, offer, reduce))
+            point.set_result(result := context.exchange(key, local, reduce))
             return result
 
         def fingerprint(outcome: Outcome) -> Tensor:
             return torch.cat([outcome.sums.values[:2], torch.stack(torch_internals.norms(grads))]).cpu()
 
         torch_internals.zero_all(grads)
-        outcome = self.eagerly(run, shard, noting)
+        outcome = self.eagerly(run, shard, recording)
         self._drop_if_overlapped()
         if self._graphs and (eager := fingerprint(outcome)).isfinite().all():  # else the check must wait
             buffers.restore()
             context.rng.restore(random_state)
             torch_internals.zero_all(grads)
             graph.load(shard)
-            graph.chain.replay(None)
+            graph.segments.replay(None)
             replayed = fingerprint(outcome := graph.outcome())
             if not ((replayed - eager).abs() <= self._tolerance * (eager.abs() + eager[2:].max())).all():
                 raise _differs(f"loss {replayed[0]:.6g} against {eager[0]:.6g}")
             graph.checked = True
         for grad, before in zip(grads, earlier, strict=False):
             grad.add_(before.to(grad.device))
-        return outcome._replace(marks={})  # the gradients were not final at them
+        return outcome._replace(ready={})  # the gradients were not final at those events
 
 
 def _differs(how: str) -> GraphError:

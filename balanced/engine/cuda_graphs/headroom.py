@@ -16,12 +16,12 @@ def _spare(device: torch.device) -> int:
 
 
 def check_headroom(optimizer: ShardedOptimizer, device: torch.device) -> None:
-    """Raises OutOfMemoryError while the passes can still be redone in smaller micro-batches."""
-    exchange = optimizer.grad_sync
-    owned = [pieces for r, pieces in zip(exchange.replicas, exchange.owned, strict=True) if r.stream.device == device]
+    """Raise OutOfMemoryError if the step would not fit, while the passes can still be redone in smaller parts."""
+    sync = optimizer.grad_sync
+    owned = [pieces for r, pieces in zip(sync.replicas, sync.owned, strict=True) if r.stream.device == device]
     weights = sum(piece.tensor.nbytes for pieces in owned for piece in pieces if piece.tensor.requires_grad)
-    cuda_streams = 3 if exchange.sender.staging else 1
-    needed: float = (cuda_streams * _SEGMENTS + exchange.sender.staging) * len(owned)
+    cuda_streams = 3 if sync.sender.staging else 1
+    needed: float = (cuda_streams * _SEGMENTS + sync.sender.staging) * len(owned)
     if _spare(device) >= needed + _AMPLE * weights:
         return
     if weights:

@@ -1,6 +1,7 @@
-"""The gradient sum, the clipping, Adam's step and the weight broadcast as one CUDA graph, for lanes on one GPU."""
+"""The gradient sum, the clipping, Adam's step and the weight broadcast as one CUDA graph, for devices on one GPU."""
 
 from collections.abc import Hashable, Sequence
+from contextlib import ExitStack
 
 import torch
 from torch import Tensor
@@ -14,7 +15,7 @@ from balanced.utils import torch_internals
 
 
 class OptimizerGraph:
-    """It is captured once two steps in a row have used the same memory and, but for the learning rate, options."""
+    """A graph of all that follows the passes. It is captured once two steps in a row have had the same `graph_key`."""
 
     def __init__(self, streams: Sequence[DeviceStream], optimizer: ShardedOptimizer, update: Update) -> None:
         self._streams, self._optimizer, self._update = streams, optimizer, update
@@ -25,12 +26,11 @@ class OptimizerGraph:
         self._last: Hashable = None
 
     def replay(self, active: Sequence[Replica], count: Tensor) -> bool:
-        """False if the caller must do all of it. Call it between barriers."""
+        """Take the step, between barriers. False if there is no graph for it, and the caller must do all of it."""
         optimizer = self._optimizer
-        if (memory := optimizer.grad_sync.steady(active)) is None or (options := optimizer.steady()) is None:
+        if (key := optimizer.graph_key(active)) is None:
             return False
-        key, last = (memory, options), self._last
-        self._last = key
+        last, self._last = self._last, key
         if key != self._captured and key != last:
             return False
         with self._streams[0].scope():
@@ -51,11 +51,14 @@ class OptimizerGraph:
         self._count = torch.empty_like(count)
         self._rates = [torch.empty((), dtype=torch.float32, device=device) for _ in optimizer.param_groups]
         graph = torch.cuda.CUDAGraph()
-        with optimizer.learning_at(self._rates), no_collection(), torch_internals.capturing(graph, self._pool, device):
+        with ExitStack() as stack:
+            for group, rate in zip(optimizer.param_groups, self._rates, strict=True):
+                stack.callback(group.update, lr=group["lr"])
+                group["lr"] = rate  # a tensor, which the graph reads at every replay
+            stack.enter_context(no_collection())
+            stack.enter_context(torch_internals.capturing(graph, self._pool, device))
             fork(self._streams)
-            try:
-                self._update.finish(optimizer.grad_sync.collect(active, {}), self._count)
-                optimizer.step()
-            finally:
-                join(self._streams)
+            stack.callback(join, self._streams)
+            self._update.finish(optimizer.grad_sync.reduce(active, {}), self._count)
+            optimizer.step()
         self._graph = graph  # only now: a pool that has lost its last graph takes no other

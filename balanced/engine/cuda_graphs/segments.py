@@ -1,6 +1,6 @@
-"""A pass as a chain of CUDA graphs, cut wherever the replicas meet. A pass with no meeting is one graph.
+"""A pass as a series of CUDA graphs, cut at each of SyncBatchNorm's all-reduces. A pass with none is one graph.
 
-The meetings stay outside the graphs, so that they can cross between GPUs.
+The all-reduces stay outside the graphs, so that they can cross between GPUs.
 """
 
 from collections.abc import Callable, Hashable, Mapping, Sequence
@@ -12,9 +12,9 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from balanced.comm.collectives import pool
+from balanced.comm.collectives import Reduce, all_reduce_into
 from balanced.core.devices import DeviceStream
-from balanced.replication.sync_batchnorm.functional import Exchange, Reduce
+from balanced.replication.sync_batchnorm.functional import Exchange
 from balanced.utils import torch_internals
 
 T = TypeVar("T")
@@ -22,72 +22,74 @@ T = TypeVar("T")
 
 @dataclass
 class SyncPoint:
-    """One graph leaves its `offer`. The next reduces the `inbox`, a row for each device, which spares the host that."""
+    """An all-reduce between graphs. One writes `local`; the next reduces `gathered`, a row for each device."""
 
     key: Hashable
-    offer: Tensor
+    local: Tensor
     reduce: Reduce
-    inbox: Tensor
+    gathered: Tensor
 
-    def settle(self, result: Tensor) -> None:
-        """For a result that is reduced already."""
-        self.inbox.copy_(_padded(result.unsqueeze(0), len(self.inbox) - 1))
+    def set_result(self, result: Tensor) -> None:
+        """Fill `gathered` so that it reduces to `result`."""
+        self.gathered.copy_(_padded(result.unsqueeze(0), len(self.gathered) - 1))
 
 
 class SegmentedGraph:
+    """The graphs of one replica's pass, and the sync points between them."""
+
     def __init__(self, devices: int) -> None:
         self._devices = devices
         self.graphs: list[torch.cuda.CUDAGraph] = []
-        self.meetings: list[SyncPoint] = []
+        self.sync_points: list[SyncPoint] = []
 
     @property
     def keys(self) -> tuple[Hashable, ...]:
-        return tuple(meeting.key for meeting in self.meetings)
+        return tuple(point.key for point in self.sync_points)
 
     def capture(self, run: Callable[[Exchange], T], memory: Any, device: torch.device) -> T:
-        """Nothing is computed meanwhile, so a replica needs no other for it."""
+        """Capture `run`. Nothing is computed meanwhile, so a replica needs no other for it."""
 
         def begin() -> None:
             self.graphs.append(torch.cuda.CUDAGraph())
             stack.enter_context(torch_internals.capturing(self.graphs[-1], memory, device))
 
-        def cut(key: Hashable, offer: Tensor, reduce: Reduce) -> Tensor:
+        def cut(key: Hashable, local: Tensor, reduce: Reduce) -> Tensor:
             stack.close()
-            inbox = offer.new_empty(self._devices, *offer.shape)  # outside the pool, where no replay overwrites it
-            self.meetings.append(SyncPoint(key, offer.detach(), reduce, inbox))
+            gathered = local.new_empty(self._devices, *local.shape)  # outside the pool, where no replay overwrites it
+            self.sync_points.append(SyncPoint(key, local.detach(), reduce, gathered))
             begin()
-            return reduce(inbox)
+            return reduce(gathered)
 
         with ExitStack() as stack:
             begin()
             return run(cut)
 
     def replay(self, exchange: Exchange | None) -> None:
-        """Without `exchange`, each meeting keeps the result that it has."""
-        for graph, meeting in zip(self.graphs, self.meetings, strict=False):
+        """Replay the pass. Without `exchange`, each sync point keeps the result that it has."""
+        for graph, point in zip(self.graphs, self.sync_points, strict=False):
             graph.replay()
             if exchange:
-                meeting.settle(exchange(meeting.key, meeting.offer, meeting.reduce))
+                point.set_result(exchange(point.key, point.local, point.reduce))
         self.graphs[-1].replay()
 
 
-def replay_together(chains: Mapping[DeviceStream, SegmentedGraph], start: Callable[[DeviceStream], None]) -> None:
-    """Chains with the same keys, from one thread and with no wait on the host. `start` readies a lane's inputs."""
-    streams, keys = list(chains), next(iter(chains.values())).keys
+def replay_together(passes: Mapping[DeviceStream, SegmentedGraph], start: Callable[[DeviceStream], None]) -> None:
+    """Replay passes with the same keys, from one thread and with no wait on the host. `start` loads one's inputs."""
+    streams, keys = list(passes), next(iter(passes.values())).keys
     for position in range(len(keys) + 1):
-        for stream, chain in chains.items():
+        for stream, segments in passes.items():
             with stream.scope():
                 if position == 0:
                     start(stream)
-                chain.graphs[position].replay()
+                segments.graphs[position].replay()
         if position < len(keys):
-            _meet(streams, [chain.meetings[position] for chain in chains.values()])
+            _all_gather(streams, [segments.sync_points[position] for segments in passes.values()])
 
 
-def _meet(streams: Sequence[DeviceStream], meetings: Sequence[SyncPoint]) -> None:
-    absent = len(meetings[0].inbox) - len(streams)
-    offers, inboxes = [meeting.offer for meeting in meetings], [meeting.inbox for meeting in meetings]
-    pool(offers, inboxes, streams, lambda stacked: _padded(stacked, absent))
+def _all_gather(streams: Sequence[DeviceStream], sync_points: Sequence[SyncPoint]) -> None:
+    absent = len(sync_points[0].gathered) - len(streams)
+    parts, places = [point.local for point in sync_points], [point.gathered for point in sync_points]
+    all_reduce_into(parts, places, streams, lambda stacked: _padded(stacked, absent))
 
 
 def _padded(stacked: Tensor, rows: int) -> Tensor:

@@ -10,10 +10,13 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
+from balanced.comm.collectives import Reduce
 from balanced.utils.errors import RunError
 
 
 class Moments(NamedTuple):
+    """The count, mean and variance of each channel, over a share or the whole batch."""
+
     size: int  # values per channel
     mean: Tensor
     variance: Tensor
@@ -22,10 +25,9 @@ class Moments(NamedTuple):
         return torch.stack([torch.full_like(self.mean, self.size), self.mean, self.variance])
 
 
-Reduce = Callable[[Tensor], Tensor]  # of all replicas' tensors, stacked
-Exchange = Callable[[Hashable, Tensor, Reduce], Tensor]
-# (layer, input, weight, bias, eps) -> the output, and this replica's part in the running statistics, if it has one
-Normalise = Callable[[int, Tensor, Tensor | None, Tensor | None, float], tuple[Tensor, Moments | None]]
+Exchange = Callable[[Hashable, Tensor, Reduce], Tensor]  # one replica's side of an all-reduce; the key names the layer
+Normalised = tuple[Tensor, Moments | None]  # the output, and this replica's part in the running statistics, if any
+Normalise = Callable[[int, Tensor, Tensor | None, Tensor | None, float], Normalised]  # (layer, x, weight, bias, eps)
 
 
 def mixed(fractions: Tensor, means: Tensor, variances: Tensor) -> tuple[Tensor, Tensor]:
@@ -43,22 +45,27 @@ def pooled(moments: Tensor) -> Tensor:
 
 
 def wide_dtype(x: Tensor) -> torch.dtype:
+    """The dtype in which to add up `x`: fp64 for fp64, and else fp32."""
     return torch.float64 if x.dtype == torch.float64 else torch.float32
 
 
 def widened(x: Tensor) -> Tensor:
+    """`x` in its `wide_dtype`."""
     return x.to(wide_dtype(x))
 
 
 def axes(x: Tensor) -> list[int]:
+    """The axes that BatchNorm reduces: all but the channels."""
     return [0, *range(2, x.dim())]
 
 
 def per_channel(values: Tensor, like: Tensor) -> Tensor:
+    """A value for each channel, shaped to broadcast against `like`."""
     return values.view([-1] + [1] * (like.dim() - 2))
 
 
 def size_of(x: Tensor) -> int:
+    """The number of values in each channel."""
     return x.numel() // x.size(1)
 
 
@@ -77,7 +84,7 @@ def dense(x: Tensor) -> Tensor:
 
 
 def moments_of(x: Tensor) -> Moments:
-    """Where gradients are recorded it is differentiable. Elsewhere `x` must be `dense`."""
+    """A share's moments. Where gradients are recorded they are differentiable. Elsewhere `x` must be `dense`."""
     if _fused(x) and not torch.is_grad_enabled():
         mean, variance = torch.batch_norm_update_stats(x, None, None, 0.0)
     elif x.numel():
@@ -90,27 +97,27 @@ def moments_of(x: Tensor) -> Moments:
 def normalised(
     x: Tensor, mean: Tensor, variance: Tensor, weight: Tensor | None, bias: Tensor | None, eps: float
 ) -> Tensor:
+    """BatchNorm's output for the given moments."""
     weight, bias = (None if each is None else each.to(mean.dtype) for each in (weight, bias))
     return F.batch_norm(x, mean, variance, weight, bias, False, 0.0, eps)
 
 
 def count_of_one(device: torch.device) -> Tensor:
-    """For a kernel that would divide sums by their count, and is given means."""
+    """The count for a kernel that would divide sums by their count, and is given means."""
     return torch.ones(1, dtype=torch.int32, device=device)
 
 
 class Gradients:
     """A share's backward pass, in two halves. Between them its `sums` are averaged over the whole batch.
 
-    The first sum is the bias's gradient, and the second, times `spread`, the weight's.
+    The first sum is the bias's gradient, and the second, times `invstd`, the weight's.
     """
 
-    def __init__(self, grad: Tensor, x: Tensor, mean: Tensor, spread: Tensor, weight: Tensor | None) -> None:
-        """`spread` is one over the standard deviation."""
+    def __init__(self, grad: Tensor, x: Tensor, mean: Tensor, invstd: Tensor, weight: Tensor | None) -> None:
         layout = _layout(x)
         grad, x = grad.contiguous(memory_format=layout), x.contiguous(memory_format=layout)
         weight = None if weight is None else weight.to(mean.dtype)
-        self._operands = grad, x, mean, spread, weight
+        self._operands = grad, x, mean, invstd, weight
         if _fused(x):
             self.sums = torch.batch_norm_backward_reduce(*self._operands, True, False, False)[:2]
         else:
@@ -118,15 +125,16 @@ class Gradients:
             self.sums = widened(grad).sum(axes(x)), (grad * self._centred).sum(axes(x))
 
     def of_input(self, total: Tensor, slope: Tensor, one: Tensor) -> Tensor:
-        grad, x, _, spread, weight = self._operands
+        """The input's gradient, from the whole batch's averages of `sums` and a `count_of_one`."""
+        grad, x, _, invstd, weight = self._operands
         if _fused(x):
             return torch.batch_norm_backward_elemt(*self._operands, total, slope, one)
-        result = self._centred.mul_(per_channel(-slope * spread.square(), x)).add_(grad).sub_(per_channel(total, x))
-        return result.mul_(per_channel(spread if weight is None else spread * weight, x)).to(x.dtype)
+        result = self._centred.mul_(per_channel(-slope * invstd.square(), x)).add_(grad).sub_(per_channel(total, x))
+        return result.mul_(per_channel(invstd if weight is None else invstd * weight, x)).to(x.dtype)
 
 
-class _MeetBothWays(torch.autograd.Function):
-    """It keeps only its input, as torch's layer does."""
+class _SyncBatchNorm(torch.autograd.Function):
+    """One replica's layer, with an all-reduce in forward and another in backward. It saves its input, as torch does."""
 
     @staticmethod
     def forward(
@@ -149,22 +157,20 @@ class _MeetBothWays(torch.autograd.Function):
                 "batchnorm=local, or parallel=balanced_gather (in your own script, BalancedDataParallel)."
             )
         x, weight, (count, mean, variance) = ctx.saved_tensors
-        spread = (variance + ctx.eps).rsqrt()
-        own = Gradients(grad, x, mean, spread, weight)
+        invstd = (variance + ctx.eps).rsqrt()
+        own = Gradients(grad, x, mean, invstd, weight)
         total, slope = ctx.exchange(~ctx.layer, torch.stack(own.sums), lambda parts: parts.sum(0)) / count
         grad_x = own.of_input(total, slope, count_of_one(x.device))
         wants_weight, wants_bias = ctx.needs_input_grad[3:5]
-        grad_weight = own.sums[1] * spread if wants_weight else None
+        grad_weight = own.sums[1] * invstd if wants_weight else None
         return None, None, grad_x, grad_weight, own.sums[0] if wants_bias else None, None
 
 
-def syncing_both_ways(exchange: Exchange) -> Normalise:
-    """For replicas that each run their own backward pass, and so must meet there too."""
+def sync_per_replica(exchange: Exchange) -> Normalise:
+    """SyncBatchNorm for a replica that runs its own backward pass, and so must all-reduce there too."""
 
-    def normalise(
-        layer: int, x: Tensor, weight: Tensor | None, bias: Tensor | None, eps: float
-    ) -> tuple[Tensor, Moments]:
-        y, mean, variance = _MeetBothWays.apply(exchange, layer, x, weight, bias, eps)
+    def normalise(layer: int, x: Tensor, weight: Tensor | None, bias: Tensor | None, eps: float) -> Normalised:
+        y, mean, variance = _SyncBatchNorm.apply(exchange, layer, x, weight, bias, eps)
         return y, Moments(size_of(x), mean, variance)
 
     return normalise

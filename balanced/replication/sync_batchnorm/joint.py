@@ -1,4 +1,4 @@
-"""Whole-batch BatchNorm in one autograd graph, which the caller's single `backward()` runs.
+"""SyncBatchNorm in one autograd graph, which the caller's single `backward()` runs.
 
 The host pays for every op and node, so a layer is one node over the shares of all replicas.
 """
@@ -12,13 +12,14 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
-from balanced.comm.collectives import all_reduce, hand_out, own_node, stack_rows
+from balanced.comm.collectives import all_reduce, broadcast_rows, gather_rows, own_node
 from balanced.core.devices import DeviceStream, fork, join
 from balanced.replication.parallel_apply import ReplicaContext
 from balanced.replication.sync_batchnorm.functional import (
     Gradients,
     Moments,
     Normalise,
+    Normalised,
     axes,
     count_of_one,
     dense,
@@ -34,10 +35,12 @@ from balanced.utils.errors import RunError
 
 
 class _Share(NamedTuple):
+    """One replica's arguments to a layer."""
+
     x: Tensor
     weight: Tensor | None
     bias: Tensor | None
-    keeper: Any = None  # the `_Keep` node that has saved `x`, if one has
+    saver: Any = None  # the `_SaveInput` node that has saved `x`, if one has
 
 
 class _Call(NamedTuple):
@@ -48,7 +51,7 @@ class _Call(NamedTuple):
     differentiable: bool
 
 
-class _Keep(torch.autograd.Function):
+class _SaveInput(torch.autograd.Function):
     """Saves a share through its own replica's hooks, which the thread that makes the joint node does not have."""
 
     @staticmethod
@@ -61,7 +64,7 @@ class _Keep(torch.autograd.Function):
         return grad
 
 
-class _Recall(torch.autograd.Function):
+class _TriggerRecompute(torch.autograd.Function):
     """Has a checkpoint recompute in its own GPU's backward thread. The joint node's thread would race with that."""
 
     @staticmethod
@@ -90,9 +93,9 @@ def _fractions(stream: DeviceStream, dtype: torch.dtype, values: tuple[float, ..
 
 
 class _Layer(torch.autograd.Function):
-    """Apply it in the first lane's scope, with that lane's weight and bias and all inputs as the last arguments.
+    """One call of a layer on all replicas. Apply it in the first's scope, with its weight and bias, then all inputs.
 
-    The other lanes hold copies of those two, so the first gets their whole gradient. `seen` is filled with each
+    The other replicas hold copies of those two, so the first gets their whole gradient. `seen` is filled with each
     share's own moments and the whole batch's.
     """
 
@@ -112,24 +115,24 @@ class _Layer(torch.autograd.Function):
                 own.append(moments_of(inputs[-1]))
         size = sum(each.size for each in own)
         ctx.size = max(size, 1)
-        means, variances = stack_rows([each[1:] for each in own], streams).unbind(1)
+        means, variances = gather_rows([each[1:] for each in own], streams).unbind(1)
         fractions = joint.fractions(streams[0], means.dtype, tuple(each.size / ctx.size for each in own))
         mean, variance = mixed(fractions, means, variances)
-        wholes = hand_out([mean, variance, (variance + eps).rsqrt()], streams)
+        wholes = broadcast_rows([mean, variance, (variance + eps).rsqrt()], streams)
 
         outputs = []
-        for (stream, share), x, (mean, variance, _spread) in zip(shares.items(), inputs, wholes, strict=True):
+        for (stream, share), x, (mean, variance, _invstd) in zip(shares.items(), inputs, wholes, strict=True):
             with stream.scope():
                 outputs.append(normalised(x, mean, variance, share.weight, share.bias, eps))
         seen += [(each, Moments(size, *whole[:2])) for each, whole in zip(own, wholes, strict=True)]
         ctx.streams, ctx.eps, ctx.wholes, ctx.one = streams, eps, wholes, joint.one
-        ctx.running, ctx.keepers = joint.running, [share.keeper for share in shares.values()]
-        ctx.save_for_backward(*(t for s in shares.values() for t in (None if s.keeper else s.x, s.weight)))
+        ctx.running, ctx.savers = joint.running, [share.saver for share in shares.values()]
+        ctx.save_for_backward(*(t for s in shares.values() for t in (None if s.saver else s.x, s.weight)))
         return tuple(outputs)
 
     @staticmethod
     def backward(ctx: Any, *grads: Tensor) -> tuple[Tensor | None, ...]:
-        """Autograd gives the node one stream, so the lanes start from that stream and end by joining it."""
+        """Autograd gives the node one stream, so the replicas' streams start from that stream and end by joining it."""
         if ctx.running:
             raise RunError(
                 "A gradient cannot be taken through whole-batch BatchNorm inside a replica, as autograd.grad with "
@@ -138,10 +141,10 @@ class _Layer(torch.autograd.Function):
             )
         fork(ctx.streams)
         saved, shares = ctx.saved_tensors, []
-        for stream, keeper, x, weight in zip(ctx.streams, ctx.keepers, saved[::2], saved[1::2], strict=True):
-            if keeper:
+        for stream, saver, x, weight in zip(ctx.streams, ctx.savers, saved[::2], saved[1::2], strict=True):
+            if saver:
                 with stream.scope():
-                    (x,) = keeper.saved_tensors
+                    (x,) = saver.saved_tensors
             shares.append(_Share(x, weight, None))
         results = (_differentiable if torch.is_grad_enabled() else _quick)(ctx, shares, grads)
         wanted = zip(results, ctx.needs_input_grad[4:], strict=True)
@@ -151,12 +154,12 @@ class _Layer(torch.autograd.Function):
 def _quick(ctx: Any, shares: Sequence[_Share], grads: Sequence[Tensor]) -> list[Tensor]:
     """The gradients of the weight, the bias and each input."""
     streams, halves = ctx.streams, []
-    for stream, share, grad, (mean, _, spread) in zip(streams, shares, grads, ctx.wholes, strict=True):
+    for stream, share, grad, (mean, _, invstd) in zip(streams, shares, grads, ctx.wholes, strict=True):
         with stream.scope():
-            halves.append(Gradients(grad, share.x, mean, spread, share.weight))
+            halves.append(Gradients(grad, share.x, mean, invstd, share.weight))
     with streams[0].scope():
-        sums = stack_rows([half.sums for half in halves], streams).sum(0)
-        averages = hand_out((sums / ctx.size).unbind(), streams)
+        sums = gather_rows([half.sums for half in halves], streams).sum(0)
+        averages = broadcast_rows((sums / ctx.size).unbind(), streams)
         total, slope = sums.unbind()
         results = [slope * ctx.wholes[0][2], total]
     for stream, half, (total, slope) in zip(streams, halves, averages, strict=True):
@@ -172,14 +175,13 @@ def _differentiable(ctx: Any, shares: Sequence[_Share], grads: Sequence[Tensor])
     for stream, share in zip(streams, shares, strict=True):
         with stream.scope():
             own.append(moments_of(share.x).stacked())
-    for stream, (x, weight, *_), given, whole in zip(
-        streams, shares, grads, all_reduce(own, streams, pooled), strict=True
-    ):
+    wholes = all_reduce(own, streams, pooled)
+    for stream, (x, weight, *_), given, whole in zip(streams, shares, grads, wholes, strict=True):
         with stream.scope():
-            grad = widened(stream.load(given))  # it will be saved, so it must be this lane's memory
-            spread = (whole[2] + ctx.eps).rsqrt()
-            unit = (x - per_channel(whole[1], x)) * per_channel(spread, x)
-            terms.append((grad, unit, per_channel(spread if weight is None else spread * weight, x)))
+            grad = widened(stream.load(given))  # it will be saved, so it must be this stream's memory
+            invstd = (whole[2] + ctx.eps).rsqrt()
+            unit = (x - per_channel(whole[1], x)) * per_channel(invstd, x)
+            terms.append((grad, unit, per_channel(invstd if weight is None else invstd * weight, x)))
             sums.append(torch.stack([grad.sum(axes(x)), (grad * unit).sum(axes(x))]))
     totals = all_reduce(sums, streams, lambda parts: parts.sum(0))
     with streams[0].scope():
@@ -193,7 +195,7 @@ def _differentiable(ctx: Any, shares: Sequence[_Share], grads: Sequence[Tensor])
 
 
 class JointBatchNorm:
-    """The meetings of one pass. Keep it until the lanes have passed a barrier: they read each other's moments."""
+    """SyncBatchNorm for one pass. Keep it until the streams have passed a barrier: they read each other's moments."""
 
     def __init__(self, numbers: Iterator[int]) -> None:
         """`numbers` counts the nodes of all passes."""
@@ -204,25 +206,24 @@ class JointBatchNorm:
         self.one = cache(lambda stream: count_of_one(stream.device))
 
     def at(self, context: ReplicaContext) -> Normalise:
+        """The `Normalise` of one replica."""
         return partial(self._normalise, context)
 
     def _normalise(
         self, context: ReplicaContext, layer: int, x: Tensor, weight: Tensor | None, bias: Tensor | None, eps: float
-    ) -> tuple[Tensor, Moments | None]:
+    ) -> Normalised:
         keep = x.requires_grad and torch.is_grad_enabled() and torch_internals.saves_through_hooks()
-        x = _Keep.apply(x) if keep else own_node(x, context.stream)
+        x = _SaveInput.apply(x) if keep else own_node(x, context.stream)
         share = _Share(x, weight, bias, x.grad_fn if keep else None)
         if torch_internals.in_backward():
             with _past_checkpointing():
-                y, noted = self._again(self._calls[context.stream, layer], share, eps), None
+                y, moments = self._recompute(self._calls[context.stream, layer], share, eps), None
         else:
-            y, noted = context.meet(layer, share, partial(self._settle, layer, eps))
-        return _Recall.apply(y) if keep else y, noted
+            y, moments = context.collective(layer, share, partial(self._normalise_all, layer, eps))
+        return _TriggerRecompute.apply(y) if keep else y, moments
 
-    def _settle(
-        self, layer: int, eps: float, shares: dict[DeviceStream, _Share]
-    ) -> list[tuple[Tensor, Moments | None]]:
-        """The first lane notes the whole batch's moments, so the others have none to note."""
+    def _normalise_all(self, layer: int, eps: float, shares: dict[DeviceStream, _Share]) -> list[Normalised]:
+        """Each replica's output. The first records the whole batch's moments, so the others have none to record."""
         seen: list[tuple[Moments, Moments]] = []
         stream, first = next(iter(shares.items()))
         with stream.scope(), _past_checkpointing():
@@ -236,8 +237,8 @@ class JointBatchNorm:
         return [(y, whole if whole.size and not i else None) for i, y in enumerate(outputs)]
 
     @staticmethod
-    def _again(calls: Sequence[_Call], share: _Share, eps: float) -> Tensor:
-        """Activation checkpointing is running a layer again, alone: use what the meeting gave."""
+    def _recompute(calls: Sequence[_Call], share: _Share, eps: float) -> Tensor:
+        """A layer that activation checkpointing runs again, on one replica alone, with the first run's moments."""
         x, call = dense(share.x), calls[0]
         if len(calls) > 1:
             with torch.no_grad():

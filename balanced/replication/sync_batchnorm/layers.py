@@ -1,10 +1,11 @@
-"""BatchNorm for a batch that is spread over replicas.
+"""Taking over the BatchNorm layers of a replica.
 
-Under `sync` the replicas meet in each layer and normalise with the whole batch's moments; under `local`
-each uses its own. Either way a replica only notes its moments, and `update_running` pools them after
-the step. So an idle device stays current, and a step that is redone is counted once.
+Under `sync` the replicas normalise with the whole batch's moments, as SyncBatchNorm does; under `local` each uses its
+own. Either way a replica only records its moments, and `running_stats` pools them after the step. So an idle device
+stays current, and a step that is redone is counted once.
 """
 
+import warnings
 from collections import Counter
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
@@ -18,11 +19,15 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 from torch.overrides import TorchFunctionMode
 
-from balanced.replication.sync_batchnorm.functional import Moments, Normalise, pooled, size_of, wide_dtype
+from balanced.replication.sync_batchnorm.functional import Moments, Normalise, size_of, wide_dtype
 from balanced.utils import torch_internals
-from balanced.utils.errors import SettingError
+from balanced.utils.errors import ReplicaWarning, SettingError
 from balanced.utils.torch_internals import BatchNorm
 
+_CHANGED_IN_FORWARD = (
+    "The forward pass switches BatchNorm to training mode, or sets its momentum for one call. Replicas cannot follow "
+    "that, so the statistics differ from one device's. Make the change before the call."
+)
 POLICIES = ("sync", "local")
 DEVICE0 = "device0"  # the layers are left alone, as `nn.DataParallel` leaves them
 Call = tuple[int, int]  # (earlier calls of that layer in this pass, layer)
@@ -45,14 +50,17 @@ def scripted_norm(module: nn.Module) -> str | None:
 
 
 def uses_batch_statistics(layers: Sequence[BatchNorm]) -> bool:
+    """Whether any of the layers would normalise with the batch's moments, and not with running ones."""
     return any(layer.training or layer.running_mean is None for layer in layers)
 
 
 def normalises(module: nn.Module) -> bool:
+    """`uses_batch_statistics` for all of a module's layers."""
     return uses_batch_statistics(norm_layers(list(module.modules())))
 
 
 def syncs_batchnorm(module: nn.Module, policy: str, devices: int) -> bool:
+    """Whether the replicas of this module must all-reduce in its BatchNorm layers."""
     return policy == "sync" and devices > 1 and normalises(module)
 
 
@@ -61,7 +69,7 @@ class PassMoments:
     """The moments that one pass of one replica saw, side by side in the order of `calls`."""
 
     calls: tuple[Call, ...] = ()
-    moments: Tensor | None = None
+    stacked: Tensor | None = None
 
 
 class _Redirect(TorchFunctionMode):
@@ -77,19 +85,14 @@ class _Redirect(TorchFunctionMode):
         return func(*args, **kwargs)
 
 
-def _call(function: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
-    return function(*args, **kwargs)
-
-
 @cache
-def _uncompiled_call() -> Callable[..., Any]:
-    call: Callable[..., Any] = torch.compiler.disable(_call)
-    return call
+def _untraced_call(compiler_loaded: bool) -> Any:
+    """`call(function, ...)`, which torch.compile does not trace. Telling it so would import it, which takes seconds."""
 
+    def call(function: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
+        return function(*args, **kwargs)
 
-def _eagerly() -> Callable[..., Any]:
-    """torch.compile must not trace a meeting. Asking it so would import it, which takes seconds."""
-    return _uncompiled_call() if torch_internals.compiler_loaded() else _call
+    return torch.compiler.disable(call) if compiler_loaded else call
 
 
 class BatchNormOverride:
@@ -99,15 +102,20 @@ class BatchNormOverride:
         self._layers, self._sync, self._shares = layers, sync, shares
         self._seen: dict[Call, Moments] = {}  # with the unbiased variance under `local`, as torch gives it
         self._calls: Counter[int] = Counter()
+        self._momenta: set[tuple[int, float | None]] = set()  # that each layer had in its calls
+        self._in_eval_mode = sum(map(bool, shares)) > 1 and not uses_batch_statistics(layers)
 
     def install(self) -> None:
+        """Replace each layer's `forward` for good, as on a replica that lasts for one call."""
+        call = _untraced_call(torch_internals.compiler_loaded())
         for index, layer in enumerate(self._layers):
             # torch's SyncBatchNorm would run collectives of its own.
             plain = partial(BatchNorm.forward, layer) if isinstance(layer, nn.SyncBatchNorm) else layer.forward
-            vars(layer)["forward"] = partial(_eagerly(), self._forward, index, plain)
+            vars(layer)["forward"] = partial(call, self._forward, index, plain)
 
     @contextmanager
     def installed(self) -> Iterator[None]:
+        """`install` for a block."""
         before = [vars(layer).get("forward") for layer in self._layers]
         self.install()
         try:
@@ -118,10 +126,13 @@ class BatchNormOverride:
                 if forward is not None:
                     vars(layer)["forward"] = forward
 
-    def noted(self) -> PassMoments:
+    def take_moments(self) -> PassMoments:
+        """The moments that the pass has recorded, which are then forgotten."""
         calls = tuple(sorted(self._seen))
         if not calls:
             return PassMoments()
+        if self._in_eval_mode or any(self._layers[i].momentum != momentum for i, momentum in self._momenta):
+            warnings.warn(_CHANGED_IN_FORWARD, ReplicaWarning, stacklevel=2)
         seen = [self._seen.pop(call) for call in calls]
         mean, variance = torch.cat([each.mean for each in seen]), torch.cat([each.variance for each in seen])
         runs = [(size, sum(len(each.mean) for each in run)) for size, run in groupby(seen, lambda each: each.size)]
@@ -142,15 +153,12 @@ class BatchNormOverride:
     def _normalise(
         self, index: int, x: Tensor, running: Tensor | None, weight: Tensor | None, bias: Tensor | None, eps: float
     ) -> Tensor:
-        own: Moments | None
-        if self._sync is None:
-            y, own = self._by_share(x, weight, bias, eps)
-        else:
-            y, own = self._sync(index, x, weight, bias, eps)
+        y, own = self._sync(index, x, weight, bias, eps) if self._sync else self._by_share(x, weight, bias, eps)
         if running is not None:
             if own is not None:
                 self._seen[self._calls[index], index] = own
             self._calls[index] += 1
+            self._momenta.add((index, self._layers[index].momentum))
         return y
 
     def _by_share(self, x: Tensor, weight: Tensor | None, bias: Tensor | None, eps: float) -> tuple[Tensor, Moments]:
@@ -166,32 +174,3 @@ class BatchNormOverride:
             )
         mean, unbiased = x.new_zeros(2, x.size(1), dtype=wide_dtype(x) if weight is None else weight.dtype)
         return F.batch_norm(x, mean, unbiased, weight, bias, True, 1.0, eps), Moments(size_of(x), mean, unbiased)
-
-
-def aligned(noted: PassMoments, calls: Sequence[Call], layers: Sequence[BatchNorm]) -> Tensor:
-    """`noted.moments` laid out for `calls`, with a count of zero for those that this replica did not make."""
-    if noted.moments is not None and noted.calls == tuple(calls):
-        return noted.moments
-    like = layers[calls[0][1]].running_mean
-    assert like is not None
-    parts = {call: like.new_zeros(3, layers[call[1]].num_features) for call in calls}
-    if noted.moments is not None:
-        parts.update(zip(noted.calls, noted.moments.split([parts[c].size(1) for c in noted.calls], 1), strict=True))
-    return torch.cat(list(parts.values()), 1).to(wide_dtype(like))
-
-
-@torch.no_grad()
-def update_running(layers: Sequence[BatchNorm], calls: Sequence[Call], moments: Tensor) -> None:
-    """Move the running statistics as one device would have. `moments` is [replicas, 3, channels of `calls`]."""
-    count, mean, variance = pooled(moments)
-    unbiased = variance * count / (count - 1).clamp(min=1)
-    widths = [layers[index].num_features for _, index in calls]
-    placed = zip(calls, zip(mean.split(widths), unbiased.split(widths), strict=True), strict=True)
-    for _, group in groupby(placed, key=lambda entry: entry[0][0]):  # no layer occurs twice in a group
-        entries: list[tuple[Any, tuple[Tensor, Tensor]]] = [(layers[index], new) for (_, index), new in group]
-        torch_internals.add_all([layer.num_batches_tracked for layer, _ in entries], 1)
-        rates = [1 / int(m.num_batches_tracked) if m.momentum is None else m.momentum for m, _ in entries]
-        for row, name in enumerate(("running_mean", "running_var")):
-            running = [getattr(layer, name) for layer, _ in entries]
-            ends = [new[row].to(old.dtype) for old, (_, new) in zip(running, entries, strict=True)]
-            torch_internals.lerp_all(running, ends, rates)

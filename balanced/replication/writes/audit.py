@@ -9,7 +9,8 @@ from typing import Any
 
 from torch import nn
 
-from balanced.replication.module_state import ModuleState, closure_values, holds_hooks
+from balanced.replication.module_state import ModuleState, holds_hooks
+from balanced.replication.values import closure_values
 
 _FIRST, _EVERY = 4, 1000  # steps
 _KNOWN = "torch.", "balanced."  # code whose writes show in the first steps
@@ -27,16 +28,18 @@ class AuditSchedule:
         self._more = 0
 
     def read_code(self, state: ModuleState, *functions: Any) -> None:
-        hooks = [h for path, table in state.containers.items() if holds_hooks((path, None)) for h in table.values()]
+        """Have every step audited if the module's code, its hooks or `functions` name `.data`."""
+        hooks = [h for path, each in state.containers.items() if holds_hooks((path, None)) for h in each.values()]
         seen: set[Any] = set()
         roots = [*{type(module): module for module in state.modules}.values(), *hooks, *functions]
         self.always = self.always or any(_names_data(root, None, seen) for root in roots)
 
     def extend(self, steps: int = _FIRST) -> None:
+        """Have the next `steps` audited."""
         self._more = max(self._more, steps)
 
     def due(self, mode: Hashable) -> bool:
-        """Call it once for each step."""
+        """Whether this step is audited. Call it once for each step."""
         self._steps[mode] += 1
         more, self._more = self._more, max(self._more - 1, 0)
         return self.always or more > 0 or self._steps[mode] <= _FIRST or self._steps[mode] % _EVERY == 0
@@ -67,9 +70,7 @@ def _names_data(function: Any, owner: type | None, seen: set[Any]) -> bool:
     if "data" in names:
         return True
     methods = [vars(base).get(name) for base in (owner.__mro__ if owner else ()) for name in names]
-    nearby = [
-        f for f in map(function.__globals__.get, names) if inspect.isfunction(f) and f.__module__ == function.__module__
-    ]
-    held = closure_values(function)
+    named = filter(inspect.isfunction, map(function.__globals__.get, names))
+    nearby, held = [f for f in named if f.__module__ == function.__module__], closure_values(function)
     called = [*(getattr(each, "__func__", each) for each in methods), *nearby, *filter(inspect.isfunction, held)]
     return any(_names_data(each, owner, seen) for each in called)

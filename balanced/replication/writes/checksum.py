@@ -10,8 +10,8 @@ import torch
 from torch import Tensor, nn
 from torch.utils.hooks import RemovableHandle
 
-from balanced.replication.module_state import ATOMS, CONTAINERS, closure_values, is_plain
 from balanced.replication.per_share import PerShare
+from balanced.replication.values import ATOMS, CONTAINERS, closure_values, is_plain
 from balanced.utils.tensors import corner
 
 Checksum = tuple[tuple[int, ...], int, int]  # the shape and two sums
@@ -21,9 +21,12 @@ _ROUNDING = {torch.float64: 1e-9, torch.float32: 1e-4}  # between kinds of hardw
 
 
 class TensorDigest(NamedTuple):
+    """What replicas compare of a tensor: its bits by checksum, or across hardware a sample within `rounding`."""
+
     checksum: Checksum
     corner: np.ndarray[Any, Any]  # the first few values on each axis
     rounding: float
+    is_tensor: bool = True  # and not NumPy's
 
 
 def _readable(tensor: Tensor) -> bool:
@@ -54,7 +57,9 @@ def digest(value: Any, depth: int = _DEPTH) -> Iterator[Any]:
     if type(value) in ATOMS:
         yield value if not isinstance(value, torch.device) else None
     elif isinstance(value, np.generic | np.ndarray) and value.dtype.kind in "biuf":
-        yield from digest(torch.tensor(np.array(value), device="cpu"))
+        yield next(digest(torch.tensor(np.array(value), device="cpu")))._replace(is_tensor=False)
+    elif type(value) is list and len(value) > _CORNER**2 and set(map(type, value)) <= {int, float}:  # such as a log
+        yield from digest(np.array(value, dtype=float))
     elif isinstance(value, Tensor) and not isinstance(value, PerShare) and _readable(value):
         sample = corner(value, _CORNER).to("cpu", torch.complex128)
         rounding = _ROUNDING.get(value.dtype, 2e-2) if value.is_floating_point() else 0.0

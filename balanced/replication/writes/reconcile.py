@@ -23,9 +23,10 @@ def copy_tensors(
         value, held = source.watched.get(path), target.watched.get(path)
         if value is None or held is None or value is held:
             continue
-        if value.is_leaf and held.is_leaf and isinstance(value, nn.Parameter):
+        refrozen = held.requires_grad != value.requires_grad
+        if refrozen and isinstance(value, nn.Parameter) and value.is_leaf and held.is_leaf:
             held.requires_grad_(value.requires_grad)
-        alike = (held.shape, held.dtype, held.layout, value.layout) == (value.shape, value.dtype, *[torch.strided] * 2)
+        alike = held.shape == value.shape and held.dtype is value.dtype and held.layout is value.layout is torch.strided
         if alike and value.device == start.device and 0 not in held.stride():
             new.append(value)
             old.append(held.data)  # a graph that has yet to run backward may have saved it
@@ -37,7 +38,7 @@ def copy_tensors(
 
 
 def write_tensor(held: Tensor, values: Tensor) -> None:
-    """In place if the form is the same, as graphs and optimizers hold its memory. `values` may be kept."""
+    """Give `held` these values, which it may keep. In place if possible, as graphs and optimizers hold its memory."""
     if (held.shape, held.dtype) != (values.shape, values.dtype) or held.layout != torch.strided:
         held.data = values.detach()
     else:
@@ -50,7 +51,7 @@ def copy_entries(
     source: ModuleState,
     target: ModuleState,
     move: Move,
-    mark: Callable[[Entry, Tensor], Tensor] = lambda entry, tensor: tensor,
+    wrap: Callable[[Entry, Tensor], Tensor] = lambda entry, tensor: tensor,
 ) -> None:
     """Give `target` the attributes and contents that `source` has now. Both are snapshots from before the change."""
     known = {
@@ -60,7 +61,7 @@ def copy_entries(
         if path in theirs and isinstance(theirs[path], Tensor) == isinstance(part, Tensor)
     }
     current: list[Entry] = []
-    translate = Translator(ModuleState(source.modules[0]), known, lambda tensor: mark(current[-1], move(tensor)))
+    translate = Translator(ModuleState(source.modules[0]), known, lambda tensor: wrap(current[-1], move(tensor)))
     values = {}
     for entry in entries:
         current.append(entry)
@@ -83,8 +84,8 @@ def mover(start: DeviceStream, end: DeviceStream) -> Move:
 
 def mark_per_share(writes: Writes, state: ModuleState, entries: Collection[Entry], named: set[str]) -> None:
     """Let the tensors that a replica's own pass left in `entries` warn when they are used."""
-    if marked := [entry for entry in entries if entry in writes.per_share]:
-        copy_entries(marked, state, state, lambda t: t, lambda entry, t: PerShare.of(t, state.name(entry), named))
+    if wrapped := [entry for entry in entries if entry in writes.per_share]:
+        copy_entries(wrapped, state, state, lambda t: t, lambda entry, t: PerShare.of(t, state.name(entry), named))
 
 
 def follow(
@@ -94,18 +95,18 @@ def follow(
     named: set[str],
     mover: Callable[[DeviceStream, DeviceStream], Move] = mover,
 ) -> None:
-    """Carry out `writes` on the `others`, and mark what the lead keeps."""
+    """Carry out `writes` on the `others`, and make the tensors that hold one share's values `PerShare`."""
     streams = [watch.stream for watch in (lead, *others)]
     barrier(streams)
 
-    def mark(entry: Entry, tensor: Tensor) -> Tensor:
+    def wrap(entry: Entry, tensor: Tensor) -> Tensor:
         return PerShare.of(tensor, lead.state.name(entry), named) if entry in writes.per_share else tensor
 
     for watch in others:
         copy_tensors(writes.tensors, lead.state, watch.state, lead.stream, watch.stream)
         own = writes.own if watch.rows else set()
         if entries := [entry for entry in writes.entries if entry not in own]:
-            copy_entries(entries, lead.state, watch.state, mover(lead.stream, watch.stream), mark)
+            copy_entries(entries, lead.state, watch.state, mover(lead.stream, watch.stream), wrap)
         mark_per_share(writes, watch.state, own, named)
     mark_per_share(writes, lead.state, writes.entries, named)
     barrier(streams)

@@ -17,7 +17,7 @@ from balanced.replication.sync_batchnorm.layers import DEVICE0
 from balanced.replication.writes.audit import AuditSchedule
 from balanced.replication.writes.checksum import Checksum, TensorDigest, agree, checksums, digest
 from balanced.utils.errors import ReplicaWarning
-from balanced.utils.torch_internals import BatchNorm
+from balanced.utils.torch_internals import BUFFERS, BatchNorm
 
 Gather = Callable[[list[Any]], list[Any]]  # from this process's reports to those of all processes
 _SHOWN = 4
@@ -49,11 +49,11 @@ def _differing(a: dict[str, Checksum], b: dict[str, Checksum]) -> set[str]:
 
 
 class Watch:
-    """One replica, across one pass over `rows` rows. With no rows it is idle."""
+    """Finds what one replica's pass over `rows` rows writes to it. With no rows the replica is idle."""
 
     def __init__(self, state: ModuleState, stream: DeviceStream, rows: int) -> None:
         self.state, self.stream, self.rows = state, stream, rows
-        self._before = (state.marks(), state.modes()) if rows else None
+        self._before = (state.versions(), state.modes()) if rows else None
         self.entries: set[Entry] = set()
         self.touched: set[str] = set()
         self.outdated = False  # whether `state` must be taken anew
@@ -81,7 +81,7 @@ class Watch:
 
     def digests(self, entries: Iterable[Entry], paths: Iterable[str]) -> dict[Any, list[Any]]:
         values = {entry: self.state.read(entry) for entry in entries}
-        # The keys of a hook table are running numbers, which differ between replicas.
+        # The keys of a dict of hooks are running numbers, which differ between replicas.
         values |= {e: list(hooks.values()) for e, hooks in values.items() if holds_hooks(e) and hooks is not ABSENT}
         with self.stream.scope():
             tensors = {path: list(digest(self.state.tensors.get(path))) for path in paths}
@@ -109,12 +109,12 @@ class WriteTracker:
         self.written: set[str] = set()  # every tensor that a pass has been seen to write
         self.unpooled: set[str] = set()  # the caller copies these
         self.exempt: set[str] = set()  # those, and buffers that hold a replica's own rows
-        self._in_step: set[str] = set()
+        self._in_step: dict[str, list[Any]] = {}  # what this step's earlier passes wrote, with its digest
         self._counts: dict[str, tuple[float, int]] = {}
         self._pending: list[str] = []
 
     def track(self, state: ModuleState, batchnorm: str, *functions: Any) -> None:
-        """For a module that is new, or has new layers or hooks. `functions` run in its passes too."""
+        """Start on a module that is new, or has new layers or hooks. `functions` run in its passes too."""
         self.schedule.read_code(state, *functions)
         self.unpooled = unpooled_statistics(state, batchnorm)
         self.exempt |= self.unpooled
@@ -127,7 +127,7 @@ class WriteTracker:
     def compare(
         self, watches: Sequence[Watch], before: dict[str, Checksum] | None, gather: Gather = list, passes: int = 1
     ) -> Writes:
-        """Call it after `look`. An audit gives the checksums from `before`, which are brought up to date."""
+        """Decide what all replicas are to hold, after `look`. An audit gives `before`, which is brought up to date."""
         reports: list[_Report] = gather([watch.report(before or {}) for watch in watches])
         active = [i for i, report in enumerate(reports) if report.rows]
         lead = max(active, key=lambda i: reports[i].rows)
@@ -152,10 +152,8 @@ class WriteTracker:
         scalars = {path for path in changed if path in sums and sums[path][0] in ((), (1,))}
         doubted = sorted(scalars.union(*(apart[i] for i in active)) - self.named)
         digests = gather([watch.digests(entries, doubted) if watch.rows else {} for watch in watches])
-        writes = Writes(lead, sorted(written), entries)
-        writes.new_tensors = any(
-            isinstance(x, TensorDigest) for e in entries for own in digests for x in own.get(e, ())
-        )
+        new_tensors = any(isinstance(x, TensorDigest) for e in entries for own in digests for x in own.get(e, ()))
+        writes = Writes(lead, sorted(written), entries, new_tensors)
         from_rows = []
         for key, theirs in digests[lead].items():
             name = key if isinstance(key, str) else state.name(key)
@@ -168,11 +166,14 @@ class WriteTracker:
             else:
                 rows_in = [(digests[i][key], reports[i].rows) for i in active]
                 from_rows += self._note_attribute(writes, key, name, rows_in)
-        self._name(_FROM_ROWS, from_rows)
+        self._queue_warning(_FROM_ROWS, from_rows)
         floats = {path for path in changed if path in state.tensors and state.tensors[path].is_floating_point()}
-        floats |= {state.name(e) for e in entries if state.name(e) in state.saved and _is_float(digests[lead][e])}
-        self._name(_REPEATED, sorted(floats if passes > 1 else floats & self._in_step))
-        self._in_step |= floats
+        assigned = {state.name(e): digests[lead][e] for e in entries if e not in writes.per_share}
+        assigned = {name: leaves for name, leaves in assigned.items() if _is_float(leaves)}
+        again = {name for name, leaves in assigned.items() if not agree(leaves, self._in_step.get(name, leaves), True)}
+        again |= floats | (assigned.keys() & state.saved) if passes > 1 else floats & self._in_step.keys()
+        self._queue_warning(_REPEATED, sorted(again))
+        self._in_step |= dict.fromkeys(floats, []) | assigned
         return writes
 
     def _note_attribute(self, writes: Writes, entry: Entry, name: str, seen: list[tuple[list[Any], int]]) -> list[str]:
@@ -182,17 +183,20 @@ class WriteTracker:
         if all(shapes) and (has_rows or any(own != shapes[0] for own in shapes)) and not holds_hooks(entry):
             writes.own.add(entry)
             self.exempt.add(name)
-        rest = [[leaf for leaf in leaves if not isinstance(leaf, TensorDigest)] for leaves, _ in seen]
-        if entry[0].endswith("._buffers") or holds_hooks(entry) or not all(agree(rest[0], r, True) for r in rest):
+        rest = [[leaf for leaf in leaves if not getattr(leaf, "is_tensor", False)] for leaves, _ in seen]
+        if _differ_in_rows_alone(rest, [rows for _, rows in seen]):  # as after `self.batch_size = len(x)`
+            writes.own.add(entry)
+            rest = [[]]
+        if entry[0].endswith(f".{BUFFERS}") or holds_hooks(entry) or not all(agree(rest[0], r, True) for r in rest):
             return [name]
         writes.per_share.add(entry)
         return []
 
     def _counts_rows(self, name: str, leaves: list[Any], rows: int) -> bool:
-        """Under an even split the replicas agree on a count of their rows, and yet it is not the batch's."""
+        """Whether a number counts a replica's rows. Under an even split all agree on it, yet it is not the batch's."""
         value = leaves[0] if len(leaves) == 1 else None
-        if isinstance(value, TensorDigest) and value.corner.size == 1:
-            value = float(value.corner.real.item())
+        if isinstance(value, TensorDigest):  # a memory bank counts them by its length
+            value = float(value.corner.real.item()) if value.corner.size == 1 else sum(value.checksum[0])
         if not isinstance(value, int | float):
             return False
         last, streak = self._counts.get(name, (0, 0))
@@ -200,27 +204,35 @@ class WriteTracker:
         self._counts[name] = value, streak
         return streak >= _COUNTING
 
-    def _name(self, message: str, names: Collection[str]) -> None:
+    def _queue_warning(self, message: str, names: Collection[str]) -> None:
         if new := [name for name in dict.fromkeys(names) if name not in self.named]:
             self.named.update(new)
             more = f" and {len(new) - _SHOWN} more" if len(new) > _SHOWN else ""
             self._pending.append(message.format(", ".join(new[:_SHOWN]) + more))
 
-    def name_edits(self, paths: Collection[str]) -> None:
-        self._name(
+    def warn_of_edits(self, paths: Collection[str]) -> None:
+        """Queue a warning that the user wrote these tensors through `.data` between steps."""
+        self._queue_warning(
             "{} changed between steps through .data, which leaves no trace, so the other devices may have missed it "
             "until now. Call step.refresh() after such a write, or make it under torch.no_grad() without .data.",
             sorted(paths),
         )
 
     def warn(self) -> None:
-        """Call it once the replicas are alike again, as a warning may be raised as an error."""
+        """Issue the queued warnings. Call it once the replicas are alike again, as one may be raised as an error."""
         while self._pending:
             warnings.warn(self._pending.pop(0), ReplicaWarning, stacklevel=2)
 
 
 def _is_float(leaves: list[Any]) -> bool:
-    return any(isinstance(leaf, TensorDigest) and leaf.rounding for leaf in leaves)
+    return any(isinstance(leaf, float) or getattr(leaf, "rounding", 0) for leaf in leaves)
+
+
+def _differ_in_rows_alone(digests: list[list[Any]], shares: list[int]) -> bool:
+    """Whether the replicas' numbers differ, and only where each has its own count of rows."""
+    flat = [[x for leaf in own for x in (leaf if isinstance(leaf, torch.Size) else [leaf])] for own in digests]
+    differing = [column for column in zip(*flat, strict=False) if not agree(list(column[1:]), list(column[:-1]), True)]
+    return len(set(map(len, flat))) == 1 and bool(differing) and all(agree(list(c), shares, True) for c in differing)
 
 
 def unpooled_statistics(state: ModuleState, batchnorm: str) -> set[str]:
