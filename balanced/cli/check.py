@@ -101,8 +101,6 @@ def _check(config: Config) -> int:
 
 def main(arguments: Sequence[str]) -> int:
     """Run `balanced check`. The exit status is 1 on a mismatch."""
-    description = (
-        "Compare a strategy's rows, loss, gradients and weights with one device's. It takes train's overrides."
-    )
-    parser = argparse.ArgumentParser("balanced check", "%(prog)s [overrides]", description, allow_abbrev=False)
+    about = "Compare a strategy's rows, loss, gradients and weights with one device's. It takes train's overrides."
+    parser = argparse.ArgumentParser("balanced check", "%(prog)s [overrides]", about, allow_abbrev=False)
     return compose_one(parser.parse_known_args(arguments)[1], _check)

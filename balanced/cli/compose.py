@@ -154,12 +154,6 @@ def quoted(path: str) -> str:
     return "'" + re.sub(r"(\\*)('|$)", lambda m: m[1] * 2 + (m[2] and "\\'"), path) + "'"
 
 
-def with_overrides(arguments: Sequence[str], more: Sequence[str]) -> list[str]:
-    """`more` before the first override, as argparse takes them only in one stretch."""
-    first = next((i for i, argument in enumerate(arguments) if "=" in argument and argument[0] != "-"), len(arguments))
-    return [*arguments[:first], *more, *arguments[first:]]
-
-
 def compose_one(arguments: Sequence[str], command: Callable[[Config], int]) -> int:
     """Run `command` on the config that `arguments` compose, leaving no folder. With -m, return the worst status."""
     statuses = []
@@ -170,7 +164,7 @@ def compose_one(arguments: Sequence[str], command: Callable[[Config], int]) -> i
 
     with tempfile.TemporaryDirectory() as scratch:
         elsewhere = [f"hydra.{kind}.dir={quoted(Path(scratch).as_posix())}" for kind in ("run", "sweep")]
-        run_hydra(task, with_overrides(arguments, elsewhere))
+        run_hydra(task, [*elsewhere, *arguments])
     return max(statuses, default=0)
 
 

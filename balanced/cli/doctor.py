@@ -66,9 +66,7 @@ def main(arguments: Sequence[str]) -> int:
         print(warning)
     if is_virtual(devices):
         print("These devices are virtual: the figures below say nothing of links between separate GPUs.")
-    with watched(
-        options.timeout, World(), "The machine", stacks, lambda text: print(f"Error: {text}", file=sys.stderr)
-    ):
+    with watched(options.timeout, World(), "The machine", stacks, partial(print, "Error:", file=sys.stderr)):
         for source, target in list(permutations(hardware, 2)) or [(hardware[0], hardware[0])]:
             route = ""
             if source != target and source.type == target.type == "cuda":

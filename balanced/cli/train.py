@@ -11,7 +11,7 @@ from hydra.core.hydra_config import HydraConfig
 from hydra.types import RunMode
 from omegaconf import DictConfig, OmegaConf
 
-from balanced.cli.compose import drop_if_empty, quoted, run_hydra, users_parts, with_overrides
+from balanced.cli.compose import drop_if_empty, quoted, run_hydra, users_parts
 from balanced.cli.job import JobFailedError, Request, run_job, run_worker
 from balanced.cli.logs import logging_to_console
 from balanced.cli.resume import RESUMED, resumed_settings, resuming, working_as
@@ -54,7 +54,7 @@ def _after_restart(arguments: Sequence[str]) -> Sequence[str]:
     folder = torchrun.earlier_folder() if torchrun.is_worker() else None
     if folder is None or any(argument.startswith("resume=") for argument in arguments):
         return arguments
-    return with_overrides(arguments, [f"resume={quoted(folder)}"])
+    return [f"resume={quoted(folder)}", *arguments]
 
 
 def job(composed: DictConfig, sweep_lock: SweepLock) -> float | None:

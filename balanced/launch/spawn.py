@@ -1,4 +1,8 @@
-"""The process launcher: running a function in child processes, none of which outlives this one."""
+"""The process launcher: running a function in child processes, none of which outlives this one.
+
+torch's `start_processes` would not do. Its `join` misses a rank that exits early with status 0, and without a fork
+server it waits for a dead rank's loader workers. Its parent-death signal is SIGINT, which cannot end a frozen rank.
+"""
 
 import multiprocessing
 import os

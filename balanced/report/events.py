@@ -3,6 +3,7 @@
 import re
 import struct
 from collections.abc import Collection, Iterator
+from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
@@ -58,14 +59,12 @@ def rewind(folder: Path, step: int, replaced: Collection[str]) -> set[str]:
     for path in _files(folder):
         try:
             data, kept = path.read_bytes(), []
-            try:
+            with suppress(DecodeError):  # TensorBoard stops reading there too
                 for record, event in _records(data):
                     values = event.summary.value
                     if event.step <= step and not any(value.tag in replaced for value in values):
                         kept.append(record)
                         present.update(value.tag for value in values if event.step == step)
-            except DecodeError:
-                pass  # TensorBoard stops reading there too
             if sum(map(len, kept)) < len(data):
                 partial = folder / ".log.partial"  # TensorBoard would read any name with "tfevents" in it
                 partial.write_bytes(b"".join(kept))

@@ -4,8 +4,7 @@ import copy
 import logging
 import traceback
 from collections import Counter
-from collections.abc import Callable, Iterator, Sequence
-from contextlib import contextmanager
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
 from functools import cache, partial
 from typing import Any, NamedTuple
@@ -212,20 +211,15 @@ class Source:
         for position, kind in enumerate(map(outline, samples) if is_list and len(samples) == len(indices) else [None]):
             if state.trials[kind] < _TRIALS:
                 state.trials[kind] += 1
-                with untouched_randomness(CPU), self._rows_refuted_by_errors():
-                    trial = partial(self._copies, samples, indices, position)
-                    state.rows = rows_per_sample(trial) == 1
+                try:
+                    with untouched_randomness(CPU):
+                        state.rows = rows_per_sample(partial(self._copies, samples, indices, position)) == 1
+                except Exception:  # if a sample is at fault, the collation proper will name it
+                    log.debug("%s is collated shard by shard:\n%s", self.name, traceback.format_exc())
+                    state.rows = False
                 if not state.rows:
                     break
         return state.rows
 
     def _copies(self, samples: Any, indices: Sequence[int], position: int, count: int, seed: int) -> Any:
         return self._shard(samples, indices, mix(seed, "trial"), [position] * count, copies=True)
-
-    @contextmanager
-    def _rows_refuted_by_errors(self) -> Iterator[None]:
-        try:
-            yield
-        except Exception:  # if a sample is at fault, the collation proper will name it
-            log.debug("%s is collated shard by shard:\n%s", self.name, traceback.format_exc())
-            self.state.rows = False
