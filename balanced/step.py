@@ -2,32 +2,35 @@
 
 import warnings
 from collections.abc import Iterable, Mapping, Sequence
-from typing import Any
+from dataclasses import replace
+from typing import Any, cast
 
 import torch
 from torch import Tensor, nn
 from torch.optim import Optimizer
 
+from balanced.base_strategy import Setup
 from balanced.checks.additivity import find_fault
+from balanced.core.ambiguity import Proven
 from balanced.core.batch import count_rows, narrow
-from balanced.core.devices import CPU, DeviceLike, emulated_bf16, resolve_devices
+from balanced.core.devices import DeviceLike, emulated_bf16, resolve_devices
 from balanced.core.metrics import LossFn, PendingSums, Sums, add_up, means
 from balanced.core.split import make_splitter
 from balanced.engine.engine import Engine
 from balanced.optim.update import MakeOptimizer, Update
-from balanced.planning.plan import Planning
-from balanced.planning.profiler import Workload
+from balanced.planning.replan import Replanner
 from balanced.replication.replicate import refuse_nested
 from balanced.replication.sync_batchnorm.layers import POLICIES, scripted_norm
 from balanced.utils import pytree, torch_internals
 from balanced.utils.errors import RunError, SettingError, one_of, whole_number
+from balanced.utils.tensors import to_cpu
 from balanced.utils.units import parse_limits
 
 STATE_FORMAT = 1
 
 
 class _OwnWeightsOnly:
-    """Checks once that the loss uses the replica it is given.
+    """A loss function that checks once that it uses the replica it is given.
 
     On virtual devices nothing else would fail: the gradients of every other share would just be lost.
     """
@@ -119,30 +122,28 @@ class BalancedStep:
             whole_number("gpu0_bsz", gpu0_bsz, 0, ", 'auto' to plan it, or None for an even split")
         splitter = make_splitter(len(resolved), None if auto else gpu0_bsz, split, accumulate)
         limits = parse_limits("memory_limit", memory_limit, len(resolved))
-        update = Update(precision, clip_norm)
-        self._engine = Engine(
+        setup = Setup(
             module,
-            _OwnWeightsOnly(loss_fn, module),
+            loss_fn,
             optimizer,
             resolved,
             splitter,
-            update,
+            Update(precision, clip_norm),
             batchnorm=batchnorm,
             graphs=graphs,
-            shard_optimizer=shard_optimizer,
+            shard_optimizer=bool(shard_optimizer),
             recover=recover,
-            dim=dim,
         )
-        self._loss_fn, self._dim = loss_fn, dim
-        self._planning = None
-        if auto or limits:
-            workload = Workload(module, loss_fn, optimizer, precision=precision, batchnorm=batchnorm)
-            self._planning = Planning(self._engine, workload, limits, auto, dim)
+        self._engine = Engine(replace(setup, loss_fn=_OwnWeightsOnly(loss_fn, module)), dim)
+        self._replanner = Replanner(self._engine, setup, limits, auto, dim) if auto or limits else None
+        self._setup, self._dim = setup, dim
         self._last: Sums | None = None
         self._nested_batches = False
+        self._proven: Proven = set()
 
     @property
     def module(self) -> nn.Module:
+        """The model, which holds the trained weights."""
         return self._engine.module
 
     @property
@@ -160,9 +161,9 @@ class BalancedStep:
         size = self._rows(batch)
         self._refuse_gradient_hooks()
         self._nested_batches = not isinstance(batch, Tensor)
-        if self._planning and not self._planning.covers(batch, size):
-            self._planning.plan(batch, size)
-        self._last = self._engine.train(batch, size)
+        if self._replanner and not self._replanner.covers(batch, size):
+            self._replanner.plan(batch, size)
+        self._last = cast(Sums, self._engine.train(batch, size))
         return self._last.mean_loss()
 
     def check(self, batch: Any) -> None:
@@ -171,9 +172,9 @@ class BalancedStep:
         It calls `loss_fn` on a few rows of `batch` on the first device, without dropout or a backward pass.
         """
         size = self._rows(batch)
-        table = self._engine.recovery.training.micro_batches(size)
+        shares = self._engine.recovery.training.micro_batches(size)
         try:
-            fault = find_fault(self.module, self._loss_fn, batch, size, table, self._engine.update, dim=self._dim)
+            fault = find_fault(self.module, self._setup.loss_fn, batch, size, shares, self._setup.update, dim=self._dim)
         except RunError as error:
             fault = str(error)
         if fault:
@@ -205,12 +206,13 @@ class BalancedStep:
         """The weights, the unsharded optimizer and the loss scale, on the CPU. It loads on any devices."""
         return {
             "format": STATE_FORMAT,
-            "model": pytree.map_tensors(lambda t: t.to(CPU, copy=True), self.module.state_dict()),
+            "model": to_cpu(self.module.state_dict(), copy=True),
             "optimizer": self.optimizer.state_dict(),
-            "scaler": self._engine.update.state_dict(),
+            "scaler": self._setup.update.state_dict(),
         }
 
     def load_state_dict(self, state: Mapping[str, Any]) -> None:
+        """Load what `state_dict` returned."""
         if state.get("format") != STATE_FORMAT:
             raise ValueError(
                 f"This state has format {state.get('format')!r}, and this release reads {STATE_FORMAT}: upgrade "
@@ -219,7 +221,7 @@ class BalancedStep:
         self.module.load_state_dict(state["model"])
         self.refresh()
         self.optimizer.load_state_dict(state["optimizer"])
-        self._engine.update.load_state_dict(state["scaler"])
+        self._setup.update.load_state_dict(state["scaler"])
 
     def _refuse_gradient_hooks(self) -> None:
         if len(self._engine.streams) > 1 and any(
@@ -231,6 +233,6 @@ class BalancedStep:
             )
 
     def _rows(self, batch: Any) -> int:
-        if not (size := count_rows(batch, self._dim)):
+        if not (size := count_rows(batch, self._dim, proven=self._proven)):
             raise ValueError(f"The batch has no tensor with rows on axis {self._dim}.")
         return size

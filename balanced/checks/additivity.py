@@ -32,6 +32,11 @@ _ROUNDING = {torch.float64: 1e-9, torch.float32: 5e-5, torch.float16: 5e-3, torc
 _TF32_ROUNDING = 1e-3
 _SAMPLING = 2e-2  # a loss that samples its terms, as a detector's does, is only this exact
 _MOST_DRAWS = 10_000  # replaced in one pass, so that a loop that draws until it succeeds still ends
+_DROPOUTS = (nn.Dropout, nn.Dropout1d, nn.Dropout2d, nn.Dropout3d, nn.AlphaDropout, nn.FeatureAlphaDropout)
+MEAN_LOSS = (
+    "The loss is a mean where a sum is due: the loss or its count does not grow with the batch, so samples "
+    "get the wrong weight. Return the summed loss (reduction='sum') and the count of its targets."
+)
 Rows = tuple[int, ...]
 
 
@@ -76,6 +81,16 @@ class _WithoutNoise(DtypesSeen):
         return result.fill_(0.5) if func.overloadpacket in (aten.randn, aten.randn_like) else result
 
 
+def disable_dropout(model: nn.Module) -> bool:
+    """Set the dropout rates to 0, also those that attention and recurrent layers keep. True if any was above."""
+    rates: list[tuple[nn.Module, str]] = [(m, "p") for m in model.modules() if isinstance(m, _DROPOUTS)]
+    rates += [(m, k) for m in model.modules() for k, v in vars(m).items() if "dropout" in k and isinstance(v, float)]
+    active = [(module, key) for module, key in rates if getattr(module, key)]
+    for module, key in active:
+        setattr(module, key, 0.0)
+    return bool(active)
+
+
 def _set_per_sample(module: nn.Module) -> None:
     """Keep training mode, in which a detector returns its losses, but give BatchNorm fixed statistics."""
     for layer in norm_layers(list(module.modules())):
@@ -84,9 +99,7 @@ def _set_per_sample(module: nn.Module) -> None:
         if layer.running_mean is None:
             like = next(module.parameters()) if layer.weight is None else layer.weight
             layer.running_mean, layer.running_var = (like.new_full([layer.num_features], x) for x in (0, 1))
-    for inner in module.modules():
-        if isinstance(inner, nn.RNNBase):  # cuDNN would keep a dropout state that this pass seeded
-            inner.dropout = 0.0
+    disable_dropout(module)  # or cuDNN's RNN would keep a dropout state that this pass seeded
 
 
 @dataclass(frozen=True)
@@ -213,10 +226,7 @@ def _fault(passes: _Passes, identities: list[_Identity], split: bool, gathered: 
     fixed_count = passes.gap(doubled, "count") < -0.4
     halved = -0.6 < passes.gap(doubled, "loss") < -0.3
     if (halved and not fixed_count) or (fixed_count and split and not gathered):
-        return (
-            "The loss is a mean where a sum is due: the loss or its count does not grow with the batch, so samples "
-            "get the wrong weight. Return the summed loss (reduction='sum') and the count of its targets."
-        )
+        return MEAN_LOSS
     if split and gathered:
         if any(passes.gap(each, key) for each in identities for key in passes.outputs(each.small[0])):
             return (
@@ -235,7 +245,7 @@ def _fault(passes: _Passes, identities: list[_Identity], split: bool, gathered: 
 
 
 def _unmarked(calls: list[Any], module: nn.Module, args: Any, kwargs: Any) -> Any:
-    """A task that expects the wrapper may mark the model's arguments."""
+    """A forward pre-hook that strips `along` and `whole`, which a task that expects the wrapper may use."""
     calls.append((args, kwargs))
     return unmark((args, kwargs))
 
@@ -262,7 +272,7 @@ def find_fault(
     loss_fn: LossFn,
     batch: Any,
     size: int,
-    table: Sequence[Sequence[int]],
+    micro_batches: Sequence[Sequence[int]],
     update: Update,
     *,
     gathered: bool = False,
@@ -270,12 +280,12 @@ def find_fault(
 ) -> str | None:
     """Why a split will not train as one device does, or None. It runs `module` in place and leaves it as it was.
 
-    `table` has the rows of each device in each micro-batch of a full batch. With `gathered` the loss sees all devices'
+    `micro_batches` has each device's rows in those of a full batch. With `gathered` the loss sees all devices'
     outputs at once. Whatever keeps the test from running is raised as a `RunError`.
     """
     if size < 2:
         raise RunError("The check of the loss needs a batch of at least two rows.")
-    passes, shares = _Passes(module, loss_fn, batch, size, dim), [rows for micro in table for rows in micro if rows]
+    passes, shares = _Passes(module, loss_fn, batch, size, dim), [n for micro in micro_batches for n in micro if n]
     split = len(shares) > 1 and not scripted_norm(module)  # which couples, and has a warning of its own
     with _traceless(passes.device):
         try:
@@ -294,7 +304,7 @@ def find_fault(
                     passes.run(first)
                 if calls and isinstance(batch, Samples) and unmark(calls[0]) is calls[0]:
                     gathered = has_rows(calls[0], len(first))  # if not, the strategy runs the task on each device
-                return _fault(passes, identities, split, gathered and len(table) == 1)
+                return _fault(passes, identities, split, gathered and len(micro_batches) == 1)
         except Exception as error:
             reason = f"{type(error).__name__}: {str(error).strip().partition(chr(10))[0].rstrip('.')}"
     raise RunError(f"The check of the loss on a few rows could not run ({reason}).")

@@ -1,4 +1,4 @@
-"""Running a user's model, loss or dataset on trial, and undoing what that changed in them."""
+"""Running a user's model, loss or dataset, and then undoing what that changed in them."""
 
 import functools
 import operator
@@ -134,7 +134,7 @@ class Rollback:
         tensors = [each for each in objects if _is_dense(each) and each.is_leaf and not each.is_inference()]
         arrays = [x for x in objects if type(x) is np.ndarray and x.flags.writeable and x.nbytes <= _SMALL]
         containers = [each for each in objects if isinstance(each, _CONTAINERS)]
-        self._empty = [each for each in containers if not each]  # most are: a module has a dozen tables of hooks
+        self._empty = [each for each in containers if not each]  # most are: a module has a dozen dicts of hooks
         self._generators: list[Any] = [random, np.random, torch.default_generator]
         self._generators += [torch.cuda.default_generators[device.index]] if device.type == "cuda" else []
         self._generators += [each for each in own_generators(*roots) if type(each) is not random.SystemRandom]
@@ -152,7 +152,7 @@ class Rollback:
 
     @contextmanager
     def trial(self, seed: int) -> Iterator[None]:
-        """Seed all generators, and afterwards put everything back. It can be used again."""
+        """A context that seeds all generators, and afterwards puts everything back. It can be used again."""
         try:
             for number, generator in enumerate(self._generators):
                 reseed(generator, (seed * len(self._generators) + number) % 2**32)

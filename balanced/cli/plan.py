@@ -20,7 +20,7 @@ from balanced.report.terminal import format_table
 from balanced.training.build import build_parts
 from balanced.training.config import Config
 from balanced.training.layout import Layout, make_layout
-from balanced.training.planning import cost_model_of, limit_setting, measure_run
+from balanced.training.planning import limit_setting, make_planner, measure_run
 from balanced.training.setup import make_setup
 from balanced.utils.capabilities import STRATEGIES
 from balanced.utils.errors import SettingError, whole_number
@@ -81,7 +81,7 @@ def _report(config: Config, gpus: int | None, size: int | None) -> int:
         layout = replace(layout, limits=_budgets(gpus, size, layout))
     parts, batch = build_parts(config), layout.batch_size
     setup = make_setup(parts, layout, World())
-    found = measure_run(parts, layout, World(), gathered=True)
+    found = measure_run(parts, layout, make_planner(parts, layout, setup), gathered=True)
     names = [hardware_name(device) for device in layout.devices]
     if gpus is not None and layout.limits:
         found, layout = Measurements(found.costs, layout.limits, None), replace(layout, virtual=False)
@@ -89,7 +89,7 @@ def _report(config: Config, gpus: int | None, size: int | None) -> int:
         names = ["GPU"] * gpus
     elif layout.virtual:
         print("These devices are virtual: they share hardware, and divide its free memory.")
-    base = cost_model_of(layout, setup, found)
+    base = make_planner(parts, layout, setup).cost_model(found)
     print(f"\n{_device_table(base, names)}\nOptimizer state: {format_bytes(found.costs[0].state.total)} in all.\n")
 
     given = config.parallel.split is not None or isinstance(config.parallel.gpu0_bsz, int)
@@ -101,10 +101,8 @@ def _report(config: Config, gpus: int | None, size: int | None) -> int:
         best = plans[strategy] = cost_model.find(splitter, batch, auto=not given and not capabilities.even_chunks)
         shown = best or cost_model.assess(splitter, batch)
         largest = _largest_batch(cost_model, accumulate)
-        peaks, fits = (
-            _run_lengths([format_bytes(peak) for peak in shown.peaks]),
-            "yes" if cost_model.fits(shown) else "no",
-        )
+        peaks = _run_lengths([format_bytes(peak) for peak in shown.peaks])
+        fits = "yes" if cost_model.fits(shown) else "no"
         limit = f"{largest:,}" + "+" * (largest == _LARGEST)
         rows.append([strategy, _run_lengths(shown.split), str(shown.accumulate), peaks, fits, limit])
     print(format_table(rows))

@@ -1,1 +1,1 @@
-"""Measuring each device's memory, and planning with the measurements."""
+"""Device memory: budgets, meters, the solver, the retry after OOM and the chunked loss."""

@@ -36,11 +36,12 @@ def available(device: torch.device) -> int:
 
 
 def less_margin(size: float) -> int:
+    """The budget that `size` free bytes allow."""
     return int(size - min(max(_MARGIN * size, _LEAST_MARGIN), size / 4))
 
 
 def budgets(free: Sequence[int], limits: Sequence[int] | None, setting: str) -> list[int]:
-    """`free` is each device's part of its hardware's memory."""
+    """Each device's budget: its limit, which `setting` names, or else what its `free` bytes allow."""
     if limits is None:
         return [less_margin(size) for size in free]
     for index, (limit, size) in enumerate(zip(limits, free, strict=True)):
@@ -53,6 +54,6 @@ def budgets(free: Sequence[int], limits: Sequence[int] | None, setting: str) -> 
 
 
 def free_parts(devices: Sequence[torch.device]) -> list[int]:
-    """Virtual devices divide their hardware's memory evenly."""
+    """Each device's available bytes. Virtual devices divide their hardware's evenly."""
     sizes = {device: available(device) for device in set(devices)}
     return [sizes[device] // devices.count(device) for device in devices]

@@ -1,9 +1,10 @@
 """Peak memory per device. Every figure is measured; none is derived from the split."""
 
+from abc import ABC, abstractmethod
 from collections import Counter
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import AbstractContextManager, contextmanager, nullcontext
-from typing import Any, Protocol
+from typing import Any
 
 import torch
 from torch import Tensor
@@ -15,19 +16,25 @@ from balanced.utils import torch_internals
 Streams = Callable[[], Sequence[DeviceStream]]
 
 
-class Meter(Protocol):
-    source: str
-    sampled: bool  # True if it sees only what runs inside `watch`, which is slower
+class Meter(ABC):
+    """Measures the peak bytes of each device."""
 
-    def watch(self) -> AbstractContextManager[Any]: ...
+    source = "allocator"
+    sampled = True  # it sees only what runs inside `watch`, which is slower
 
-    def peaks(self) -> list[int]: ...
+    def watch(self) -> AbstractContextManager[Any]:
+        """The context in which work is measured."""
+        return nullcontext()
+
+    @abstractmethod
+    def peaks(self) -> list[int]:
+        """The highest so far, by device."""
 
 
-class GpuMeter:
+class GpuMeter(Meter):
     """Separate GPUs: the allocator's own peak."""
 
-    source, sampled = "allocator", False
+    sampled = False
 
     def __init__(self, devices: Sequence[torch.device]) -> None:
         self._devices = devices
@@ -35,17 +42,12 @@ class GpuMeter:
         for device in devices:
             torch.cuda.reset_peak_memory_stats(device)
 
-    def watch(self) -> AbstractContextManager[Any]:
-        return nullcontext()
-
     def peaks(self) -> list[int]:
         return [torch.cuda.max_memory_allocated(device) for device in self._devices]
 
 
-class StreamMeter:
-    """Virtual devices on GPUs: the allocator's trace names the stream, and so the lane, of every block."""
-
-    source, sampled = "allocator", True
+class StreamMeter(Meter):
+    """Virtual devices on GPUs: the allocator's trace names the stream, and so the device, of every block."""
 
     def __init__(self, devices: Sequence[torch.device], streams: Streams) -> None:
         self._devices, self._streams = devices, streams
@@ -69,42 +71,42 @@ class StreamMeter:
             self._replay(device, held + events[device.index])
 
     def _replay(self, device: torch.device, events: Iterable[dict[str, Any]]) -> None:
-        streams = {x.cuda.cuda_stream: x.index for x in self._streams() if x.device == device and x.cuda is not None}
+        indices = {x.cuda.cuda_stream: x.index for x in self._streams() if x.device == device and x.cuda is not None}
         first = self._devices.index(device)
         live: Counter[int] = Counter()
         blocks: dict[int, tuple[int, int]] = {}
         for event in events:
             if event["action"] == "alloc":
-                stream, size = blocks[event["addr"]] = streams.get(event["stream"], first), event["size"]
-                live[stream] += size
-                self._peak[stream] = max(self._peak[stream], live[stream])
+                index, size = blocks[event["addr"]] = indices.get(event["stream"], first), event["size"]
+                live[index] += size
+                self._peak[index] = max(self._peak[index], live[index])
             elif event["action"] == "free_requested" and event["addr"] in blocks:
-                stream, size = blocks.pop(event["addr"])
-                live[stream] -= size
+                index, size = blocks.pop(event["addr"])
+                live[index] -= size
 
     def peaks(self) -> list[int]:
         return [self._peak[i] for i in range(len(self._devices))]
 
 
-class TensorMeter:
+class TensorMeter(Meter):
     """Any list with a CPU in it: live tensor bytes. Scratch memory inside one kernel is not seen."""
 
-    source, sampled = "tensors", True
+    source = "tensors"
 
     def __init__(self, devices: Sequence[torch.device], resident: Iterable[Tensor]) -> None:
-        self._count, self._size = MemoryTracker(devices), len(devices)
+        self._tracker, self._size = MemoryTracker(devices), len(devices)
         for tensor in resident:
-            self._count.adopt(tensor, 0)
+            self._tracker.adopt(tensor, 0)
 
     def watch(self) -> AbstractContextManager[Any]:
-        return self._count.counting()
+        return self._tracker.counting()
 
     def peaks(self) -> list[int]:
-        return [self._count.peak[i] for i in range(self._size)]
+        return [self._tracker.peak[i] for i in range(self._size)]
 
 
 def make_meter(devices: Sequence[torch.device], streams: Streams, resident: Iterable[Tensor], allocator: bool) -> Meter:
-    """`resident` is what device 0 already holds. Without `allocator`, tensors are counted on GPUs too."""
+    """The meter for these devices. `resident` is what device 0 holds already. Without `allocator` it counts tensors."""
     if not allocator:
         return TensorMeter(devices, resident)
     return GpuMeter(devices) if separate_gpus(devices) else StreamMeter(devices, streams)
@@ -117,4 +119,5 @@ def card_figures(device: torch.device) -> dict[str, int]:
 
 
 def imbalance(peaks: Sequence[int]) -> float:
+    """The highest peak over the mean one."""
     return max(peaks) * len(peaks) / sum(peaks) if any(peaks) else 1.0

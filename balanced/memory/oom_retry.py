@@ -32,6 +32,7 @@ class BufferBackup:
 
     @torch.no_grad()
     def save(self) -> None:
+        """Copy the current values."""
         modules = self._modules
         self._places = [(modules[i], name, getattr(modules[i], name)) for i, name in saved_buffers(modules)]
         live = self._live()
@@ -41,6 +42,7 @@ class BufferBackup:
 
     @torch.no_grad()
     def restore(self) -> None:
+        """Put back the saved values, and any buffer that was replaced."""
         self._copy(self._live(), self._kept)
         for module, name, buffer in self._places:
             if getattr(module, name) is not buffer:  # as after `self.mean = 0.9 * self.mean + ...`
@@ -56,6 +58,7 @@ class BufferBackup:
 
 
 def cannot_fit(devices: Sequence[torch.device], when: str = "even with one sample per device") -> str:
+    """The error message for running out of memory where smaller micro-batches cannot help."""
     figures = [
         f" On {device} the fixed cost is {format_bytes(torch.cuda.memory_allocated(device))} "
         f"and the budget is {format_bytes(available(device))}."
@@ -74,7 +77,7 @@ class OomRetry:
     def __init__(self, splitter: Splitter, devices: Sequence[torch.device], enabled: bool, batchnorm: bool) -> None:
         self.training = self.evaluation = splitter
         self.enabled = enabled
-        self._devices, self._batchnorm, self._told = devices, batchnorm, False
+        self._devices, self._batchnorm, self._warned = devices, batchnorm, False
 
     def run(self, attempt: Callable[[Splitter], T], undo: Callable[[], None], size: int, *, training: bool) -> T:
         """`attempt` a batch of `size` until it fits. `undo` drops what a failed attempt left behind."""
@@ -94,8 +97,8 @@ class OomRetry:
             if splitter.accumulate >= largest:
                 raise RunError(cannot_fit(self._devices))
             splitter = replace(splitter, accumulate=min(2 * splitter.accumulate, largest))
-        if splitter is not first and not self.keep(splitter.accumulate, size, training=training) and not self._told:
-            self._told = True
+        if splitter is not first and not self.keep(splitter.accumulate, size, training=training) and not self._warned:
+            self._warned = True
             log.warning("Out of memory in training: redid a short batch in %d micro-batches.", splitter.accumulate)
         return result
 

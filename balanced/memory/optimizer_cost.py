@@ -12,12 +12,13 @@ from balanced.memory.tracker import MemoryTracker
 from balanced.optim.partition import assign, can_cut, make_layer_groups
 from balanced.optim.update import fuse, needs_closure, optimizer_like
 from balanced.utils import pytree
-
-_SIDE = 16  # small enough not to show in the peak of a tiny model
+from balanced.utils.tensors import corner
 
 
 @dataclass(frozen=True)
 class StateCost:
+    """The memory of an optimizer's state and of its step."""
+
     total: float  # bytes of state
     scratch: float  # extra bytes in a step, per byte of state
     spike_factor: float = 0.0  # extra bytes in a step, per byte of the tensor being stepped
@@ -29,9 +30,11 @@ class StateCost:
 
     @property
     def spike(self) -> float:
+        """The step's extra bytes on a device that steps every tensor."""
         return self.spike_of(self.sizes)
 
     def spike_of(self, sizes: Sequence[float]) -> float:
+        """The step's extra bytes on a device that steps tensors of these sizes."""
         return max((self.spike_factor * size + self.overlap * last for last, size in pairwise([0, *sizes])), default=0)
 
     def owned(self, state_split: Sequence[int], apart: bool) -> list[list[float]]:
@@ -44,15 +47,11 @@ class StateCost:
         return parts
 
 
-def corner(tensor: Tensor) -> Tensor:
-    return tensor.detach()[tuple(slice(_SIDE) for _ in tensor.shape)].clone()
-
-
 @torch.no_grad()
 def measure_state(
     template: Optimizer, modules: Sequence[nn.Module] = (), device: torch.device | None = None
 ) -> StateCost:
-    """`template` is not stepped. `modules` are those of its weights, and `device` is theirs by default."""
+    """Step a small copy of `template`. `modules` are those of its weights, and `device` is theirs by default."""
     pairs = [(weight, group) for group in template.param_groups for weight in group["params"] if weight.requires_grad]
     total = sum(weight.nbytes for weight, _ in pairs)
     if not total:
@@ -75,14 +74,14 @@ def measure_state(
             weight.grad = ones.to_sparse(1) if isinstance(template, torch.optim.SparseAdam) else ones
             optimizer.state[weight] = pytree.map_tensors(small, dict(template.state.get(largest, {})))
         optimizer.step()
-        counter = MemoryTracker([device])
+        tracker = MemoryTracker([device])
         state = [tensor for tensor in pytree.tensors(list(optimizer.state.values())) if tensor.dim()]
         for tensor in [*state, *weights, *(weight.grad for weight in weights if weight.grad is not None)]:
-            counter.adopt(tensor, 0)
-        with counter.counting():
+            tracker.adopt(tensor, 0)
+        with tracker.counting():
             optimizer.step()
         unit = weights[0].nbytes
-        return sum(tensor.nbytes for tensor in state) / unit / count, (counter.peak[0] - counter.live[0]) / unit
+        return sum(tensor.nbytes for tensor in state) / unit / count, (tracker.peak[0] - tracker.live[0]) / unit
 
     (ratio, one), (_, two), (_, four) = step(1), step(2), step(4)
     per_tensor, trained = max(four - two, 0) / 2, [weight for weight, _ in pairs]

@@ -1,4 +1,4 @@
-"""Choosing shares, micro-batches and the home of the optimizer's state. Pure arithmetic: nothing is measured here."""
+"""Choosing shares, micro-batches and the shards of optimizer state. Pure arithmetic: nothing is measured here."""
 
 import math
 from bisect import bisect_left
@@ -37,6 +37,7 @@ class Curve:
         return Curve.of(self.lines + other.lines)
 
     def rows_within(self, budget: float, most: int) -> int:
+        """The most rows that fit `budget`, up to `most`."""
         for a, b in self.lines:
             if a + b * most > budget:
                 most = int((budget - a) // b) if a < budget else 0
@@ -49,6 +50,8 @@ def _hidden(low: tuple[float, float], middle: tuple[float, float], high: tuple[f
 
 @dataclass(frozen=True)
 class Device:
+    """One device's budget, and its bytes and seconds as functions of its share and its optimizer state."""
+
     budget: float
     idle: float  # bytes with no share
     once: Curve  # with the share in one pass
@@ -60,7 +63,7 @@ class Device:
     row_s: float = 0.0
     pass_s: float = 0.0
     join_s: float = 0.0  # once per step, for taking part at all
-    slow: bool = False  # holds optimizer state only if the others have no room
+    slow: bool = False  # holds optimizer state only if the others are full
     # Given if, with no share, it holds only the gradients that it steps: their bytes per byte of state.
     summing: float | None = None
 
@@ -103,6 +106,8 @@ class Device:
 
 @dataclass(frozen=True)
 class Plan:
+    """A split, a count of micro-batches and the shards of optimizer state, with their predicted peaks and time."""
+
     split: tuple[int, ...]
     accumulate: int
     state: tuple[int, ...]  # bytes of optimizer state that each device was given
@@ -111,9 +116,16 @@ class Plan:
 
     @property
     def splitter(self) -> Splitter:
+        """The splitter with exactly these shares."""
         return Splitter(len(self.split), None, self.split, self.accumulate)
 
+    @property
+    def state_split(self) -> list[int] | None:
+        """`state`, or None if there is none to place."""
+        return list(self.state) if any(self.state) else None
+
     def fits(self, devices: Sequence[Device]) -> bool:
+        """Whether every peak is within its device's budget."""
         return all(peak <= device.budget for peak, device in zip(self.peaks, devices, strict=True))
 
 
@@ -126,26 +138,26 @@ def _threshold(enough: Callable[[float], bool], high: float) -> tuple[float, flo
     return low, high
 
 
-def place_state(devices: Sequence[Device], split: Sequence[int], accumulate: int, state: float) -> list[float]:
+def _place_state(devices: Sequence[Device], split: Sequence[int], accumulate: int, state: float) -> list[float]:
     """Spread `state` bytes so that the fullest device, as a fraction of its budget, is as empty as can be."""
 
-    def room(fraction: float, slow_too: bool) -> list[float]:
+    def capacity(fraction: float, slow_too: bool) -> list[float]:
         pairs = zip(devices, split, strict=True)
         return [d.state_within(fraction * d.budget, n, accumulate) if slow_too or not d.slow else 0.0 for d, n in pairs]
 
     if not state:
         return [0.0] * len(devices)
-    slow_too, high = sum(room(1.0, False)) < state, 1.0
-    while sum(room(high, slow_too)) < state:  # it does not fit: show by how much
+    slow_too, high = sum(capacity(1.0, False)) < state, 1.0
+    while sum(capacity(high, slow_too)) < state:  # it does not fit: show by how much
         high *= 2
-    parts = room(_threshold(lambda fraction: sum(room(fraction, slow_too)) >= state, high)[1], slow_too)
+    parts = capacity(_threshold(lambda fraction: sum(capacity(fraction, slow_too)) >= state, high)[1], slow_too)
     scale = state / sum(parts)
     return [part * scale for part in parts]
 
 
 def assess(devices: Sequence[Device], split: Sequence[int], accumulate: int, state: float) -> Plan:
     """The plan for a given split, whether or not it fits."""
-    parts = place_state(devices, split, accumulate, state)
+    parts = _place_state(devices, split, accumulate, state)
     peaks = [round(d.peak(n, accumulate, part)) for d, n, part in zip(devices, split, parts, strict=True)]
     seconds = max(d.seconds(n, accumulate) for d, n in zip(devices, split, strict=True))
     return Plan(tuple(split), accumulate, tuple(map(round, parts)), tuple(peaks), seconds)

@@ -1,4 +1,4 @@
-"""Live tensor bytes per lane, for devices that no allocator tells apart."""
+"""Live tensor bytes per device, for devices that no allocator tells apart."""
 
 import inspect
 import threading
@@ -38,13 +38,15 @@ def _adds_linear_bias(func: Any, args: Any) -> bool:
 
 @dataclass
 class _Block:
-    stream: int
+    """A live storage, and the index of the device that it is charged to."""
+
+    index: int
     size: int
     alive: Any  # the weak reference whose callback frees the block
 
 
 class MemoryTracker(TorchDispatchMode):
-    """Charges each new storage to the lane in scope or else, as on real devices, to that of the op's input."""
+    """Charges each new storage to the device in scope or else, as on real devices, to that of the op's input."""
 
     def __init__(self, devices: Sequence[torch.device]) -> None:
         super().__init__()
@@ -57,7 +59,7 @@ class MemoryTracker(TorchDispatchMode):
 
     @contextmanager
     def counting(self) -> Iterator[None]:
-        """Compiled code allocates past the dispatcher, so it runs eagerly meanwhile."""
+        """The context in which tensors are counted. Compiled code allocates past the dispatcher, so it runs eagerly."""
         with (
             torch.compiler.set_stance("force_eager") if torch_internals.compiler_loaded() else nullcontext(),
             torch_internals.dispatching([self]),
@@ -66,43 +68,45 @@ class MemoryTracker(TorchDispatchMode):
 
     def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         result = func(*args, **(kwargs or {}))
-        if not func.is_view:  # a view of the whole batch is not the lane's memory
+        if not func.is_view:  # a view of the whole batch is not the device's memory
             self.charge(func, args, result)
         return result
 
     def charge(self, func: Any, args: Any, result: Any) -> int:
-        stream = self._stream_of(args)
+        """Count an op's results, and return the index of its device."""
+        index = self._index_of(args)
         if _adds_linear_bias(func, args) and (key := id(args[0].untyped_storage())) in self._blocks:
             self._free(key)
         for tensor in _dense(result):
-            self.adopt(tensor, stream)
-        return stream
+            self.adopt(tensor, index)
+        return index
 
-    def _stream_of(self, args: Any) -> int:
+    def _index_of(self, args: Any) -> int:
         if (scope := active_stream()) is not None:
             return scope.index
         for tensor in _dense(args):
             if block := self._blocks.get(id(tensor.untyped_storage())):
-                self._last = block.stream
+                self._last = block.index
                 break
         return self._last
 
-    def adopt(self, tensor: Tensor, stream: int) -> None:
+    def adopt(self, tensor: Tensor, index: int) -> None:
+        """Count a tensor for the device of that index, unless its storage is counted already."""
         if tensor.layout != torch.strided:
             return
         storage = tensor.untyped_storage()
         key = id(storage)
         with self._lock:
             if key not in self._blocks:
-                if tensor.device != self._devices[stream]:
+                if tensor.device != self._devices[index]:
                     return  # such as a batch on the host, on its way to a GPU
-                self._blocks[key] = _Block(stream, 0, weakref.ref(storage, lambda _: self._free(key)))
+                self._blocks[key] = _Block(index, 0, weakref.ref(storage, lambda _: self._free(key)))
             block = self._blocks[key]
-            self.live[block.stream] += storage.nbytes() - block.size
+            self.live[block.index] += storage.nbytes() - block.size
             block.size = storage.nbytes()
-            self.peak[block.stream] = max(self.peak[block.stream], self.live[block.stream])
+            self.peak[block.index] = max(self.peak[block.index], self.live[block.index])
 
     def _free(self, key: int) -> None:
         with self._lock:
             block = self._blocks.pop(key)
-            self.live[block.stream] -= block.size
+            self.live[block.index] -= block.size

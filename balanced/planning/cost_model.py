@@ -1,4 +1,4 @@
-"""From measured costs to each strategy's devices, as the planner sees them."""
+"""Predicting each device's peak memory and time under a strategy, from the profiler's measurements."""
 
 import heapq
 import math
@@ -12,7 +12,7 @@ from balanced.core.split import Splitter
 from balanced.memory import solver
 from balanced.memory.solver import Curve, Device, Plan
 from balanced.planning.profiler import Costs
-from balanced.utils.errors import SettingError
+from balanced.utils.capabilities import STRATEGIES, Capabilities
 from balanced.utils.units import format_bytes
 
 _SLOW = 3.0  # times the quickest device's time per row
@@ -22,12 +22,16 @@ Search = Callable[[Sequence[Device], float], Plan | None]  # (devices, bytes of 
 
 @dataclass(frozen=True)
 class Speed:
+    """A device's seconds for a pass, and for each row in it."""
+
     pass_s: float
     row_s: float
 
 
 @dataclass(frozen=True)
 class CostModel:
+    """One strategy's memory and time on some devices, as the solver takes them, and the search for a plan."""
+
     strategy: str
     costs: Sequence[Costs]  # by device
     budgets: Sequence[int]
@@ -38,15 +42,21 @@ class CostModel:
     shard_optimizer: bool | None = None
 
     @property
-    def _spread(self) -> bool:
-        return self.strategy == "balanced" and self.shard_optimizer is not False and self.costs[0].state.divisible
+    def _strategy(self) -> Capabilities:
+        return STRATEGIES[self.strategy]
 
     @property
-    def movable_state(self) -> float:
+    def _spread(self) -> bool:
+        """Whether the plan decides which device holds how much optimizer state."""
+        sharded = self._strategy.persistent_replicas and self.shard_optimizer is not False
+        return sharded and self.costs[0].state.divisible
+
+    @property
+    def _movable_state(self) -> float:
         return self.costs[0].state.total if self._spread else 0.0
 
     def devices(self, micro_batch: int) -> list[Device]:
-        """`micro_batch` is its rows over all devices, which matters where outputs are gathered."""
+        """The solver's devices. `micro_batch` is the rows of all devices, which matters if outputs are gathered."""
         made: dict[tuple[int, bool, tuple[int, ...]], Device] = {}
         devices = []
         for index, (costs, budget, owned) in enumerate(zip(self.costs, self.budgets, self._owned(), strict=True)):
@@ -58,7 +68,7 @@ class CostModel:
     def _owned(self) -> list[tuple[int, ...]]:
         """For each device, the sizes of the tensors whose optimizer state it holds whatever the plan."""
         sizes, count = self.costs[0].state.sizes, len(self.costs)
-        if self.strategy != "ddp":
+        if not self._strategy.process_per_device:
             return [() if self._spread else sizes] + [()] * (count - 1)
         if not self.shard_optimizer:
             return [sizes] * count
@@ -71,7 +81,7 @@ class CostModel:
 
     @property
     def _apart(self) -> bool:
-        return self.strategy == "balanced" and len(self.costs) > 1 and not self.virtual
+        return self._strategy.persistent_replicas and len(self.costs) > 1 and not self.virtual
 
     def _timing(self, index: int) -> dict[str, Any]:
         if self.speeds is None:  # no clock is involved; on shared hardware every split takes as long
@@ -79,19 +89,20 @@ class CostModel:
         own, best = self.speeds[index], min(self.speeds, key=lambda speed: speed.row_s)
         slow = own.row_s > _SLOW * best.row_s
         # In one process a slow device's Python holds the others up, so it must gain more than that to take part.
-        join_s = best.pass_s if slow and self.strategy != "ddp" else 0.0
+        join_s = best.pass_s if slow and not self._strategy.process_per_device else 0.0
         return {"row_s": own.row_s, "pass_s": own.pass_s, "join_s": join_s, "slow": slow}
 
     def _device(self, costs: Costs, first: bool, owned: Sequence[int], micro_batch: int) -> Device:
         state, count = costs.state, len(self.costs)
-        if self.strategy in ("dp", "balanced_gather") and count > 1:
+        if self._strategy.gathers_outputs and count > 1:
             return self._gathering(costs, first, micro_batch)
         held = state.total * sum(owned) / max(sum(state.sizes), 1)
         base = costs.weights + costs.workspace + held
         once, repeated, evaluation, idle = costs.once, costs.repeated, costs.evaluation, float(costs.grads)
-        if self.graphs and self.strategy == "balanced":  # gradients stay
+        if self.graphs and self._strategy.persistent_replicas:  # gradients stay
             once, evaluation = repeated, evaluation + costs.grads
-        if self.strategy == "ddp":  # its buckets take each gradient as it is made, unless the all-reduce must wait
+        # DDP's buckets take each gradient as it is made, unless the all-reduce must wait for SyncBatchNorm.
+        if self._strategy.process_per_device:
             waits = self.batchnorm and count > 1
             once, repeated = (once + costs.grads if waits else repeated), repeated + costs.grads
             evaluation += costs.grads
@@ -117,7 +128,7 @@ class CostModel:
         largest = max(costs.state.sizes, default=0)
         arrival = costs.grads + (0 if self.virtual else largest) if len(self.costs) > 2 else 0
         summing = costs.grads + max(arrival, largest)
-        # Replicas that meet end their backward passes together, so the others' gradients can arrive early.
+        # Under SyncBatchNorm the replicas end their backward passes together, so gradients can arrive early.
         passing = Curve.of(lines) + costs.grads * self.batchnorm
         idle, curve = max(passing(0), summing) + base, (passing | Curve(((summing + costs.grads, 0),))) + base
         updating = base + costs.grads + costs.state.spike + costs.state.total * costs.state.scratch
@@ -131,7 +142,7 @@ class CostModel:
             found = solver.assess(devices, shares, splitter.accumulate, state)
             return found if found.fits(devices) else None
 
-        plan = self._exact(solver.assess(devices, shares, splitter.accumulate, self.movable_state))
+        plan = self._exact(solver.assess(devices, shares, splitter.accumulate, self._movable_state))
         if self.fits(plan) or not self.costs[0].state.forms:
             return plan
         return self._search(devices, fitting) or plan
@@ -151,10 +162,10 @@ class CostModel:
         return replace(plan, peaks=solver.assess(self._holding(plan.state), plan.split, plan.accumulate, 0).peaks)
 
     def _search(self, devices: list[Device], search: Search) -> Plan | None:
-        """The planner pours state like water. Tensors that cannot be cut are placed first, and the rows after them."""
+        """The solver takes state to be divisible. Tensors that cannot be cut are placed first, and rows after them."""
         devices = list(devices)
         for _ in range(_PLACINGS):
-            found = search(devices, self.movable_state)
+            found = search(devices, self._movable_state)
             if not (found and any(found.state) and self.costs[0].state.forms):
                 return found and self._exact(found)
             if around := search(self._holding(found.state), 0):
@@ -167,6 +178,7 @@ class CostModel:
         return None
 
     def fits(self, plan: Plan) -> bool:
+        """Whether every peak is within its budget."""
         return all(peak <= budget for peak, budget in zip(plan.peaks, self.budgets, strict=True))
 
     def best(self, batch: int, accumulate: int = 1, more: bool = True) -> Plan | None:
@@ -175,7 +187,7 @@ class CostModel:
         def search(count: int, trade: bool, devices: Sequence[Device], state: float) -> Plan | None:
             return solver.plan(devices, batch, state, count, trade)
 
-        if more and self.strategy != "balanced_gather":
+        if more and (self._strategy.even_chunks or not self._strategy.gathers_outputs):
             return self._search(self.devices(batch), partial(search, accumulate, not (self.virtual or self.batchnorm)))
         for count in _counts(accumulate, batch if more else accumulate):  # device 0's costs depend on the count
             found = self._search(self.devices(-(-batch // count)), partial(search, count, False))
@@ -193,13 +205,8 @@ class CostModel:
                 return tried
         return None
 
-    def choose(self, splitter: Splitter, batch: int, auto: bool, setting: str) -> Plan:
-        """`find`, or a refusal that names `setting`, the source of the budgets."""
-        if (found := self.find(splitter, batch, auto)) is None:
-            raise SettingError(self.refusal(splitter, batch, setting))
-        return found
-
     def refusal(self, splitter: Splitter, batch: int, setting: str) -> str:
+        """The error message for a batch that no plan fits. `setting` is the source of the budgets."""
         least = self.assess(replace(splitter, accumulate=batch), batch)
         worst = max(range(len(self.budgets)), key=lambda i: least.peaks[i] / self.budgets[i])
         costs = self.costs[worst]

@@ -1,4 +1,4 @@
-"""Probing a device list: once for each kind of hardware, so that identical cards get identical figures."""
+"""Profiling a device list: once for each kind of hardware, so that identical cards get identical figures."""
 
 import gc
 import socket
@@ -13,30 +13,32 @@ from balanced.core.devices import hardware_name
 from balanced.memory.budget import available
 from balanced.memory.oom_retry import cannot_fit
 from balanced.planning.cost_model import Speed
-from balanced.planning.profiler import Costs, MemoryProfiler, Workload, probing
+from balanced.planning.profiler import Costs, MemoryProfiler, Workload, profiling
 from balanced.utils.errors import RunError
 from balanced.utils.heartbeat import heartbeat
 
 
 @dataclass(frozen=True)
 class Measurements:
+    """Each device's costs, free bytes and speed."""
+
     costs: list[Costs]
     free: list[int]
     speeds: list[Speed] | None  # measured only where the hardware differs
 
 
-def _probe(
+def _profile(
     workload: Workload, device: torch.device, allocator: bool, gathered_share: int, timed: bool
 ) -> tuple[Costs, Speed] | None:
-    """None if not even two rows fit."""
+    """One device's costs and speed. None if not even two rows fit."""
 
     def measure(rows: int) -> tuple[Costs, Speed]:
-        probe = MemoryProfiler(workload, device, allocator, rows)
-        costs = probe.costs(gathered_share)
+        profiler = MemoryProfiler(workload, device, allocator, rows)
+        costs = profiler.costs(gathered_share)
         most = costs.once.rows_within(available(device) / 2 - costs.weights, workload.batch)
-        return costs, Speed(*probe.speed(most)) if timed else Speed(0, 0)
+        return costs, Speed(*profiler.speed(most)) if timed else Speed(0, 0)
 
-    with probing(workload.module, device):
+    with profiling(workload.module, device):
         for rows in 4, 2:
             with suppress(torch.OutOfMemoryError):
                 return measure(rows)
@@ -47,17 +49,20 @@ def _probe(
 def measure_devices(
     workload: Workload, own: Sequence[torch.device], world: World, allocator: bool, gathered: bool
 ) -> Measurements:
-    """`own` are this process's devices: under `ddp` no rank touches another's GPU. Every rank must call it."""
+    """Profile this process's `own` devices, and exchange the results. Every rank must call it.
+
+    With `allocator`, a GPU's scratch memory is measured too, and with `gathered`, DataParallel's flow.
+    """
     facts = [(hardware_name(d), (socket.gethostname(), str(d)), available(d)) for d in own]
     ranks = world.gather(facts)
     kinds, places, free = zip(*(fact for rank in ranks for fact in rank), strict=True)
     offset = sum(len(rank) for rank in ranks[: world.rank])
-    roomiest = {kind: max((i for i, k in enumerate(kinds) if k == kind), key=free.__getitem__) for kind in kinds}
+    most_free = {kind: max((i for i, k in enumerate(kinds) if k == kind), key=free.__getitem__) for kind in kinds}
     mine, failed, share = {}, None, -(-workload.batch // len(kinds)) if gathered else 0
-    for kind, index in roomiest.items():
+    for kind, index in most_free.items():
         if 0 <= index - offset < len(own):
-            if probed := _probe(workload, own[index - offset], allocator, share, timed=len(roomiest) > 1):
-                mine[kind] = probed
+            if measured := _profile(workload, own[index - offset], allocator, share, timed=len(most_free) > 1):
+                mine[kind] = measured
             else:
                 failed = own[index - offset]
     heartbeat.beat(None)
@@ -73,5 +78,5 @@ def measure_devices(
     return Measurements(
         [found[kind][0] for kind in kinds],
         [least[place] // places.count(place) for place in places],
-        [found[kind][1] for kind in kinds] if len(roomiest) > 1 else None,
+        [found[kind][1] for kind in kinds] if len(most_free) > 1 else None,
     )

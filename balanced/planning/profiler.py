@@ -38,6 +38,8 @@ _BYTES_PER_LAUNCH = {"cuda": 3e6, "cpu": 2e4}
 
 @dataclass(frozen=True)
 class Workload:
+    """The model, loss, optimizer and batches that are to be profiled."""
+
     module: nn.Module
     loss_fn: LossFn
     make_optimizer: MakeOptimizer
@@ -46,33 +48,33 @@ class Workload:
     batch: int = 0
     precision: str = "fp32"
     batchnorm: str = "sync"
-    most_rows: int | None = None  # that those two can give
+    most_rows: int | None = None  # the most that `training` and `evaluation` can give
 
 
 @dataclass(frozen=True)
 class Costs:
-    """All curves are bytes beyond `weights`, by rows."""
+    """What a workload takes on one device. Sizes are bytes, and curves are bytes beyond `weights`, by rows."""
 
     weights: int  # with buffers
     grads: int
     workspace: int  # cuBLAS keeps one for each thread and stream
     state: StateCost
-    once: Curve
-    repeated: Curve
+    once: Curve  # a training pass that starts with no gradients
+    repeated: Curve  # one that adds to them
     evaluation: Curve
     gathered: Sequence[Sides]  # at each moment of DataParallel's flow: the loss's side, and a replica's
     pass_rows: float  # a pass's fixed time in rows, estimated without a clock
 
 
 class _Timeline(MemoryTracker):
-    """Each lane's bytes at every op. With `gpu`, an op's own scratch memory is taken from the allocator."""
+    """Each device's bytes at every op. With `gpu`, an op's own scratch memory is taken from the allocator."""
 
     def __init__(self, devices: Sequence[torch.device], gpu: torch.device | None) -> None:
         super().__init__(devices)
         self._gpu = gpu
         self._seen: Counter[Any] = Counter()
-        self.points: dict[Any, list[tuple[int, int]]] = {}  # by op, for two lanes: tensors and scratch
-        self.bias_sums: dict[Any, tuple[int, int]] = {}  # by op, on the second lane: terms and columns
+        self.points: dict[Any, list[tuple[int, int]]] = {}  # by op, for two devices: tensors and scratch
+        self.bias_sums: dict[Any, tuple[int, int]] = {}  # by op, on the second device: terms and columns
         self.allocated = 0
 
     def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
@@ -98,7 +100,7 @@ class _Timeline(MemoryTracker):
 def bias_scratch(terms: float, columns: int, rows: int, threads: int) -> Line:
     """The buffer of CUDA's sum down `columns`, with `terms` for each row, near `rows` on a card of `threads`.
 
-    Small probes never see it: torch starts to share a column between blocks only at a thousand terms or more.
+    Passes of a few rows never see it: torch starts to share a column between blocks only at a thousand terms or more.
     This follows setReduceConfig in ATen's Reduce.cuh.
     """
     vector = math.gcd(columns, 4)
@@ -109,8 +111,8 @@ def bias_scratch(terms: float, columns: int, rows: int, threads: int) -> Line:
 
 
 @contextmanager
-def untouched_weights(module: nn.Module, device: torch.device) -> Iterator[None]:
-    """A probe shares the weights that are on its device, and a forward pass may write to them, as in VQ-VAE."""
+def _untouched_weights(module: nn.Module, device: torch.device) -> Iterator[None]:
+    """The profiler shares the weights that are on its device, and a forward pass may write to them, as in VQ-VAE."""
     kept = [(weight, weight.detach().to(CPU, copy=True)) for weight in module.parameters() if weight.device == device]
     try:
         yield
@@ -121,12 +123,12 @@ def untouched_weights(module: nn.Module, device: torch.device) -> Iterator[None]
 
 @contextmanager
 def profiling(module: nn.Module, device: torch.device) -> Iterator[None]:
-    """Around a `Probe`. Its passes leave no trace, and wait for no other rank, as the others do not run them."""
+    """The context for a `MemoryProfiler`: its passes leave no trace, and wait for no other rank."""
     with (
         current_gpu(device),
         torch_internals.lone_process_group(),
         untouched_randomness(device),
-        untouched_weights(module, device),
+        _untouched_weights(module, device),
         torch.enable_grad(),
     ):
         yield
@@ -142,7 +144,7 @@ def _through(small: int, large: int, rows: tuple[int, int]) -> Line:
 
 
 class MemoryProfiler:
-    """The copy has its own buffers and gradients, and takes no optimizer step."""
+    """Runs a copy of the model, with buffers and gradients of its own, and records the bytes at every op."""
 
     def __init__(self, workload: Workload, device: torch.device, allocator: bool, most: int = 4) -> None:
         self._work, self._device = workload, device
@@ -161,7 +163,7 @@ class MemoryProfiler:
         most = min(most, workload.most_rows or most)
         self._rows = -(-most // 2), most
         self._sync: Normalise | None = None
-        if workload.batchnorm == "sync":  # as in a meeting, which keeps other tensors than torch's layer does
+        if workload.batchnorm == "sync":  # our SyncBatchNorm saves other tensors than torch's layer does
             self._sync = sync_per_replica(lambda key, tensor, reduce: reduce(tensor.unsqueeze(0)))
 
     def _train(self, batch: Any) -> None:
@@ -187,10 +189,11 @@ class MemoryProfiler:
             self._timelines.append(timeline)
         small, large = (timeline.points for timeline in self._timelines)
         pairs = ((op, small[op], sizes) for op, sizes in large.items() if op in small)
-        return {op: (self._line(few[0], many[0]), self._line(few[1], many[1])) for op, few, many in pairs}
 
-    def _line(self, few: tuple[int, int], many: tuple[int, int]) -> Line:
-        return _through(sum(few), sum(many), self._rows)
+        def line(few: tuple[int, int], many: tuple[int, int]) -> Line:
+            return _through(sum(few), sum(many), self._rows)
+
+        return {op: (line(few[0], many[0]), line(few[1], many[1])) for op, few, many in pairs}
 
     def _curve(self, run: Callable[[Any], None], batches: Callable[[int], Any], fresh: bool) -> Curve:
         return Curve.of(line for line, _ in self._lines(run, batches, fresh).values())
@@ -231,7 +234,7 @@ class MemoryProfiler:
                 yield lines[op][0], (a + c, b + d)
 
     def costs(self, gathered_share: int = 0) -> Costs:
-        """With `gathered_share`, a replica's likely rows, DataParallel's flow is measured too."""
+        """Measure the workload. With `gathered_share`, a replica's likely rows, DataParallel's flow too."""
         work, replica = self._work, self._replica
         before = torch.cuda.memory_allocated(self._gpu) if self._gpu else 0
         self._train(work.training(self._rows[1]))  # whatever is made once and kept is made now

@@ -1,15 +1,18 @@
-"""The five ways to take a step. The training loop sees only `base.Strategy`."""
+"""The strategies by name. utils/capabilities.py says what each can do."""
 
 from collections.abc import Callable
 
-from balanced.strategies import balanced, balanced_gather, dp, single
-from balanced.strategies.base import Setup, Strategy
+from balanced.base_strategy import Setup, Strategy
+from balanced.engine.engine import Engine
+from balanced.strategies import dp
+from balanced.strategies.balanced_gather import GatherStrategy
 from balanced.strategies.ddp.strategy import DdpStrategy
+from balanced.strategies.main_device import MainDeviceStrategy
 
 BUILDERS: dict[str, Callable[[Setup], Strategy]] = {
-    "single": single.build,
+    "single": MainDeviceStrategy,
     "dp": dp.build,
-    "balanced_gather": balanced_gather.build,
-    "balanced": balanced.build,
+    "balanced_gather": GatherStrategy,
+    "balanced": Engine,
     "ddp": DdpStrategy,
 }

@@ -8,11 +8,12 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
+from balanced.base_strategy import Setup
 from balanced.core.batch import Samples, unmark
 from balanced.core.collation import rows_per_sample
 from balanced.core.metrics import LossFn, Sums, score
 from balanced.core.split import proportional
-from balanced.strategies.base import Setup, Strategy
+from balanced.memory.chunked_loss import wide_head
 from balanced.strategies.main_device import MainDeviceStrategy
 from balanced.utils import pytree
 from balanced.utils.errors import RunError, SplitError
@@ -23,20 +24,32 @@ _TRIALS = 8  # samples that the task is tried on
 log = logging.getLogger("balanced")
 
 
-class _Told(BalancedDataParallel):
-    """Takes each call's shares from the run's splitter, which also knows `split` and micro-batches."""
+class _GivenShares(BalancedDataParallel):
+    """The wrapper, with each call's shares from the run's splitter, which also knows `split` and micro-batches."""
 
-    def __init__(self, setup: Setup, batchnorm: str) -> None:
+    shares: list[int]
+
+    def __init__(self, setup: Setup) -> None:
         super().__init__(None, setup.module, setup.devices)
-        self._batchnorm = batchnorm
+        self._batchnorm = setup.batchnorm  # the constructor refuses `device0`
         self.streams = self._flow().streams
 
-    def told(self, shares: list[int]) -> nn.Module:
-        self._next = shares
-        return self
-
     def _shares(self, size: int) -> list[int]:
-        return proportional(size, self._next)  # a task may call the model with other rows than the batch's
+        return proportional(size, self.shares)  # a task may call the model with other rows than the batch's
+
+
+class _OneDevice(_GivenShares):
+    """With one device nothing is gathered, so the wrapper passes on the model's head for the chunked loss."""
+
+    forward = BalancedDataParallel.forward  # `wide_head` wants it in the same class as `before_head`
+
+    @property
+    def head(self) -> nn.Linear | None:
+        return wide_head(self.module)
+
+    @property
+    def before_head(self) -> Any:
+        return self.module.before_head
 
 
 class _CalledError(Exception):
@@ -52,14 +65,19 @@ def _scored(task: LossFn, replica: nn.Module, shard: Any) -> tuple[Tensor, dict[
     return loss, dict(zip(sums.names, sums.values, strict=True))
 
 
-class Gathered(MainDeviceStrategy):
-    """The task runs on device 0 and the model's inputs are split. Where those have no rows, it runs in each replica."""
+class GatherStrategy(MainDeviceStrategy):
+    """Splits the model's inputs, and gathers its outputs for the task. If they have no rows, replicas run the task."""
 
-    def __init__(self, setup: Setup, batchnorm: str, net: nn.Module | None = None) -> None:
+    def __init__(self, setup: Setup, net: nn.Module | None = None) -> None:
         """`net` splits the model's inputs in place of our own wrapper."""
-        self._told = _Told(setup, batchnorm)
+        self._wrapper = _GivenShares(setup) if len(setup.devices) > 1 else _OneDevice(setup)
+        self._net = net or self._wrapper
         self.task_in_replicas: bool | None = None  # for batches of `Samples`; None until the first
-        super().__init__(setup, self._told.told if net is None else lambda _: net, () if net else self._told.streams)
+        super().__init__(setup, () if net else self._wrapper.streams)
+
+    def _net_for(self, shares: list[int]) -> nn.Module:
+        self._wrapper.shares = shares
+        return self._net
 
     def _score(self, micro: Any, shares: list[int]) -> tuple[Tensor, Sums]:
         if isinstance(micro, Samples) and len(shares) > 1:
@@ -68,8 +86,8 @@ class Gathered(MainDeviceStrategy):
                 if self.task_in_replicas:
                     log.info("The model's inputs have no row per sample: each device runs the task on its own samples.")
             if self.task_in_replicas:
-                self._told.told(shares)
-                losses, sums = self._told.call(partial(_scored, self._setup.loss_fn), micro)
+                self._wrapper.shares = shares
+                losses, sums = self._wrapper.call(partial(_scored, self.setup.loss_fn), micro)
                 return losses.sum(), Sums(tuple(sums), torch.stack([each.sum() for each in sums.values()]))
         try:
             return super()._score(micro, shares)
@@ -80,7 +98,7 @@ class Gathered(MainDeviceStrategy):
             ) from None
 
     def _inputs_have_rows(self, micro: Samples, shares: list[int]) -> bool:
-        """The collate function and the task, up to its call of the model, are tried as one collation."""
+        """Whether the model's inputs have a row per sample, from running the task up to its call of the model."""
         net, stream = self._net_for(shares), self.streams[0]
 
         def inputs(position: int, copies: int, seed: int) -> Any:
@@ -88,7 +106,7 @@ class Gathered(MainDeviceStrategy):
             with torch.no_grad(), untouched_randomness(stream.device):
                 torch.default_generator.manual_seed(seed)
                 try:
-                    self._setup.loss_fn(net, batch)
+                    self.setup.loss_fn(net, batch)
                 except _CalledError as call:
                     return call.args
             return None
@@ -100,7 +118,3 @@ class Gathered(MainDeviceStrategy):
             counts = {rows_per_sample(partial(inputs, position)) for position in range(min(micro.size, _TRIALS))}
             return len(counts) == 1 and None not in counts
         return False
-
-
-def build(setup: Setup) -> Strategy:
-    return Gathered(setup, setup.batchnorm)

@@ -1,1 +1,1 @@
-"""The harness: configuration, data order, the one loop, checkpoints and processes."""
+"""The trainer: its configuration, data loading, loop, checkpoints and callbacks."""

@@ -80,6 +80,8 @@ def _fact(key: str, source: Source) -> Any:
 
 @dataclass(frozen=True)
 class Parts:
+    """The datasets, model and task of a run, and the factories of its optimizer and scheduler."""
+
     config: Config
     train: Source
     val: Source
@@ -88,24 +90,26 @@ class Parts:
 
     @property
     def order(self) -> Order:
+        """The order of the training samples."""
         return Order(len(self.train), self.config.trainer.batch_size, self.config.seed, self.config.trainer.shuffle)
 
     @property
     def total_steps(self) -> int:
+        """The run's length in optimizer steps."""
         trainer = self.config.trainer
         limits = (trainer.epochs and trainer.epochs * self.order.steps_per_epoch), trainer.max_steps
         return min(limit for limit in limits if limit)
 
     @property
     def graph_safe(self) -> bool:
-        """Only the class's own word counts: a subclass may branch where its base does not."""
+        """Whether the model and the task declare `graph_safe`. It is not inherited, as a subclass may branch."""
         return all(
             vars(type(x)).get("graph_safe") or getattr(x, "__dict__", {}).get("graph_safe")
             for x in (self.model, self.task)
         )
 
     def make_optimizer(self, weights: list[nn.Parameter]) -> Optimizer:
-        """`weights` are those of the model, or of a copy of it, in the usual order."""
+        """The optimizer for `weights`: those of the model, or of a copy of it, in the usual order."""
         node = self.config.optimizer
         make = _build("optimizer", node, _partial_=True)
         groups = self._groups(weights) if self.config.trainer.param_groups else weights
@@ -132,6 +136,7 @@ class Parts:
         return [{"params": list(left.values())}, *groups] if left else groups
 
     def make_scheduler(self, optimizer: Optimizer) -> Any:
+        """The learning rate's scheduler, or None."""
         if not self.config.scheduler:
             return None
         node = {k: self.total_steps if v == TOTAL_STEPS else v for k, v in self.config.scheduler.items()}
@@ -175,6 +180,7 @@ def _upcast(model: nn.Module, node: Node) -> None:
 
 
 def build_parts(config: Config) -> Parts:
+    """Instantiate the datasets, the task and the model, on the CPU."""
     with sharing():
         train, val = _source(config, "train"), _source(config, "val")
     task = _build("task", config.task)

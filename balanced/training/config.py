@@ -15,7 +15,7 @@ from omegaconf.errors import OmegaConfBaseException
 
 from balanced.optim.update import PRECISIONS, check_clip_norm
 from balanced.replication.sync_batchnorm.layers import DEVICE0, POLICIES
-from balanced.strategies import BUILDERS
+from balanced.utils.capabilities import STRATEGIES
 from balanced.utils.errors import SettingError, one_of, whole_number
 
 T = TypeVar("T")
@@ -31,6 +31,8 @@ def _switch(name: str, value: Any, *also: str) -> None:
 
 @dataclass(frozen=True)
 class ParallelConfig:
+    """The settings under `parallel`."""
+
     strategy: str
     devices: str | int | list[str | int]
     gpu0_bsz: int | str | None
@@ -44,7 +46,7 @@ class ParallelConfig:
     timeout_s: float | None
 
     def __post_init__(self) -> None:
-        one_of("parallel.strategy", self.strategy, tuple(BUILDERS))
+        one_of("parallel.strategy", self.strategy, tuple(STRATEGIES))
         one_of("parallel.batchnorm", self.batchnorm, (*POLICIES, DEVICE0))
         one_of("parallel.reduction", self.reduction, ("exact", "mean_of_means"))
         if self.gpu0_bsz not in (None, "auto"):
@@ -61,6 +63,8 @@ class ParallelConfig:
 
 @dataclass(frozen=True)
 class TrainerConfig:
+    """The settings under `trainer`."""
+
     batch_size: int
     accumulate: int
     epochs: int | None
@@ -99,6 +103,8 @@ class TrainerConfig:
 
 @dataclass(frozen=True)
 class Config:
+    """A run's settings, resolved and checked."""
+
     seed: int
     resume: str | None
     parallel: ParallelConfig
@@ -118,6 +124,7 @@ class Config:
 
 
 def suggestion(key: str, known: list[str]) -> str:
+    """A hint for a misspelt `key`."""
     close = difflib.get_close_matches(key, known, n=1)
     return f"Did you mean {close[0]}?" if close else f"The settings there are {', '.join(known)}."
 
@@ -165,6 +172,7 @@ def unused_data_keys(composed: DictConfig) -> list[str]:
 
 
 def warn_of_unused(keys: list[str]) -> None:
+    """Warn of each key from `unused_data_keys`."""
     for key in keys:
         log.warning(
             "data.%s has no effect: a run reads only data.train, data.val and data.collate, and no setting refers "

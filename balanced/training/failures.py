@@ -21,6 +21,7 @@ class Failures:
         self.any = False
 
     def note(self, error: Exception) -> None:
+        """Record an error, unless there is one already."""
         self.own = self.own or error
 
     def agree(self) -> bool:
@@ -29,10 +30,10 @@ class Failures:
             self.any = self._world.agree([self.own is not None])[0]
             return self.any
         # The others never come if they wait for this rank inside the model, in a collective.
-        telling = threading.Thread(target=self._world.agree, args=([True],), daemon=True)
-        telling.start()
-        telling.join(_PATIENCE_S)
-        if telling.is_alive():
+        agreeing = threading.Thread(target=self._world.agree, args=([True],), daemon=True)
+        agreeing.start()
+        agreeing.join(_PATIENCE_S)
+        if agreeing.is_alive():
             raise self.own
         self.any = True
         return True
@@ -41,8 +42,8 @@ class Failures:
         """The error to end the run with. Every rank must call it, and none returns before all have."""
         if self._world.size == 1:
             return self.own
-        told = self._world.gather(self.own and explain(self.own, self._world.rank))
-        return next((RunError(message) for message in told if message), None)
+        messages = self._world.gather(self.own and explain(self.own, self._world.rank))
+        return next((RunError(message) for message in messages if message), None)
 
     def _next(self, batches: Batches) -> tuple[Any, int] | None:
         try:
@@ -63,7 +64,7 @@ class Failures:
     def ahead(self, loader: Iterable[tuple[Any, int]]) -> Batches:
         """As `in_step`, with no collective of its own for each batch.
 
-        A rank loads one batch ahead, and tells of a failure as of a signal: in the step that is still to be taken.
+        A rank loads one batch ahead, and passes a failure on as a stop signal, in the step that it has yet to take.
         """
         batches = iter(loader)
         batch = self._next(batches)

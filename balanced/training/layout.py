@@ -8,15 +8,15 @@ from balanced.comm.world import World
 from balanced.core.devices import is_virtual, resolve_devices
 from balanced.core.split import Chunker, Splitter, make_splitter
 from balanced.training.config import Config
+from balanced.utils.capabilities import NO_GRAPHS, STRATEGIES, Capabilities
 from balanced.utils.errors import SettingError
 from balanced.utils.units import parse_limits
-
-LOSS_IN_REPLICAS = "balanced", "ddp"
-COMPILING = "single", "balanced", "ddp"
 
 
 @dataclass(frozen=True)
 class Layout:
+    """A run's strategy, its devices, and how batches and optimizer state are divided among them."""
+
     strategy: str
     devices: list[torch.device]
     splitter: Splitter
@@ -24,11 +24,17 @@ class Layout:
     auto: bool = False  # the split is yet to be planned
     limits: list[int] | None = None
     state_split: list[int] | None = None
-    predicted: list[int] | None = None
+    predicted: list[int] | None = None  # peak bytes, if it was planned
     virtual: bool = False
 
     @property
+    def capabilities(self) -> Capabilities:
+        """What the strategy can do."""
+        return STRATEGIES[self.strategy]
+
+    @property
     def split(self) -> list[int]:
+        """Each device's share of a full batch."""
         return self.splitter.shares(self.batch_size)
 
     @property
@@ -36,6 +42,7 @@ class Layout:
         return all(device.type == "cuda" for device in self.devices)
 
     def own_devices(self, world: World) -> list[torch.device]:
+        """The devices of this process."""
         return self.devices if world.size == 1 else [self.devices[world.rank]]
 
 
@@ -61,10 +68,10 @@ def make_layout(config: Config, devices: list[torch.device] | None = None) -> tu
         )
     limits = parse_limits("parallel.memory_limit", parallel.memory_limit, len(devices))
     listed = len(devices)
-    if strategy == "single":
+    if STRATEGIES[strategy].one_device:
         devices, limits = devices[:1], limits and limits[:1]
         splitter, auto = Splitter(1, accumulate=splitter.accumulate), False
-    elif strategy == "dp":
+    elif STRATEGIES[strategy].even_chunks:
         splitter, auto = Chunker(listed, accumulate=splitter.accumulate), False
     layout = Layout(strategy, devices, splitter, size, auto, limits, virtual=is_virtual(devices))
     return layout, _warnings(config, layout, listed)
@@ -72,23 +79,21 @@ def make_layout(config: Config, devices: list[torch.device] | None = None) -> tu
 
 def _warnings(config: Config, layout: Layout, listed: int) -> list[str]:
     parallel, strategy = config.parallel, layout.strategy
-    ignored: dict[str, str] = {}
-    if strategy in ("single", "dp"):
-        why = "it uses one device" if strategy == "single" else "it always cuts even chunks"
-        ignored |= {key: why for key in ("gpu0_bsz", "split") if getattr(parallel, key) is not None}
-    if strategy == "single" and parallel.devices != "auto" and listed > 1:
-        ignored["devices"] = "it uses only the first"
-    if parallel.graphs is True and (strategy != "balanced" or all(d.type != "cuda" for d in layout.devices)):
-        ignored["graphs"] = "graphs need parallel=balanced on a GPU"
-    if parallel.shard_optimizer is True and strategy not in ("balanced", "ddp"):
-        ignored["shard_optimizer"] = "its optimizer is on device 0"
-    if parallel.reduction != "exact" and strategy not in LOSS_IN_REPLICAS:
-        ignored["reduction"] = "it takes the loss of the whole batch on device 0"
+    ignores = {**layout.capabilities.ignores, **({} if any(d.type == "cuda" for d in layout.devices) else NO_GRAPHS)}
+    asked = {  # `batchnorm` matters only to some models, so `make_setup` warns of it
+        "gpu0_bsz": parallel.gpu0_bsz is not None,
+        "split": parallel.split is not None,
+        "devices": parallel.devices != "auto" and listed > 1,
+        "graphs": parallel.graphs is True,
+        "shard_optimizer": parallel.shard_optimizer is True,
+        "reduction": parallel.reduction != "exact",
+    }
     messages = [
-        f"parallel={strategy} cannot honour parallel.{key}={getattr(parallel, key)}: {why}."
-        for key, why in ignored.items()
+        f"parallel={strategy} cannot honour parallel.{key}={getattr(parallel, key)}: {ignores[key]}."
+        for key in asked
+        if asked[key] and key in ignores
     ]
-    if config.trainer.compile and strategy not in COMPILING:
+    if config.trainer.compile and layout.capabilities.gathers_outputs:
         messages.append(f"parallel={strategy} cannot honour trainer.compile=true: it copies the model in every step.")
     cap, devices = layout.splitter.gpu0_bsz, len(layout.devices)
     if cap is not None and devices == 1:

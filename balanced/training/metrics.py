@@ -15,6 +15,7 @@ NOT_FINITE = "Lower optimizer.lr, set trainer.clip_norm or check the data. No su
 
 
 def loss_not_finite(what: str, part: str, order: Order, step: int) -> RunError:
+    """The error for a loss that is NaN or infinite. It names the samples of that step's batch."""
     [(_, indices)] = order.batches(step, step + 1)
     return RunError(f"{what}, on {part}'s {listed(indices)}. {NOT_FINITE}")
 
@@ -28,24 +29,27 @@ class PendingSteps(NamedTuple):
 
 
 class MetricBuffer:
+    """Holds each step's sums on their device, so that the host waits for them only when it logs."""
+
     def __init__(self, progress: Progress, world: World, order: Order) -> None:
         self._progress, self._world, self._order = progress, world, order
         self._unread: list[Sums | None] = []
         self._lr: Any = None
 
     def note(self, sums: Sums | None, lr: Any) -> None:
+        """Keep a step's sums and learning rate."""
         self._unread.append(sums)
         self._lr = copy.deepcopy(lr)  # a scheduler changes a tensor in place
 
-    def close_page(self) -> PendingSteps:
-        """The host does not wait."""
+    def flush(self) -> PendingSteps:
+        """Start copying the kept sums to the host, without waiting."""
         unread, self._unread = self._unread, []
         return PendingSteps(self._progress.step, self._lr, PendingSums(unread))
 
-    def add(self, page: PendingSteps) -> None:
-        """Every rank must call it. It waits for the page's steps."""
-        progress, ranks = self._progress, self._world.gather(page.reading.result())
-        for step, parts in enumerate(zip(*ranks, strict=True), page.step - len(ranks[0])):
+    def add(self, pending: PendingSteps) -> None:
+        """Wait for these steps, and add all ranks' sums to the progress. Every rank must call it."""
+        progress, ranks = self._progress, self._world.gather(pending.reading.result())
+        for step, parts in enumerate(zip(*ranks, strict=True), pending.step - len(ranks[0])):
             sums = add_up(parts)
             if not math.isfinite(sums["loss"]):
                 what = f"The loss is not finite ({sums['loss']}) at step {step + 1}"
@@ -53,8 +57,8 @@ class MetricBuffer:
             progress.window = add_up([progress.window, sums])
             progress.epoch = add_up([progress.epoch, sums]) if step % self._order.steps_per_epoch else sums
 
-    def scalars(self, page: PendingSteps) -> dict[str, float]:
+    def scalars(self, pending: PendingSteps) -> dict[str, float]:
         """The means since the last call."""
         window, self._progress.window = self._progress.window, {}
         scalars = {f"train/{name}": mean for name, mean in means(window).items()}
-        return scalars | ({"train/lr": float(page.lr)} if window and page.lr is not None else {})
+        return scalars | ({"train/lr": float(pending.lr)} if window and pending.lr is not None else {})

@@ -4,27 +4,25 @@ import gc
 import logging
 import math
 import time
+from collections.abc import Callable
 from dataclasses import replace
 from typing import Any
 
 import torch
 from torch import Tensor
 
-from balanced.comm.world import World
-from balanced.memory.budget import FROM_FREE_MEMORY, budgets
-from balanced.planning.cost_model import CostModel
-from balanced.planning.measure import Measurements, measure_devices
-from balanced.planning.plan import follow
-from balanced.planning.profiler import MemoryProfiler, Workload, probing
-from balanced.replication.sync_batchnorm.layers import DEVICE0, normalises
-from balanced.strategies.base import Setup
+from balanced.base_strategy import Setup
+from balanced.memory.budget import FROM_FREE_MEMORY
+from balanced.planning.measure import Measurements
+from balanced.planning.plan import Planner
+from balanced.planning.profiler import MemoryProfiler, Workload, profiling
+from balanced.replication.sync_batchnorm.layers import DEVICE0
 from balanced.training.build import Parts
 from balanced.training.layout import Layout
 from balanced.training.loading.source import Source
 from balanced.utils import pytree, torch_internals
 from balanced.utils.heartbeat import heartbeat
 from balanced.utils.seeding import untouched_randomness
-from balanced.utils.units import format_bytes
 
 log = logging.getLogger("balanced")
 _SCAN_S = 2.0
@@ -67,43 +65,27 @@ def longest(source: Source) -> list[int]:
     return [seen[largest], seen[partner]]
 
 
-def workload_of(parts: Parts) -> Workload:
-    config, train, val = parts.config, longest(parts.train), longest(parts.val)
-    return Workload(
-        parts.model,
-        parts.task,
-        parts.make_optimizer,
-        lambda rows: parts.train.batch((train * rows)[:rows]),
-        lambda rows: parts.val.batch((val * rows)[:rows]),
-        config.trainer.batch_size,
-        config.trainer.precision,
-        config.parallel.batchnorm,
-    )
+def make_planner(parts: Parts, layout: Layout, setup: Setup) -> Planner:
+    """The planner of a run. It measures the task as configured, without `make_setup`'s wrappers."""
+    setup = replace(setup, loss_fn=parts.task, batchnorm=setup.batchnorm if len(layout.devices) > 1 else DEVICE0)
+    return Planner(layout.strategy, setup, layout.limits, limit_setting(parts), layout.virtual)
 
 
-def measure_run(parts: Parts, layout: Layout, world: World, gathered: bool) -> Measurements:
-    workload = workload_of(parts)
-    if len(layout.devices) == 1 or layout.strategy == "dp":
-        workload = replace(workload, batchnorm=DEVICE0)
-    found = measure_devices(workload, layout.own_devices(world), world, layout.on_gpus, gathered)
-    torch_internals.clear_blas_workspaces()  # the probe's would otherwise count as device 0's
+def measure_run(parts: Parts, layout: Layout, planner: Planner, gathered: bool = False) -> Measurements:
+    """What the run's longest samples cost. With `gathered`, in DataParallel's flow too, whatever the strategy."""
+    batches = _longest_batches(parts.train), _longest_batches(parts.val)
+    found = planner.measure(layout.batch_size, *batches, allocator=layout.on_gpus, gathered=gathered)
+    torch_internals.clear_blas_workspaces()  # the profiler's would otherwise count as device 0's
     return found
 
 
-def cost_model_of(layout: Layout, setup: Setup, found: Measurements) -> CostModel:
-    return CostModel(
-        layout.strategy,
-        found.costs,
-        budgets(found.free, layout.limits, "parallel.memory_limit"),
-        found.speeds,
-        layout.virtual,
-        setup.syncs_batchnorm,
-        setup.graphs,
-        setup.shard_optimizer,
-    )
+def _longest_batches(source: Source) -> Callable[[int], Any]:
+    indices = longest(source)
+    return lambda rows: source.batch((indices * rows)[:rows])
 
 
 def limit_setting(parts: Parts) -> str:
+    """Where the budgets come from, as an error message names it."""
     limit = parts.config.parallel.memory_limit
     text = f"[{','.join(map(str, limit))}]" if isinstance(limit, list) else limit
     return FROM_FREE_MEMORY if limit is None else f"parallel.memory_limit={text}"
@@ -111,26 +93,17 @@ def limit_setting(parts: Parts) -> str:
 
 def planned(parts: Parts, layout: Layout, setup: Setup) -> Layout:
     """`layout` with the split, the micro-batches and the optimizer state's place that its budgets allow."""
-    start = time.monotonic()
-    found = measure_run(parts, layout, setup.world, gathered=layout.strategy in ("dp", "balanced_gather"))
-    cost_model = cost_model_of(layout, setup, found)
-    plan = cost_model.choose(layout.splitter, layout.batch_size, layout.auto, limit_setting(parts))
-    log.info(
-        "Planned in %.1f s: predicted peaks %s, within budgets of %s.",
-        time.monotonic() - start,
-        ", ".join(map(format_bytes, plan.peaks)),
-        ", ".join(map(format_bytes, cost_model.budgets)),
-    )
-    splitter = follow(plan, layout.splitter, layout.auto, normalises(parts.model), "trainer.accumulate")
-    state_split = list(plan.state) if any(plan.state) else None
-    return replace(layout, splitter=splitter, auto=False, state_split=state_split, predicted=list(plan.peaks))
+    planner = make_planner(parts, layout, setup)
+    found = measure_run(parts, layout, planner)
+    plan, splitter = planner.choose(found, layout.splitter, layout.batch_size, layout.auto, "trainer.accumulate")
+    return replace(layout, splitter=splitter, auto=False, state_split=plan.state_split, predicted=list(plan.peaks))
 
 
 def one_device_speed(parts: Parts, layout: Layout) -> float | None:
     """Samples per second of forward and backward on device 0 alone. None if a micro-batch cannot run there."""
     device, rows, speed = layout.devices[0], -(-layout.batch_size // layout.splitter.accumulate), None
     try:
-        with probing(parts.model, device):
+        with profiling(parts.model, device):
             batch = parts.train.batch([row % len(parts.train) for row in range(rows)])
             workload = Workload(parts.model, parts.task, parts.make_optimizer, lambda _: batch, batchnorm=DEVICE0)
             workload = replace(workload, precision=parts.config.trainer.precision)

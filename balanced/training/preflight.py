@@ -7,8 +7,6 @@ from itertools import zip_longest
 from typing import Any
 
 import numpy as np
-import torch
-from torch import Tensor
 
 from balanced.checks.additivity import ROWS, TASK, find_fault
 from balanced.checks.rollback import Rollback
@@ -16,7 +14,8 @@ from balanced.comm.world import World
 from balanced.core.batch import cut
 from balanced.optim.update import Update
 from balanced.training.build import Parts
-from balanced.training.layout import LOSS_IN_REPLICAS, Layout
+from balanced.training.checkpoint.fingerprint import content
+from balanced.training.layout import Layout
 from balanced.training.loading.source import Source
 from balanced.training.tasks import labels_are_inputs
 from balanced.utils import pytree
@@ -39,13 +38,9 @@ def _spread(source: Source, count: int, seed: int) -> list[int]:
 
 def _fields(value: Any, path: str, rows: int) -> Iterator[tuple[str, bytes]]:
     """The bytes of each value in a batch. The entries of a list with one per sample share their path."""
-    if isinstance(value, Tensor):
-        yield path, value.detach().cpu().to_dense().flatten().contiguous().view(torch.uint8).numpy().tobytes()
-    elif isinstance(value, np.ndarray | np.generic) and not value.dtype.hasobject:
-        yield path, value.tobytes()
-    elif isinstance(value, str | int | float):
-        yield path, repr(value).encode()
-    for key, part in pytree.children(value).items():
+    if not (parts := pytree.children(value)):
+        yield path, content(value)
+    for key, part in parts.items():
         per_sample = isinstance(value, list | tuple) and len(value) == rows
         yield from _fields(part, f"{path}[i]" if per_sample else pytree.child_path(path, value, key), rows)
 
@@ -72,7 +67,7 @@ def _data_difference(parts: Parts, world: World) -> str | None:
     for loads in 1, _LOADS:
         try:
             own = _digests(parts.train, mix(parts.config.seed, "ranks"), loads)
-        except Exception:  # the run names a bad sample when it meets it, and saves first
+        except Exception:  # the run names a bad sample when it reaches it, and saves first
             log.debug("The ranks' samples could not be compared", exc_info=True)
             own = {}
         first, *_ = ranks = world.gather(own)
@@ -105,7 +100,7 @@ def check_task(parts: Parts, layout: Layout, update: Update) -> None:
     """Warn of labels that are not shifted, and of a loss that is no sum over samples. The model moves to device 0."""
     source, seed = parts.train, mix(parts.config.seed, "check")
     indices = _spread(source, ROWS, seed)
-    size, table = len(indices), layout.splitter.micro_batches(min(layout.batch_size, len(source)))
+    size, shares = len(indices), layout.splitter.micro_batches(min(layout.batch_size, len(source)))
     try:
         heartbeat.beat(TASK)
         with Rollback([source]).trial(seed):
@@ -118,9 +113,9 @@ def check_task(parts: Parts, layout: Layout, update: Update) -> None:
                 )
         heartbeat.beat(None)
         parts.model.to(layout.devices[0])
-        gathered = layout.strategy not in LOSS_IN_REPLICAS
+        gathered = not layout.capabilities.loss_in_replicas
         with Rollback([source]).trial(seed):  # its collate function may run again
-            fault = find_fault(parts.model, parts.task, batch, size, table, update, gathered=gathered)
+            fault = find_fault(parts.model, parts.task, batch, size, shares, update, gathered=gathered)
     except Exception as error:
         log.debug("The check before the first step failed", exc_info=True)
         reason = str(error) if isinstance(error, RunError) else f"{type(error).__name__}: {error}"

@@ -10,6 +10,7 @@ from typing import Any
 
 import torch
 
+from balanced.base_strategy import Setup, Strategy
 from balanced.comm.world import World
 from balanced.core.devices import hardware_name
 from balanced.launch.link_test import check_links
@@ -17,12 +18,11 @@ from balanced.memory.meters import make_meter
 from balanced.optim.update import Update
 from balanced.replication.sync_batchnorm.layers import DEVICE0, norm_layers, normalises, scripted_norm
 from balanced.strategies import BUILDERS
-from balanced.strategies.base import Setup, Strategy
 from balanced.training.build import Parts, build_parts
 from balanced.training.checkpoint import files as checkpoints
 from balanced.training.checkpoint.state import Progress, check_fits, restore
 from balanced.training.config import Config
-from balanced.training.layout import COMPILING, LOSS_IN_REPLICAS, Layout
+from balanced.training.layout import Layout
 from balanced.training.planning import one_device_speed, planned
 from balanced.training.preflight import check_task, compare_ranks
 from balanced.training.task_wrappers import FixedStatistics, compiled, mean_of_means
@@ -42,28 +42,26 @@ def _only_torchs(node: Any) -> bool:
 
 
 def wants_graphs(parts: Parts, layout: Layout) -> bool:
+    """Whether the run asks for CUDA graphs and has a GPU."""
     setting = parts.config.parallel.graphs
     wanted = parts.graph_safe if setting == "auto" else bool(setting)
     return wanted and any(device.type == "cuda" for device in layout.devices)
 
 
 def make_setup(parts: Parts, layout: Layout, world: World) -> Setup:
+    """The strategy's `Setup`, with a warning for each setting that cannot hold for this model."""
     parallel, trainer = parts.config.parallel, parts.config.trainer
-    split = sum(share > 0 for share in layout.split) > 1
-    if normalises(parts.model) and split and layout.strategy == "dp" and parallel.batchnorm != DEVICE0:
-        log.warning(
-            "parallel=dp cannot honour parallel.batchnorm=%s: as in torch, each share is normalised alone "
-            "and only device 0's running statistics are kept.",
-            parallel.batchnorm,
-        )
+    split, capabilities = sum(share > 0 for share in layout.split) > 1, layout.capabilities
+    overridden = parallel.batchnorm != DEVICE0 and normalises(parts.model)
+    if overridden and split and (why := capabilities.ignores.get("batchnorm")):
+        log.warning("parallel=%s cannot honour parallel.batchnorm=%s: %s.", layout.strategy, parallel.batchnorm, why)
     if split and (limit := scripted_norm(parts.model)):
         log.warning("%s", limit)
     task = parts.task
-    if parallel.reduction == "mean_of_means" and layout.strategy in LOSS_IN_REPLICAS:
+    if parallel.reduction == "mean_of_means" and capabilities.honours("reduction"):
         task = mean_of_means(task)
-    if trainer.compile and layout.strategy in COMPILING:
-        taken_over = parallel.batchnorm != DEVICE0 and (layout.strategy == "balanced" or len(layout.devices) > 1)
-        if taken_over and normalises(parts.model):
+    if trainer.compile and not capabilities.gathers_outputs:
+        if overridden and capabilities.overrides_batchnorm(len(layout.devices)):
             log.warning(
                 "trainer.compile=true may gain nothing: parallel=%s cuts the compiled code at each BatchNorm layer.",
                 layout.strategy,
@@ -87,15 +85,23 @@ def make_setup(parts: Parts, layout: Layout, world: World) -> Setup:
     )
 
 
-def _saved_state(parts: Parts, folder: Path) -> dict[str, Any] | None:
-    if parts.config.resume is None:
-        return None
-    if (found := checkpoints.newest(folder)) is None:
+def _resume(parts: Parts, world: World, folder: Path) -> tuple[dict[str, Any] | None, Progress]:
+    """The checkpoint to go on from, if any, and its progress. The model gets its weights."""
+    state, asked = None, parts.config.resume is not None
+    if asked and (found := checkpoints.newest(folder)):
+        check_fits(*found, parts)
+        parts.model.load_state_dict((state := found[1])["model"])
+    elif asked:
         log.warning("%s has no checkpoint yet: starting it from the beginning.", folder)
-        return None
-    check_fits(*found, parts)
-    parts.model.load_state_dict(found[1]["model"])
-    return found[1]
+    progress = Progress(**state["progress"]) if state else Progress()
+    if len(set(world.gather(progress.step))) > 1:
+        raise SettingError(f"resume={folder} is not the same on every machine: put it on a shared file system.")
+    if state:
+        best = world.gather(checkpoints.best_loss(folder) if world.rank == 0 else None)[0]
+        if best is None and progress.best_loss is not None:
+            log.warning("%s is missing or damaged: the next evaluation will write a new one.", checkpoints.BEST)
+        progress.best_loss = best
+    return state, progress
 
 
 def _settled(parts: Parts, layout: Layout, setup: Setup, progress: Progress) -> tuple[Layout, Progress]:
@@ -122,20 +128,11 @@ def _settled(parts: Parts, layout: Layout, setup: Setup, progress: Progress) -> 
 
 @contextmanager
 def prepared(config: Config, layout: Layout, world: World, folder: Path) -> Iterator[Trainer]:
-    """It writes nothing, so a run that is refused here leaves its folder as it was."""
+    """One rank's `Trainer`, ready to fit. Nothing is written, so a run that is refused leaves its folder as it was."""
     parts = build_parts(config)
     if config.trainer.check:
         compare_ranks(parts, world)
-    state = _saved_state(parts, folder)
-    progress = Progress(**state["progress"]) if state else Progress()
-    if len(set(world.gather(progress.step))) > 1:
-        raise SettingError(f"resume={folder} is not the same on every machine: put it on a shared file system.")
-    if state:
-        best = world.gather(checkpoints.best_loss(folder) if world.rank == 0 else None)[0]
-        if best is None and progress.best_loss is not None:
-            log.warning("%s is missing or damaged: the next evaluation will write a new one.", checkpoints.BEST)
-        progress.best_loss = best
-
+    state, progress = _resume(parts, world, folder)
     setup = make_setup(parts, layout, world)
     layout, progress = _settled(parts, layout, setup, progress)
     setup = replace(setup, splitter=layout.splitter, state_split=progress.room)
@@ -144,7 +141,7 @@ def prepared(config: Config, layout: Layout, world: World, folder: Path) -> Iter
     comparable = len(layout.devices) > 1 and layout.devices[0].type == "cuda" and not (layout.virtual or layout.limits)
     alone = one_device_speed(parts, layout) if comparable and world.rank == 0 else None
 
-    if config.trainer.check:  # after the probes, which expect the model on the host
+    if config.trainer.check:  # after profiling, which expects the model on the host
         if world.rank == 0:
             check_task(parts, layout, setup.update)
         world.gather(None)  # or the others would wait in a collective that the watchdog cannot see
@@ -167,7 +164,7 @@ def prepared(config: Config, layout: Layout, world: World, folder: Path) -> Iter
     facts = {
         "hardware": [name for names in world.gather([hardware_name(d) for d in devices]) for name in names],
         "train_samples": len(parts.train),
-        "graphs": setup.graphs and layout.strategy == "balanced",
+        "graphs": setup.graphs and layout.capabilities.honours("graphs"),
         **({"one_device_samples_per_s": alone} if alone else {}),
         "torch": str(torch.__version__),
     }

@@ -44,7 +44,7 @@ class FixedStatistics:
 
 
 def mean_of_means(task: LossFn) -> LossFn:
-    """The usual habit: each share's mean loss counts once, however few samples it has. Metrics stay right."""
+    """`task` with the usual mistake: each share's mean loss counts once, whatever its size. Metrics stay right."""
 
     def weighted(model: nn.Module, shard: Any) -> tuple[Any, ...]:
         loss, count, *rest = task(model, shard)
@@ -55,7 +55,7 @@ def mean_of_means(task: LossFn) -> LossFn:
 
 
 def compiled(task: LossFn, fixed_shapes: bool, replicas: int) -> LossFn:
-    """Model and loss compile as one. Evaluation is too short to repay compiling."""
+    """`task` with the model and loss compiled as one. Evaluation is too short to repay compiling."""
 
     def whole(model: nn.Module, shard: Any) -> tuple[Any, ...]:
         return task(model, shard)
@@ -65,9 +65,7 @@ def compiled(task: LossFn, fixed_shapes: bool, replicas: int) -> LossFn:
     def run(model: nn.Module, shard: Any) -> tuple[Any, ...]:
         if not torch.is_grad_enabled():
             return task(model, shard)
-        torch_internals.allow_recompiles(
-            _SHAPES * replicas
-        )  # only replicas with one GPU and one shape share their code
+        torch_internals.allow_recompiles(_SHAPES * replicas)  # replicas share code only if their GPU and shape agree
         try:
             return fast(model, shard)
         except RuntimeError as error:

@@ -9,8 +9,8 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
+from balanced.memory.chunked_loss import sliced_loss, wide_head
 from balanced.replication.sync_batchnorm.functional import wide_dtype
-from balanced.training.chunked_loss import sliced_loss, wide_head
 from balanced.utils.errors import RunError
 
 IGNORED = -100
@@ -36,9 +36,8 @@ class Classification:
 
     def __call__(self, model: nn.Module, batch: Any) -> tuple[Tensor, Tensor, dict[str, Tensor]]:
         inputs, targets = self._unpack(batch)
-        bare = model.module if isinstance(model, nn.DataParallel) and len(model.device_ids) == 1 else model
-        head = wide_head(bare) if self.sliced else None
-        run: Any = model if head is None else bare.before_head
+        head = wide_head(model) if self.sliced else None
+        run: Any = model if head is None else model.before_head
         output = run(**inputs) if isinstance(inputs, Mapping) else run(inputs)
         rows = output["logits"] if isinstance(output, Mapping) else getattr(output, "logits", output)
         if not isinstance(rows, Tensor) or rows.shape[:-1] != targets.shape or targets.is_floating_point():

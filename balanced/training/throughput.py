@@ -17,12 +17,16 @@ _WARM_UP_STEPS = 3  # allocations, graph capture and the graph's check
 MIB = 2**20
 
 
-class Mark(NamedTuple):
+class Timestamp(NamedTuple):
+    """A moment on the host's clock, and the samples that were queued by then but are not yet counted."""
+
     time: float
-    samples: int  # queued by then, and in no account yet
+    samples: int
 
 
 class RunMeters:
+    """A run's throughput and peak memory. Steps that are slowed by measuring or warming up are counted apart."""
+
     def __init__(self, meter: Meter, devices: Sequence[torch.device], world: World, separate: bool) -> None:
         """`devices` are this process's. With `separate` GPUs the cards' own figures mean something too."""
         self.meter, self._devices, self._world, self._separate = meter, devices, world, separate
@@ -35,30 +39,31 @@ class RunMeters:
 
     @property
     def _usual(self) -> list[list[float]]:
-        """Where ordinary steps are booked."""
+        """Where ordinary steps are counted."""
         return [self._slow] if self._slowed else [self._steady, self._recent]
 
-    def _lap(self, *accounts: list[float]) -> None:
+    def _lap(self, *totals: list[float]) -> None:
         synchronize(self._devices)
-        self._book(self.mark(), accounts)
+        self._count(self.now(), totals)
 
     def _settle(self) -> None:
         self._lap(*self._usual if self._samples else [])
 
-    def _book(self, mark: Mark, accounts: Iterable[list[float]]) -> None:
-        for account in accounts:
-            account[0] += mark.samples
-            account[1] += mark.time - self._since
-        self._since, self._samples = mark.time, self._samples - mark.samples
+    def _count(self, stamp: Timestamp, totals: Iterable[list[float]]) -> None:
+        for total in totals:
+            total[0] += stamp.samples
+            total[1] += stamp.time - self._since
+        self._since, self._samples = stamp.time, self._samples - stamp.samples
 
-    def mark(self) -> Mark:
-        return Mark(time.perf_counter(), self._samples)
+    def now(self) -> Timestamp:
+        """A timestamp for `reached`."""
+        return Timestamp(time.perf_counter(), self._samples)
 
-    def reached(self, mark: Mark, just_now: bool) -> None:
-        """The devices have done what was queued at `mark`. Unless they did so `just_now`, they had kept up."""
-        caught_up, self._behind = self._behind and not just_now, just_now  # at some time between the mark and now
-        if mark.samples and mark.time > self._since and not caught_up:
-            self._book(mark._replace(time=time.perf_counter()) if just_now else mark, self._usual)
+    def reached(self, stamp: Timestamp, just_now: bool) -> None:
+        """Count the steps queued by `stamp`. The devices finished them `just_now`, or else had kept up."""
+        caught_up, self._behind = self._behind and not just_now, just_now  # at some time between the stamp and now
+        if stamp.samples and stamp.time > self._since and not caught_up:
+            self._count(stamp._replace(time=time.perf_counter()) if just_now else stamp, self._usual)
 
     def _is_largest(self, batch: Any, training: bool) -> bool:
         size = sum(tensor.numel() for tensor in pytree.tensors(batch.ready if isinstance(batch, Samples) else batch))
@@ -67,7 +72,7 @@ class RunMeters:
 
     @contextmanager
     def training(self, batch: Any, size: int) -> Iterator[None]:
-        """A sampled meter watches the first steps, then ever fewer, and any batch larger than all before."""
+        """Around a step. A sampled meter watches the first, then ever fewer, and any batch larger than all before."""
         self._steps += 1
         watched = self.meter.sampled and (self._is_largest(batch, True) or self._steps.bit_count() == 1)
         if watched or self._steps <= _WARM_UP_STEPS:
@@ -85,6 +90,7 @@ class RunMeters:
 
     @contextmanager
     def evaluating(self, batch: Any) -> Iterator[None]:
+        """Around a validation batch. A sampled meter watches it if it is the largest so far."""
         if self.meter.sampled and self._is_largest(batch, False):
             with self.meter.watch():
                 yield
@@ -93,6 +99,7 @@ class RunMeters:
 
     @contextmanager
     def off_the_clock(self) -> Iterator[None]:
+        """Around work that is no training. It waits for the devices at both ends."""
         self._settle()
         yield
         self._lap()
@@ -108,6 +115,7 @@ class RunMeters:
 
     @property
     def steady(self) -> bool:
+        """Whether any step after the warm-up has been timed."""
         return self._steady[0] > 0
 
     def speed(self) -> float | None:
@@ -116,7 +124,7 @@ class RunMeters:
         return samples / seconds if samples else None
 
     def scalars(self) -> dict[str, float]:
-        """Every rank must call it."""
+        """The speed since the last call and the memory peaks, by TensorBoard tag. Every rank must call it."""
         cards = [card_figures(device) for device in self._devices] if self._separate else []
         ranks = self._world.gather((self.meter.peaks(), cards))
         measured = [peak for peaks, _ in ranks for peak in peaks]

@@ -10,12 +10,12 @@ from typing import Any
 
 from torch.optim.lr_scheduler import ReduceLROnPlateau
 
+from balanced.base_strategy import Strategy
 from balanced.comm.world import World
 from balanced.core.metrics import PendingSums, add_up, means
 from balanced.core.split import Splitter
 from balanced.memory.meters import imbalance
 from balanced.optim.update import Update
-from balanced.strategies.base import Strategy
 from balanced.training.build import Parts
 from balanced.training.callbacks.base import Callback, call_hook
 from balanced.training.checkpoint import files as checkpoints
@@ -26,17 +26,18 @@ from balanced.training.loading.loader import Loader
 from balanced.training.loading.order import Order, seed_step
 from balanced.training.loading.source import Source
 from balanced.training.metrics import NOT_FINITE, MetricBuffer, PendingSteps, loss_not_finite
-from balanced.training.throughput import Mark, RunMeters
+from balanced.training.throughput import RunMeters, Timestamp
 from balanced.utils.errors import RunError
 from balanced.utils.heartbeat import heartbeat
 from balanced.utils.run_folder import MODEL, write_summary
+from balanced.utils.tensors import to_cpu
 
 log = logging.getLogger("balanced")
 
 
 @dataclass
 class Trainer:
-    """One rank's part of a run. All ranks go through the same steps; rank 0 has the observers and writes."""
+    """One rank's part of a run. All ranks go through the same steps; rank 0 has the callbacks and writes."""
 
     parts: Parts
     layout: Layout
@@ -50,22 +51,24 @@ class Trainer:
     facts: dict[str, Any] = field(default_factory=dict)  # for the summary
     callbacks: Sequence[Callback] = ()
     _has_saved: bool = False
-    _owed: tuple[PendingSteps, Mark] | None = None  # a log entry
+    _deferred: tuple[PendingSteps, Timestamp] | None = None  # a log entry that is written after the next step
 
     def __post_init__(self) -> None:
         self._metrics = MetricBuffer(self.progress, self.world, self.parts.order)
         self._failures = Failures(self.world)
+        self._val_order = order = Order(len(self.parts.val), self.layout.batch_size, self.parts.config.seed, False)
+        self._val_loader = self._loader(self.parts.val, order, range(order.steps_per_epoch), self.layout.splitter)
 
     def fit(self) -> dict[str, Any]:
         """Train until the end or a signal. Returns the summary."""
         self._write_summary("interrupted")  # which is true if the process is killed
         try:
-            self._tell(lambda callback: callback.on_start(self))
+            self._notify(lambda callback: callback.on_start(self))
             status = self._train()
         except BaseException as error:
             if self.world.size == 1 and isinstance(error, Exception):  # other ranks would not take part
                 with suppress(Exception):
-                    self._log_owed()
+                    self._log_deferred()
             with suppress(RunError):  # a full disk must not hide the first error
                 self._end("interrupted" if isinstance(error, KeyboardInterrupt) else "failed")
             raise
@@ -73,51 +76,53 @@ class Trainer:
         return self._summary(status)
 
     def _train(self) -> str:
-        progress, total = self.progress, self.parts.total_steps
-        self._val_order = order = Order(len(self.parts.val), self.layout.batch_size, self.parts.config.seed, False)
-        self._val_loader = self._loader(self.parts.val, order, range(order.steps_per_epoch), self.layout.splitter)
-        if progress.step >= total or (self._at_epoch_end() and progress.evaluated_at < progress.step):
-            self._report()  # the run was stopped in, or just after, an evaluation
-        heartbeat.beat(f"loading the batch of step {progress.step + 1}")
+        if self._at_last_step() or (self._evaluation_due() and self.progress.evaluated_at < self.progress.step):
+            self._log_evaluate_save()  # the run was stopped in, or just after, an evaluation
         for batch, size in self._batches():
-            if self.world.stopping:
-                break
             self._step(batch, size)
-            self._report()
-            if self._failures.any or self.world.stopping:
-                break
-            heartbeat.beat(f"loading the batch of step {progress.step + 1}")
+            self._log_evaluate_save()
+        return self._conclude()
+
+    def _conclude(self) -> str:
+        """Save what the end of the loop calls for, and return the run's status or raise its error."""
+        progress = self.progress
         if failure := self._failures.first():
             if progress.step:
                 self._save_and_stop()
                 self.world.gather(None)  # the first rank to fail ends the others, so rank 0 must have written
                 log.info("Step %d is saved. Once the fault is mended, go on with resume=%s", progress.step, self.folder)
             raise failure
-        if progress.evaluated_at < total:
+        if progress.evaluated_at < self.parts.total_steps:
             self._save_and_stop()
             return "interrupted"
         heartbeat.beat(None)
         if self.world.rank == 0:
-            checkpoints.save(self.folder / MODEL, checkpoints.on_host(self.parts.model.state_dict()))
+            checkpoints.save(self.folder / MODEL, to_cpu(self.parts.model.state_dict()))
         return "finished"
 
     def _save_and_stop(self) -> None:
-        self._log_owed()
+        self._log_deferred()
         with self.meters.off_the_clock():
-            self._metrics.add(self._metrics.close_page())
+            self._metrics.add(self._metrics.flush())
             self.meters.scalars()
             self._save(numbered=True)
 
     def _batches(self) -> Iterator[tuple[Any, int]]:
-        """Which rows a rank loads depends on the micro-batches, so the loader starts anew after a recovery."""
-        parts, recovery = self.parts, self.strategy.recovery
-        guarded = self._failures.in_step if self.world.size == 1 else self._failures.ahead
-        while (steps := range(self.progress.step, parts.total_steps)) and not self._failures.any:
+        """The training batches with their sizes, until the last step, a stop signal or an error on any rank."""
+        parts, recovery, failures = self.parts, self.strategy.recovery, self._failures
+        guarded = failures.in_step if self.world.size == 1 else failures.ahead
+        heartbeat.beat(f"loading the batch of step {self.progress.step + 1}")
+        while (steps := range(self.progress.step, parts.total_steps)) and not failures.any:
             splitter = recovery.training
             for batch in guarded(self._loader(parts.train, parts.order, steps, splitter)):
+                if self.world.stopping:
+                    return
                 yield batch
+                if failures.any or self.world.stopping:
+                    return
+                heartbeat.beat(f"loading the batch of step {self.progress.step + 1}")
                 if self.world.size > 1 and recovery.training is not splitter:
-                    break
+                    break  # more micro-batches after an OOM change which rows a rank loads
 
     def _step(self, batch: Any, size: int) -> None:
         progress, optimizer = self.progress, self.strategy.optimizer
@@ -130,53 +135,55 @@ class Trainer:
         if self.scheduler is not None and not isinstance(self.scheduler, ReduceLROnPlateau):
             self.scheduler.step()
         progress.step += 1
-        self._tell(lambda callback: callback.on_step(progress.step))
+        self._notify(lambda callback: callback.on_step(progress.step))
 
-    def _tell(self, news: Callable[[Callback], None]) -> None:
-        call_hook(self.callbacks, news, self.folder)
+    def _notify(self, hook: Callable[[Callback], None]) -> None:
+        call_hook(self.callbacks, hook, self.folder)
 
-    def _at_epoch_end(self) -> bool:
-        return self.progress.step % self.parts.order.steps_per_epoch == 0
+    def _at_last_step(self) -> bool:
+        return self.progress.step >= self.parts.total_steps
 
-    def _log_owed(self) -> None:
-        """It comes a step late, so that the devices have work while the host waits for it."""
-        if self._owed is not None:
-            (page, mark), self._owed = self._owed, None
-            awaited = not page.reading.arrived()
-            self._metrics.add(page)
-            self.meters.reached(mark, just_now=awaited)
-            scalars = self._metrics.scalars(page) | self.meters.scalars()
-            self._tell(lambda callback: callback.on_log(page.step, scalars))
+    def _evaluation_due(self) -> bool:
+        return self._at_last_step() or self.progress.step % self.parts.order.steps_per_epoch == 0
 
-    def _report(self) -> None:
+    def _log_deferred(self) -> None:
+        """Write the deferred log entry. It comes a step late, so that the devices have work while the host waits."""
+        if self._deferred is not None:
+            (pending, stamp), self._deferred = self._deferred, None
+            awaited = not pending.reading.arrived()
+            self._metrics.add(pending)
+            self.meters.reached(stamp, just_now=awaited)
+            scalars = self._metrics.scalars(pending) | self.meters.scalars()
+            self._notify(lambda callback: callback.on_log(pending.step, scalars))
+
+    def _log_evaluate_save(self) -> None:
         """Log, evaluate and save, as far as each is due. Only the last two leave the devices without work."""
-        self._log_owed()
+        self._log_deferred()
         progress, trainer = self.progress, self.parts.config.trainer
-        last = progress.step >= self.parts.total_steps
-        evaluate = last or self._at_epoch_end()
+        evaluate, every = self._evaluation_due(), trainer.checkpoint_every
         show = evaluate or progress.step % trainer.log_every == 0
-        save = last or (trainer.checkpoint_every is not None and progress.step % trainer.checkpoint_every == 0)
+        save = self._at_last_step() or (every is not None and progress.step % every == 0)
         if not (evaluate or save):
             if show:
-                self._owed = self._metrics.close_page(), self.meters.mark()
+                self._deferred = self._metrics.flush(), self.meters.now()
             return
         with self.meters.off_the_clock():
-            self._metrics.add(page := self._metrics.close_page())
+            self._metrics.add(pending := self._metrics.flush())
             best = False
             if show:
-                scalars = self._metrics.scalars(page)
+                scalars = self._metrics.scalars(pending)
                 if evaluate and self._evaluate():
                     scalars |= {f"val/{name}": mean for name, mean in progress.val.items()}
                     best = progress.best_loss is None or progress.val["loss"] < progress.best_loss
                     progress.best_loss = progress.val["loss"] if best else progress.best_loss
                 scalars |= self.meters.scalars()
-                self._tell(lambda callback: callback.on_log(progress.step, scalars))
+                self._notify(lambda callback: callback.on_log(progress.step, scalars))
             if save or best:
                 self._save(numbered=save, best=best)
             self._write_summary("interrupted")
 
     def _evaluate(self) -> bool:
-        """False if a signal or an error cut it short."""
+        """Run the validation set into `progress`. False if a signal or an error cut it short."""
         progress, parts, samples = self.progress, [], 0
         if self.world.stopping:
             return False
@@ -272,4 +279,4 @@ class Trainer:
         try:
             self._write_summary(status)
         finally:
-            self._tell(lambda callback: callback.on_end(self._summary(status)))
+            self._notify(lambda callback: callback.on_end(self._summary(status)))

@@ -234,9 +234,9 @@ def test_a_model_that_cannot_be_captured_says_so():
 
 @pytest.mark.filterwarnings("ignore:Attempting to run cuBLAS")
 def test_torchs_dp_runs_in_bf16():
+    from balanced.base_strategy import Setup
     from balanced.core.split import Chunker
     from balanced.optim.update import Update
-    from balanced.strategies.base import Setup
 
     seen, model = set(), nn.Linear(4, 3)
     model.register_forward_hook(lambda _, args, out: seen.add(out.dtype))

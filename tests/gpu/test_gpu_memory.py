@@ -12,9 +12,9 @@ import torch
 from torch import nn
 
 from balanced import BalancedStep
+from balanced.base_strategy import Setup
 from balanced.core.split import Splitter
 from balanced.strategies import BUILDERS
-from balanced.strategies.base import Setup
 from balanced.training.tasks import Classification
 from balanced.utils import torch_internals
 from balanced.utils.errors import RunError

@@ -23,5 +23,5 @@ def test_no_entry_shows_more_than_the_device_can_do(monkeypatch, clock, host_s):
             meter.reached(owed[1], just_now=awaited)
             speeds.append(meter.scalars()["speed/samples_per_s"])
         clock.now += 1e-6
-        owed = done, meter.mark()
+        owed = done, meter.now()
     assert max(speeds) < 10.01 and speeds[-1] == pytest.approx(10, rel=1e-3)

@@ -12,9 +12,9 @@ from torch import nn
 from torch.utils._python_dispatch import TorchDispatchMode
 
 from balanced import BalancedDataParallel, BalancedStep
+from balanced.base_strategy import Setup
 from balanced.core.split import Splitter
 from balanced.strategies import BUILDERS
-from balanced.strategies.base import Setup
 from tests.support.cpu_graphs import graphs_on_the_cpu
 from tests.support.ranks import in_ranks
 from tests.support.scenarios import assert_same_state
@@ -194,6 +194,30 @@ def test_each_device_keeps_the_recurrent_state_of_its_own_rows():
 def test_a_write_in_each_micro_batch_is_named():
     _, said = train("step", [(Teacher, 0)], accumulate=2)
     assert len(said) == 1 and "model.0.teacher.weight in every micro-batch" in said[0]
+
+
+def test_a_schedule_in_an_attribute_is_named_if_each_micro_batch_advances_it():
+    def annealed(model, batch):
+        model.temperature *= 0.9
+        return summed(model, batch)
+
+    model = nn.Linear(2, 3)
+    model.temperature = 1.0
+    with pytest.warns(UserWarning, match=r"model\.temperature in every micro-batch"):
+        BalancedStep(model, annealed, SGD, CPUS, accumulate=2)((torch.randn(12, 2), torch.randint(3, (12,))))
+
+
+@pytest.mark.parametrize("setting", ["momentum", "training"])
+def test_batchnorm_that_is_changed_for_one_call_is_named(setting):
+    def changing(model, batch):
+        before, _ = getattr(model, setting), setattr(model, setting, {"momentum": 0.0, "training": True}[setting])
+        result = summed(model, batch)
+        setattr(model, setting, before)
+        return result
+
+    step = BalancedStep(nn.BatchNorm1d(3).train(setting == "momentum"), changing, SGD, CPUS)
+    with pytest.warns(UserWarning, match="switches BatchNorm"):
+        step((torch.randn(12, 3), torch.randint(3, (12,))))
 
 
 def test_clipping_through_data_between_steps_is_followed():

@@ -11,12 +11,12 @@ import torch.nn.functional as F
 from torch import nn
 
 from balanced import BalancedStep
+from balanced.base_strategy import Setup
 from balanced.comm.world import World
 from balanced.core.batch import cut
 from balanced.core.split import Chunker, Splitter
 from balanced.optim.update import Update
 from balanced.strategies import BUILDERS
-from balanced.strategies.base import Setup
 from balanced.training.tasks import Classification
 from tests.support import spies
 

@@ -10,8 +10,8 @@ from torch import nn
 from torch.nn.utils import parametrizations, prune
 
 from balanced.core.devices import CPU
+from balanced.memory.chunked_loss import wide_head
 from balanced.memory.tracker import MemoryTracker
-from balanced.training.chunked_loss import wide_head
 from balanced.training.tasks import Classification
 
 

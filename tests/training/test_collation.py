@@ -5,15 +5,16 @@ import torch
 from omegaconf import OmegaConf
 from torch.utils.data import ConcatDataset, Subset, default_collate
 
+from balanced.base_strategy import Setup
 from balanced.comm.world import World
 from balanced.core.batch import Samples, cut
 from balanced.core.split import Chunker, Splitter
-from balanced.strategies import single
-from balanced.strategies.base import Setup
-from balanced.strategies.dp import expose_parameters, torch_dp
+from balanced.strategies.dp import torch_dp
+from balanced.strategies.main_device import MainDeviceStrategy
 from balanced.training.loading.loader import Loader
 from balanced.training.loading.order import Order
 from balanced.training.loading.source import Source
+from balanced.utils.torch_internals import expose_parameters
 from tests.support import collated
 from tests.support.scenarios import assert_same_state
 
@@ -220,6 +221,6 @@ def test_single_makes_its_gpu_current():
         return model(batch.cpu().cuda()).sum(), len(batch)
 
     setup = Setup(torch.nn.Linear(2, 1), task, torch.optim.SGD, [torch.device("cuda:1")], Splitter(1))
-    strategy = single.build(setup)
+    strategy = MainDeviceStrategy(setup)
     assert strategy.train(torch.ones(3, 2), 3).read()["count"] == strategy.evaluate(torch.ones(3, 2), 3).read()["count"]
     assert torch.cuda.current_device() == 0

@@ -33,16 +33,17 @@ class RankCoherence:
         self._before: dict[str, Checksum] | None = None
 
     def begin_step(self, rows: int) -> None:
+        """Start watching the model for writes, before this rank's passes over `rows`."""
         self._watch = Watch(self._state, self._stream, rows)
         self._before = self._watch.checksums() if self._world.size > 1 and self._tracker.begin_step(None) else None
         self._rows = rows
 
     def wrote(self) -> bool:
-        """After this rank's passes."""
+        """Whether this rank's passes wrote to the model."""
         return self._world.size > 1 and self._watch.look()
 
     def reconcile(self, any_wrote: bool, passes: int, lead_of_statistics: int) -> None:
-        """Every rank must call it, before the optimizer's step."""
+        """Make the ranks' models alike again. Every rank must call it, before the optimizer's step."""
         if self._world.size > 1:
             self._broadcast(sorted(self._tracker.unpooled), lead_of_statistics)
         if any_wrote or self._before is not None:
@@ -51,7 +52,7 @@ class RankCoherence:
             self._state = ModuleState(self._state.modules[0])
 
     def audit(self) -> None:
-        """Every rank must call it before an evaluation, so that no run ends, or is judged, with models that differ."""
+        """Compare the ranks, so that none is evaluated or saved with a model that differs. Every rank must call it."""
         if self._world.size > 1 and self._before is None and hasattr(self, "_watch"):
             self._before = {}
             self._compare(Watch(self._state, self._stream, self._rows), 1)
@@ -105,7 +106,7 @@ def _is_dense(tensor: Tensor) -> bool:
 
 
 class _Sender(pickle.Pickler):
-    """Parts of the model are sent as their paths, and new tensors from the host."""
+    """Pickles parts of the model as their paths, and new tensors from the host."""
 
     def __init__(self, state: ModuleState) -> None:
         self._file = io.BytesIO()
@@ -125,6 +126,8 @@ class _Sender(pickle.Pickler):
 
 
 class _Receiver(pickle.Unpickler):
+    """Unpickles what `_Sender` wrote, with this rank's own parts of the model."""
+
     def __init__(self, sent: bytes, state: ModuleState, device: torch.device) -> None:
         super().__init__(io.BytesIO(sent))
         self._state, self._device = state, device

@@ -65,7 +65,7 @@ def _check_sparse(module: nn.Module, sparse: set[int]) -> None:
 
 
 class Reducer:
-    """An empty share, an unused weight and running out of memory all leave gradients that DDP waits for."""
+    """Drives DDP's all-reduce, also where an empty share, an unused weight or OOM leaves gradients missing."""
 
     def __init__(self, module: nn.Module, ranks: int) -> None:
         self._weights = [weight for weight in module.parameters() if weight.requires_grad]
@@ -88,6 +88,7 @@ class Reducer:
         self.begin()
 
     def begin(self) -> None:
+        """Drop the gradients, and forget which weights were reached."""
         for weight in self._weights:
             weight.grad = None
         self._used: set[int] = set()
@@ -117,7 +118,7 @@ class Reducer:
         return result
 
     def complete(self, failed: bool) -> None:
-        """Finish the all-reduce. If this rank `failed`, its gradients do not matter, and it needs the room."""
+        """Finish the all-reduce. If this rank `failed`, its gradients do not matter, and it needs the memory."""
         missing = [weight for i, weight in enumerate(self._weights) if i not in self._ready]
         if failed:
             for weight in missing:
@@ -131,15 +132,17 @@ class Reducer:
         heartbeat.waiting = False
 
     def used(self) -> frozenset[int]:
+        """The indices of the weights that this rank gave a gradient."""
         return frozenset(self._used)
 
     def drop_unused(self, used_by_rank: Sequence[frozenset[int]]) -> None:
-        """DDP gave zeros to weights that no rank used. On one device they have no gradient, and so no decay."""
+        """Drop DDP's zeros for weights that no rank used: on one device they have no gradient, and so no decay."""
         if len(self._used) < len(self._weights):
             for index in set(range(len(self._weights))).difference(*used_by_rank):
                 self._weights[index].grad = None
 
     def close(self) -> None:
+        """Remove the hooks and the DDP wrapper."""
         for hook in self._hooks:
             hook.remove()
         del self._ddp

@@ -6,14 +6,14 @@ from typing import Any
 from torch.optim import Optimizer
 
 from balanced.comm.world import World
-from balanced.core.devices import CPU
 from balanced.optim.separable import is_per_tensor
 from balanced.optim.update import optimizer_like
-from balanced.utils import pytree
 from balanced.utils.errors import SettingError
+from balanced.utils.tensors import to_cpu
 
 
 def sharded(template: Optimizer, world: World) -> Optimizer:
+    """`template`, with each rank stepping only its own tensors (ZeRO-1). Its state dict is the unsharded one."""
     with warnings.catch_warnings():  # the package is slow to import, and scripts its optimizers as it does
         warnings.simplefilter("ignore")
         from torch.distributed.optim import ZeroRedundancyOptimizer
@@ -31,13 +31,15 @@ def sharded(template: Optimizer, world: World) -> Optimizer:
         return local
 
     class Zero(ZeroRedundancyOptimizer):
+        """torch's class, with a state dict that any number of ranks can load."""
+
         optim: Optimizer
 
         def state_dict(self) -> dict[str, Any]:
             """Collected on the host: torch's own consolidation passes through the GPU and would raise its peak."""
             params = [p for group in self.param_groups for p in group["params"]]
             own = {i: dict(self.optim.state[p]) for i, p in enumerate(params) if self.optim.state.get(p)}
-            parts = world.collect(pytree.map_tensors(lambda t: t.to(CPU), own))
+            parts = world.collect(to_cpu(own))
             return {**Optimizer.state_dict(self), "state": dict(sorted(kv for part in parts for kv in part.items()))}
 
         def load_state_dict(self, state_dict: dict[str, Any]) -> None:

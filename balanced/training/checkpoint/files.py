@@ -9,7 +9,6 @@ from typing import Any
 
 import numpy as np
 import torch
-from torch import Tensor
 
 from balanced.utils import pytree
 from balanced.utils.errors import SettingError
@@ -18,21 +17,6 @@ from balanced.utils.run_folder import CHECKPOINTS, write_whole
 FORMAT = 1
 BEST = "best.pt"
 log = logging.getLogger("balanced")
-
-
-def on_host(value: Any) -> Any:
-    """A state dict on the CPU. Tied weights stay one tensor."""
-    known: dict[Any, Tensor] = {}
-
-    def move(tensor: Tensor) -> Tensor:
-        if tensor.layout != torch.strided or tensor.is_cpu:
-            return tensor.cpu()
-        key = tensor.device, tensor.data_ptr(), tensor.shape, tensor.stride(), tensor.dtype
-        if key not in known:
-            known[key] = tensor.cpu()
-        return known[key]
-
-    return pytree.map_tensors(move, value)
 
 
 def plain(value: Any) -> Any:
@@ -44,6 +28,7 @@ def plain(value: Any) -> Any:
 
 
 def save(path: Path, value: Any) -> None:
+    """`torch.save`, atomically."""
     write_whole(path, lambda file: torch.save(value, file))
 
 
@@ -54,7 +39,7 @@ def _numbered(folder: Path) -> list[Path]:
 
 
 def write(folder: Path, state: Mapping[str, Any], *, numbered: bool, best: bool, keep: int) -> Path:
-    """Returns one of the files."""
+    """Write a checkpoint as the best, as its step's, or as both, and prune old ones. Returns one of the files."""
     whole = {"format": FORMAT, **state}
     path = folder / CHECKPOINTS / BEST
     if best:
@@ -90,7 +75,7 @@ def _read(path: Path, mmap: bool = False) -> dict[str, Any]:
 
 
 def newest(folder: Path) -> tuple[Path, dict[str, Any]] | None:
-    """None if the run ended before its first checkpoint."""
+    """The newest checkpoint that is whole, with its path. None if the run ended before its first."""
     damaged = []
     for path in [*_numbered(folder), *folder.glob(f"{CHECKPOINTS}/{BEST}")]:
         try:
@@ -113,14 +98,14 @@ def newest(folder: Path) -> tuple[Path, dict[str, Any]] | None:
 
 
 def best_loss(folder: Path) -> float | None:
-    """That of the best checkpoint, which may be of a later step than the one that a run goes on from."""
+    """The best checkpoint's validation loss, which may be of a later step than the one that a run resumes from."""
     with suppress(Exception):  # missing or damaged, so there is nothing to protect
         return float(_read(folder / CHECKPOINTS / BEST, mmap=True)["progress"]["best_loss"])
     return None
 
 
 def set_aside_later(folder: Path, step: int) -> None:
-    """Checkpoints past the resumed one are damaged. Pruning must not take them for the newest."""
+    """Rename the checkpoints past the resumed `step`: they are damaged, and pruning would keep them as the newest."""
     for partial in folder.glob(f"{CHECKPOINTS}/.*.partial"):  # of a write that was killed
         partial.unlink()
     for path in _numbered(folder):

@@ -25,9 +25,9 @@ _WORKER_SECONDS = 30
 
 
 def take(dataset: Any, in_worker: bool, samples: int | None = None) -> Fingerprint:
-    """Of that many `samples`, or of as many as are quickly read. It ends early at one that cannot be loaded.
+    """A fingerprint of that many `samples`, or of as many as are quickly read, up to one that cannot be loaded.
 
-    Where workers load the batches one reads these too: a file that the dataset opened here would be shared by them all.
+    `in_worker` reads them in a child process: loader workers would all share a file that the dataset opened here.
     """
     if not in_worker:
         with untouched_randomness(CPU):
@@ -45,7 +45,7 @@ def take(dataset: Any, in_worker: bool, samples: int | None = None) -> Fingerpri
 
 
 def difference(then: Fingerprint, now: Fingerprint) -> str | None:
-    """How the data has changed, in words. A field that was random on either day says nothing."""
+    """How the data has changed, in words. A field that was random either time says nothing."""
     if then["length"] != now["length"]:
         return f"it had {then['length']:,} samples and has {now['length']:,}"
     digests = [(then["fields"].get(key, ""), now["fields"].get(key, "")) for key in then["fields"] | now["fields"]]
@@ -74,8 +74,8 @@ def _read(dataset: Any, samples: int | None) -> Fingerprint:
             heartbeat.beat(f"loading sample {index} for the data's fingerprint")
             first, second = _fields(dataset, index), _fields(dataset, index)
             random_fields |= {key for key in first | second if first.get(key) != second.get(key)}
-            for key, content in first.items():
-                digests[key].update(content)
+            for key, data in first.items():
+                digests[key].update(data)
             count += 1
     heartbeat.beat(None)
     fields = {key: digest.hexdigest() for key, digest in digests.items()} | dict.fromkeys(random_fields)
@@ -86,11 +86,11 @@ def _fields(dataset: Any, index: int) -> dict[str, bytes]:
     seed_host(index)
     sample = dataset.__getitems__([index]) if hasattr(dataset, "__getitems__") else [dataset[index]]
     sample = sample[0] if isinstance(sample, list) and len(sample) == 1 else sample
-    return {str(key): _content(part) for key, part in (pytree.children(sample) or {"": sample}).items()}
+    return {str(key): content(part) for key, part in (pytree.children(sample) or {"": sample}).items()}
 
 
-def _content(value: Any) -> bytes:
-    """Numbers and text, whatever holds them. Other objects count as empty, as their repr may hold an address."""
+def content(value: Any) -> bytes:
+    """The bytes of a value's numbers and text. Other objects count as empty, as their repr may hold an address."""
     if isinstance(value, Tensor):
         value = value.detach().to_dense().cpu()
         value = (value.float() if value.dtype == torch.bfloat16 else value).numpy()
@@ -98,6 +98,6 @@ def _content(value: Any) -> bytes:
         return ascii(value).encode()
     if hasattr(value, "__array_interface__"):  # NumPy's and Pillow's
         array = np.asarray(value)
-        return _content(array.tolist()) if array.dtype.hasobject else f"{array.shape}".encode() + array.tobytes()
+        return content(array.tolist()) if array.dtype.hasobject else f"{array.shape}".encode() + array.tobytes()
     parts = pytree.children(value)
-    return b"(%b)" % b",".join(_content(parts[key]) for key in (sorted(parts, key=str)))
+    return b"(%b)" % b",".join(content(parts[key]) for key in (sorted(parts, key=str)))

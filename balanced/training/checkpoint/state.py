@@ -14,8 +14,9 @@ from torch.optim.lr_scheduler import ReduceLROnPlateau
 from balanced.optim.update import Update, keep_kernel_choice
 from balanced.training.build import TOTAL_STEPS, Parts
 from balanced.training.checkpoint import fingerprint
-from balanced.training.checkpoint.files import on_host, plain
+from balanced.training.checkpoint.files import plain
 from balanced.utils.errors import SettingError
+from balanced.utils.tensors import to_cpu
 
 log = logging.getLogger("balanced")
 _DATASETS = {"train": "the rest of the run trains on the new data", "val": "best.pt was chosen on other data"}
@@ -29,6 +30,8 @@ _ORDER_SETTINGS = {
 
 @dataclass
 class Progress:
+    """How far a run has come, and the plan that it follows. Checkpoints hold these field names."""
+
     step: int = 0
     evaluated_at: int = 0
     window: dict[str, float] = field(default_factory=dict)  # sums since the last log line
@@ -41,7 +44,7 @@ class Progress:
     split: list[int] = field(default_factory=list)
     accumulate: int = 1
     fitted: int = 0  # as in `Splitter`. Where a checkpoint lacks it, it is taken for a full batch.
-    room: list[int] | None = None  # the optimizer state's split. Checkpoints hold these names.
+    room: list[int] | None = None  # the strategy's `state_split`
     predicted: list[int] | None = None
     peaks: list[int] = field(default_factory=list)
     samples_per_s: float | None = None
@@ -57,16 +60,16 @@ def _schedule(parts: Parts) -> dict[str, Any]:
 
 
 def capture(parts: Parts, optimizer: Optimizer, scheduler: Any, update: Update, progress: Progress) -> dict[str, Any]:
-    """Every rank must call it, as a sharded optimizer is collected. Nothing is allocated on a GPU."""
+    """A checkpoint's contents. Every rank must call it, as a sharded optimizer is collected. It takes no GPU memory."""
     if not progress.fingerprints:
         workers = parts.config.trainer.workers > 0
         progress.fingerprints = {name: fingerprint.take(getattr(parts, name).dataset, workers) for name in _DATASETS}
     fields = asdict(progress)
     return {
         "step": progress.step,
-        "model": on_host(parts.model.state_dict()),
+        "model": to_cpu(parts.model.state_dict()),
         "model_target": parts.config.model["_target_"],
-        "optimizer": plain(on_host(optimizer.state_dict())),
+        "optimizer": plain(to_cpu(optimizer.state_dict())),
         "scheduler": None if scheduler is None else plain(scheduler.state_dict()),
         "scaler": update.state_dict(),
         "schedule": _schedule(parts),
@@ -116,7 +119,7 @@ def _warn_of_changed_data(path: Path, fingerprints: Mapping[str, fingerprint.Fin
 
 
 def restore(state: Mapping[str, Any], parts: Parts, optimizer: Optimizer, scheduler: Any, update: Update) -> None:
-    """Everything but the weights, which are loaded before the replicas are made."""
+    """Load all of a checkpoint but the weights, which are loaded before the replicas are made."""
     saved = state["optimizer"]
     groups = keep_kernel_choice(saved["param_groups"], optimizer.param_groups)
     update.load_state_dict(state["scaler"])

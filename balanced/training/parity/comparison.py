@@ -17,16 +17,20 @@ Record = dict[Key, Tensor | None]
 
 @dataclass(frozen=True)
 class Difference:
+    """A loss, gradient, weight, buffer or row count that differs, and its relative error."""
+
     kind: str
     name: str
     error: float
 
 
 def norm(tensor: Tensor) -> float:
+    """The 2-norm, in fp64 for real tensors."""
     return float(torch.linalg.vector_norm(tensor if tensor.is_complex() else tensor.double()))
 
 
 def distance(a: Tensor, b: Tensor) -> float:
+    """The 2-norm of the difference."""
     return norm(a - b if a.is_complex() else a.double() - b.double())
 
 
@@ -78,6 +82,8 @@ class RowCount:
     active: bool = True
 
     def task(self, task: LossFn) -> LossFn:
+        """`task`, with its counts recorded."""
+
         def counted(model: nn.Module, shard: Any) -> tuple[Any, ...]:
             result = task(model, shard)
             if self.active and isinstance(result, tuple | list) and len(result) > 1:
@@ -98,11 +104,12 @@ class RowCount:
         return count
 
     def by_device(self, outputs: bool) -> list[float]:
+        """Each device's rows, by the model's `outputs` or else by the task's counts."""
         calls = self.outputs if outputs else self.targets
         return [sum(rows for index, rows in calls if index == device) for device in range(len(self.devices))]
 
     def _device(self) -> int:
-        """torch's DataParallel has no lanes, but makes each thread's GPU current."""
+        """torch's DataParallel sets no active stream, but makes each thread's GPU current."""
         if stream := active_stream():
             return stream.index
         gpu = torch.device("cuda", torch.cuda.current_device()) if torch.cuda.is_initialized() else None

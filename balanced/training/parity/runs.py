@@ -2,25 +2,25 @@
 
 import copy
 from collections.abc import Callable, Iterator, Mapping
-from contextlib import closing
+from contextlib import closing, suppress
 from dataclasses import replace
 from typing import Any
 
 import torch
 from torch import Tensor, nn
 
-from balanced.checks.additivity import DtypesSeen
+from balanced.base_strategy import Setup, Strategy
+from balanced.checks.additivity import MEAN_LOSS, DtypesSeen, disable_dropout, find_fault
 from balanced.comm.world import World
 from balanced.core.batch import cut
 from balanced.core.devices import CPU, current_gpu
 from balanced.core.metrics import LossFn, add_up, score
 from balanced.core.split import spans
+from balanced.memory.chunked_loss import wide_head
 from balanced.optim.update import Update, fuse, needs_closure
 from balanced.replication.sync_batchnorm.layers import norm_layers, normalises, scripted_norm
 from balanced.strategies import BUILDERS
-from balanced.strategies.base import Setup, Strategy
 from balanced.training.build import build_parts
-from balanced.training.chunked_loss import wide_head
 from balanced.training.config import Config
 from balanced.training.layout import Layout
 from balanced.training.loading.order import Order, seed_step
@@ -29,9 +29,8 @@ from balanced.training.planning import planned
 from balanced.training.setup import make_setup, wants_graphs
 from balanced.training.tasks import Classification
 from balanced.utils import pytree
+from balanced.utils.errors import RunError
 from balanced.utils.seeding import mix
-
-_DROPOUTS = (nn.Dropout, nn.Dropout1d, nn.Dropout2d, nn.Dropout3d, nn.AlphaDropout, nn.FeatureAlphaDropout)
 
 
 class _Recorder(torch.optim.Optimizer):
@@ -44,16 +43,6 @@ class _Recorder(torch.optim.Optimizer):
         for weight in self.param_groups[0]["params"]:
             if weight.grad is not None:
                 self.state[weight].setdefault("grads", []).append(weight.grad.detach().to_dense().to(CPU, copy=True))
-
-
-def _without_dropout(model: nn.Module) -> bool:
-    """True if there was any. Attention and recurrent layers keep their rate in a number of their own."""
-    rates: list[tuple[nn.Module, str]] = [(m, "p") for m in model.modules() if isinstance(m, _DROPOUTS)]
-    rates += [(m, k) for m in model.modules() for k, v in vars(m).items() if "dropout" in k and isinstance(v, float)]
-    active = [(module, key) for module, key in rates if getattr(module, key)]
-    for module, key in active:
-        setattr(module, key, 0.0)
-    return bool(active)
 
 
 def _copied(model: nn.Module) -> nn.Module:
@@ -72,7 +61,7 @@ def _unsliced(task: LossFn) -> LossFn:
 
 
 class ParityCheck:
-    """The same batches twice: at fixed weights for the gradients, then with the configured optimizer."""
+    """Runs some batches under a strategy and on one device: at fixed weights, then with the configured optimizer."""
 
     steps = 4  # a graph is captured in the second, checked in the third and trusted in the fourth
 
@@ -86,7 +75,7 @@ class ParityCheck:
             if self.precision == "fp32" or self._takes_fp64(layout.own_devices(world)[0]):
                 break
             self.notes.append("The model does not run in fp64, so small faults may hide in the rounding.")
-        if _without_dropout(self.parts.model):
+        if disable_dropout(self.parts.model):
             self.notes.append(
                 "Dropout is off for this check: each replica draws masks of its own, so they never match."
             )
@@ -129,10 +118,8 @@ class ParityCheck:
         return self._divisible(own) if own else None
 
     def _stepping(self, setup: Setup, record: Record) -> Iterator[tuple[int, Strategy]]:
-        world, setup = (
-            self._world,
-            replace(setup, splitter=self.layout.splitter, state_split=self.layout.state_split, recover=False),
-        )
+        world, layout = self._world, self.layout
+        setup = replace(setup, splitter=layout.splitter, state_split=layout.state_split, recover=False)
         with closing(BUILDERS[self.layout.strategy](setup)) as strategy:
             for step, (_, size) in enumerate(self.batches):
                 seed_step(0, step, world.rank, {stream.device for stream in strategy.streams if stream.cuda})
@@ -147,7 +134,8 @@ class ParityCheck:
         model, record = self.parts.model, Record()
         self._count_outputs(model, self._rows)
         setup, self._rows.active = replace(self.setup, make_optimizer=_Recorder), True
-        setup = replace(setup, shard_optimizer=None if self.layout.strategy == "ddp" else setup.shard_optimizer)
+        if self.layout.capabilities.process_per_device:  # torch's ZeRO would refuse the recorder
+            setup = replace(setup, shard_optimizer=None)
         counts = dict.fromkeys(range(len(list(model.parameters()))), 0)
         for step, strategy in self._stepping(setup, record):
             self._rows.active = False  # later steps may replay a graph, which runs no Python
@@ -168,13 +156,12 @@ class ParityCheck:
         return record
 
     def _count_outputs(self, model: nn.Module, count: RowCount) -> None:
-        if self.layout.strategy in ("dp", "balanced_gather") and not isinstance(model, torch.jit.ScriptModule):
+        if self.layout.capabilities.gathers_outputs and not isinstance(model, torch.jit.ScriptModule):
             model.register_forward_hook(count.hook())
 
     def rows(self) -> tuple[list[float], float]:
         """The rows that each device ran of the first batch, and those of one device."""
-        alone, size = RowCount(self.layout.devices[:1]), self.batches[0][1]
-        model = _copied(self._pristine).to(alone.devices[0])
+        model, alone, size = self._new_model(), RowCount(self.layout.devices[:1]), self.batches[0][1]
         self._count_outputs(model, alone)
         self._loss(model, alone.task(_unsliced(self.parts.task)), 0, seed=0)
         outputs = self._rows.gathered and alone.by_device(True)[0] >= size
@@ -200,7 +187,7 @@ class ParityCheck:
         sliced: bool = False,
     ) -> Record:
         """A plain loop at fixed weights. With `pieces` it runs the strategy's shares one after another."""
-        model, record = _copied(self._pristine).to(self.layout.devices[0]), Record()
+        model, record = self._new_model(), Record()
         task = self.parts.task if sliced else _unsliced(self.parts.task)
         if change:
             change(model)
@@ -215,7 +202,7 @@ class ParityCheck:
 
     def trained_on_one_device(self, noise: Mapping[str, float] | None = None) -> Record:
         """A plain loop with the configured optimizer. `noise` is a deviation to add to each weight's gradient."""
-        model, record = _copied(self._pristine).to(self.layout.devices[0]), Record()
+        model, record = self._new_model(), Record()
         fuse(optimizer := self.parts.make_optimizer(list(model.parameters())))
         for step in range(self.steps):
 
@@ -241,7 +228,7 @@ class ParityCheck:
         return record | state_of(model)
 
     def training_differences(self, got: Record, gradients: tuple[Record, Record]) -> tuple[list[Difference], float]:
-        """`gradients` are the two sides' at fixed weights, which agree but for rounding.
+        """How `got` differs from a plain loop's training. `gradients` are both sides' at fixed weights.
 
         Adam turns the rounding of a gradient that is zero in theory into a whole step. So a second loop, with noise of
         that size in its gradients, measures how far apart two correct runs can end.
@@ -263,55 +250,55 @@ class ParityCheck:
         return differences(got, expected, self.tolerance, slack, start)
 
     def written_weights(self, expected: Record) -> list[str]:
-        """Those that the forward pass changed, as no optimizer did."""
+        """The names of the weights that the forward pass changed."""
         found, _ = differences(state_of(self._pristine), {k: v for k, v in expected.items() if k[0] == "weight"}, 0)
         return [each.name for each in found]
 
     def returns_a_mean(self) -> bool:
-        """A sum doubles when every sample comes twice, and a mean stays."""
-        device, samples = self.layout.devices[0], self._samples[0]
-        samples = samples[: max(1, len(samples) // 2)]  # twice these need no more memory than a batch
+        """Whether the check before the first step finds a mean where a sum is due."""
+        (batch, size), layout = self.batches[0], self.layout
+        shares, gathered = layout.splitter.micro_batches(size), not layout.capabilities.loss_in_replicas
+        with suppress(RunError):  # the other causes are still worth testing
+            fault = find_fault(self._new_model(), self.parts.task, batch, size, shares, Update(), gathered=gathered)
+            return fault == MEAN_LOSS
+        return False
 
-        def loss(times: int) -> float:
-            batch = pytree.map_tensors(lambda t: t.to(device), self.parts.train.join(list(samples) * times))
-            return float(score(self.parts.task(_copied(self._pristine).to(device), batch))[0].detach())
-
-        once = loss(1)
-        return abs(loss(2) - once) < self.tolerance * abs(once)
+    def _new_model(self) -> nn.Module:
+        return _copied(self._pristine).to(self.layout.devices[0])
 
 
-def likely_causes(trial: ParityCheck, expected: Record, found: list[Difference]) -> list[str]:
-    """Each cause is put to a test on one device."""
+def likely_causes(check: ParityCheck, expected: Record, found: list[Difference]) -> list[str]:
+    """Why the strategy differs from one device, in words. Each cause is put to a test on one device."""
 
     def differ(a: Record, b: Record, buffers: bool = True) -> bool:
-        return any(buffers or each.kind not in ("buffer", "weight") for each in differences(a, b, trial.tolerance)[0])
+        return any(buffers or each.kind not in ("buffer", "weight") for each in differences(a, b, check.tolerance)[0])
 
     def freeze_norms(model: nn.Module) -> None:
         for layer in norm_layers(list(model.modules())):
             vars(layer)["forward"] = lambda x: x
 
-    if differ(trial.on_one_device(seed=1), expected):
+    if differ(check.on_one_device(seed=1), expected):
         return [
             "dropout or other randomness that this check cannot switch off. Each replica draws its own numbers, "
             "which is harmless; set the rate to 0 to check the rest."
         ]
-    if limit := scripted_norm(trial.setup.module):
+    if limit := scripted_norm(check.setup.module):
         return [limit]
-    if wide_head(trial.setup.module) and differ(trial.on_one_device(sliced=True), expected):
+    if wide_head(check.setup.module) and differ(check.on_one_device(sliced=True), expected):
         return ["the model's forward is not head(before_head(...)). Make it so, or use +task.sliced=false."]
-    causes, layout, setup = [], trial.layout, trial.setup
+    causes, layout, setup = [], check.layout, check.setup
     if normalises(setup.module):
-        if layout.strategy == "dp":
+        if layout.capabilities.even_chunks:
             causes.append("BatchNorm, which dp runs on each share alone. Use parallel=balanced or parallel=ddp.")
         elif setup.batchnorm != "sync":
             causes.append(f"BatchNorm, which parallel.batchnorm={setup.batchnorm} runs on each share alone. Use sync.")
         if layout.splitter.accumulate > 1:
             causes.append("BatchNorm, which sees one micro-batch at a time. Use trainer.accumulate=1.")
-    if trial.reduction != "exact":
+    if check.reduction != "exact":
         causes.append(
-            f"parallel.reduction={trial.reduction}, which weights every share alike, whatever its size. Use exact."
+            f"parallel.reduction={check.reduction}, which weights every share alike, whatever its size. Use exact."
         )
-    if trial.returns_a_mean():
+    if check.returns_a_mean():
         causes.append(
             "the loss is a mean where a sum is due: it does not grow with the batch. "
             "Return the sum (reduction='sum') and the count of targets."
@@ -321,12 +308,12 @@ def likely_causes(trial: ParityCheck, expected: Record, found: list[Difference])
             "the batch is not divided by samples, so some rows run twice or never; or the task's count is no sum over "
             "samples, as when it counts padding. Check the count; if it is right, please report this."
         )
-    elif written := trial.written_weights(expected):
+    elif written := check.written_weights(expected):
         causes.append(
             f"forward writes the weight {written[0]}, and the replicas cannot repeat that as one device would. "
             "Set it before training, or outside forward."
         )
-    elif differ(trial.on_one_device(pieces=True, change=freeze_norms), trial.on_one_device(change=freeze_norms), False):
+    elif differ(check.on_one_device(pieces=True, change=freeze_norms), check.on_one_device(change=freeze_norms), False):
         causes.append(
             "the model or the loss couples samples (a mean over the batch, in-batch negatives, unmasked padding), "
             "or depends on the number of calls: on one device too, the shares do not add up to the batch. "

@@ -1,4 +1,4 @@
-"""A wide last layer and its cross-entropy, a slice of the rows at a time, so that no device holds all of its outputs.
+"""Chunked cross-entropy: a wide last layer and its loss, some rows at a time, so that no device holds all logits.
 
 That needs the loss inside the replica: DataParallel's flow gathers the outputs before any loss sees them.
 """
@@ -19,7 +19,7 @@ _WIDE = 8  # outputs per input. Below that, they weigh too little to repay more 
 
 
 def wide_head(model: nn.Module) -> nn.Linear | None:
-    """`model.head`, if the model's own class has `forward` and `before_head`, and nobody else has a say."""
+    """`model.head` if its loss may be chunked: the model's own class has `forward` and `before_head`, and no hook."""
     if torch.compiler.is_compiling() or not {"forward", "before_head"} <= vars(type(model)).keys():
         return None
     if type(head := getattr(model, "head", None)) is not nn.Linear:
@@ -50,7 +50,7 @@ def _score(logits: Tensor, targets: Tensor, smoothing: float, wanted: bool) -> t
 
 
 class _Sliced(torch.autograd.Function):
-    """It takes the gradients in its forward pass, which spares computing the outputs again."""
+    """The chunked loss. It takes the gradients in its forward pass, which spares computing the logits again."""
 
     @staticmethod
     def forward(
