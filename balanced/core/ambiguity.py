@@ -43,9 +43,10 @@ def check_list(path: str, entries: Sequence[Any], dim: int, rows: int | None, pr
     """Refuse a list that seems to have an entry per sample. `rows` is the batch size by the inputs beside it."""
     count, tensors = len(entries), pytree.tensors(entries)
     lengths = {t.size(dim) for t in tensors if -t.dim() <= dim < t.dim()}
-    if len(lengths) == 1 and lengths.isdisjoint([count, _COLOURS]) and rows in (None, *lengths):
+    coincidence = lengths in ({count}, {_COLOURS})
+    if len(lengths) == 1 and not coincidence and rows in (None, *lengths):
         proven.add((path, count))
-    if rows not in (None, count) or rows == 1 or ((path, count) in proven and len(lengths) == 1):
+    if rows not in (None, count) or rows == 1 or (coincidence and (path, count) in proven):
         return
     ragged = len({pytree.tensors(entry)[0].shape for entry in entries}) > 1
     pair = isinstance(entries, tuple) and count == 2 and not ragged  # as an LSTM's state is

@@ -83,6 +83,7 @@ class ShardedOptimizer(Optimizer):
         return placed is replicas and same and self._checked_out is None
 
     def has_own_hooks(self) -> bool:
+        """Whether the user has registered a step hook, on this optimizer or on the one that it shards."""
         return torch_internals.has_own_step_hooks(self) or torch_internals.has_own_step_hooks(self.template)
 
     def gather_gradients(self, realign: Callable[[], None]) -> None:
@@ -120,6 +121,7 @@ class ShardedOptimizer(Optimizer):
         self._load_states(states)
 
     def step(self, closure: Callable[[], Any] | None = None) -> Any:
+        """Step each device's shard with the summed gradients, and broadcast the new weights."""
         streams, hooked = self.grad_sync.streams, self.has_own_hooks()
         if hooked:  # hooks run on the caller's stream
             fork(streams)
@@ -157,6 +159,7 @@ class ShardedOptimizer(Optimizer):
         return None if None in options else (memory, options)
 
     def has_state(self) -> bool:
+        """Whether any device holds optimizer state yet."""
         return any(shard.optimizer.state for shard in self._shards)
 
     def zero_grad(self, set_to_none: bool = True) -> None:

@@ -29,9 +29,14 @@ def _inside(value: Any, depth: int = 3) -> list[Any]:
     return [each for part in parts for each in (part, *_inside(part, depth - 1))] if depth else []
 
 
+def inner_optimizers(optimizer: Optimizer) -> list[Optimizer]:
+    """The optimizers that it holds in its attributes, each once."""
+    return list(dict.fromkeys(value for value in _own_values(optimizer) if isinstance(value, Optimizer)))
+
+
 def holds_optimizers(optimizer: Optimizer) -> bool:
     """Whether it wraps other optimizers, as Lookahead does."""
-    return any(isinstance(value, Optimizer) for value in _own_values(optimizer))
+    return bool(inner_optimizers(optimizer))
 
 
 def is_per_tensor(optimizer: Optimizer) -> bool:

@@ -177,6 +177,8 @@ class ModuleState:
             now, before = dict(container.items()), earlier.get(path, {})
             keys = (now.keys() | before) - {"training"}
             changed = {key for key in keys if not values.same(now.get(key, ABSENT), before.get(key, ABSENT))}
+            if path.endswith(f".{MODULES}") and list(now) != list(before):  # their order counts too
+                changed.update(now)
             if isinstance(self.objects[owner], torch_internals.BatchNorm):
                 changed.discard("forward")  # replicas replace it
             found.update((path, key) for key in changed)

@@ -58,6 +58,7 @@ class ReplicaContext:
         self._rendezvous.end_turn(self.stream)
 
     def run(self, job: Callable[["ReplicaContext"], T]) -> T:
+        """Run `job` on this replica's stream, when its turn comes."""
         self._rendezvous.arrive(self.stream)
         self._resume()
         try:

@@ -24,6 +24,7 @@ class PerShare(Tensor):
 
     @classmethod
     def of(cls, tensor: Tensor, origin: str, named: set[str]) -> "PerShare":
+        """A view of `tensor` that warns of the attribute `origin`, unless that is in `named` already."""
         result = plain(tensor).as_subclass(cls)
         result.origin, result.named = origin, named
         return result

@@ -60,6 +60,7 @@ class Rendezvous:
         self._wakeups[stream].acquire()
 
     def end_turn(self, stream: DeviceStream) -> None:
+        """Wake the next job that is queued for this hardware."""
         with self._lock:
             queue = self._queues[stream]
             queue.popleft()

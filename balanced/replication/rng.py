@@ -35,6 +35,7 @@ class ReplicaRng:
         self._own.set_state(state)
 
     def used_cpu(self) -> bool:
+        """Whether it has drawn a number on the CPU since `seed`."""
         if not self._on_cpu:
             return False
         return not torch.equal(self._cpu.get_state(), torch.Generator().manual_seed(self._seed).get_state())
@@ -44,6 +45,7 @@ class ReplicaRng:
         return (self.on_gpu and self._own.get_offset() > 0) or self.used_cpu()
 
     def install(self) -> None:
+        """Make these the default generators."""
         self._switch_cpu(False, self._on_cpu)
         if self.on_gpu:  # by reference, so that a captured graph draws from this stream too
             self._outer = self._default.graphsafe_get_state()

@@ -16,6 +16,7 @@ import numpy as np
 import torch
 from torch import Tensor, nn
 
+from balanced.replication.per_share import PerShare
 from balanced.utils.torch_internals import PRIVATE_PACKAGES
 
 ATOMS = frozenset({bool, int, float, complex, str, bytes, type(None), torch.dtype, torch.device, torch.Size})
@@ -62,8 +63,11 @@ def _values(container: Any) -> Collection[Any]:
 
 
 def is_long(container: Any) -> bool:
-    """Whether it is a vocabulary or a lookup table, which is copied and compared but not searched."""
-    return len(container) > _LONG and not isinstance(next(iter(_values(container))), Tensor | nn.Module)
+    """Whether it is a vocabulary, a lookup table or a log, which is copied and compared but not searched."""
+    if len(container) <= _LONG:
+        return False
+    first = next(iter(_values(container)))
+    return isinstance(first, PerShare) or not isinstance(first, Tensor | nn.Module)
 
 
 def same(a: Any, b: Any) -> bool:

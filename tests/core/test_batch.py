@@ -87,6 +87,25 @@ def test_an_unmarked_list_of_samples_is_refused(inputs):
         shards(*inputs)
 
 
+def test_a_short_last_batch_is_read_as_the_earlier_ones_were():
+    net = BalancedDataParallel(None, nn.Identity(), CPUS)
+    for rows in 8, 3:
+        scales = [randn(rows, time, 4) for time in (8, 4, 2)]
+        close(net.call(lambda _, each, labels, sizes: each[1], scales, torch.arange(rows), [1, 2, 3]), scales[1])
+
+
+@pytest.mark.parametrize("values", [[1, 2, 3, 4], [{"n": 1}] * 4, [None, *randn(3, 1)], randn(4).numpy()])
+def test_a_list_as_long_as_the_batch_does_not_go_whole_in_silence(values):
+    with pytest.warns(UserWarning, match=r"not split by entry.*along"):
+        shards(randn(4, 2), values)
+
+
+@pytest.mark.parametrize("batch", [images(3), tuple(images(6)), [(image, torch.tensor(0)) for image in images(3)]])
+def test_a_step_refuses_a_batch_that_is_a_list_of_images(batch):
+    with pytest.raises(ValueError, match="may be samples"):
+        BalancedStep(Detector(4, 4), lambda model, shard: 1 / 0, torch.optim.SGD, CPUS)(batch)
+
+
 def test_a_list_that_reads_both_ways_is_named():
     with pytest.warns(UserWarning, match="not split by entry"):
         shards([randn(4, 5) for _ in range(4)], torch.arange(4))

@@ -122,6 +122,8 @@ CHANGES = {
     "list": lambda model, _: model.factors.append(2.0),
     "object": lambda model, _: setattr(model.settings, "shift", 0.5),
     "tensor in place": lambda model, _: model.settings.table.add_(1),
+    "order": lambda model, _: model._modules.update({key: model._modules.pop(key) for key in "213"}),
+    "class": lambda model, _: setattr(model[1], "__class__", nn.Sigmoid),
     "layer": _new_head,
     "zero_grad": lambda model, optimizer: (model.zero_grad(), optimizer.zero_grad()),
 }

@@ -53,7 +53,52 @@ class Listing(optim.Optimizer):
         return loss
 
 
-@pytest.mark.parametrize("kind", [Combined, partial(Normalised, lr=1), Listing])
+class Layerwise(optim.Optimizer):
+    """Each tensor's rate depends on its position."""
+
+    def __init__(self, weights):
+        super().__init__(weights, {})
+        self.lr = 0.1
+
+    def rate(self, position):
+        return self.lr * 0.7**position
+
+    def step(self, closure=None):
+        loss = closure and closure()
+        for position, weight in enumerate(self.param_groups[0]["params"]):
+            weight.data.sub_(weight.grad, alpha=self.rate(position))
+        return loss
+
+
+class Counting(Layerwise):
+    calls = 0
+
+    def rate(self, position):
+        self.calls += position == 0
+        return self.lr / self.calls
+
+
+class Constant(Layerwise):
+    def rate(self, position):
+        return self.lr
+
+
+def patched(weights):
+    optimizer = optim.SGD(weights, lr=1)
+    optimizer.step = partial(Normalised.step, Normalised(weights, lr=1))
+    return optimizer
+
+
+@pytest.mark.parametrize("kind", [Counting, Constant])
+def test_an_optimizers_own_attributes_last_and_can_be_set(kind):
+    bare, optimizer, step = pair(kind)
+    assert_steps_alike(bare, optimizer, step, batches(2))
+    optimizer.lr = step.optimizer.lr = 0.3
+    assert len(step.optimizer.state) == 0
+    assert_steps_alike(bare, optimizer, step, batches(2))
+
+
+@pytest.mark.parametrize("kind", [Combined, partial(Normalised, lr=1), Listing, Layerwise, patched])
 def test_an_optimizer_that_needs_all_tensors_gets_them(kind):
     assert_steps_alike(*pair(kind), batches(6))
 

@@ -462,7 +462,10 @@ def test_ddp_resumes_exactly_after_a_recovery(train):
 def test_a_resume_is_exact_after_a_short_batch_ran_out_of_memory(train, tmp_path):
     def settings(marker):
         fault = {"fault": "out of memory", "rows": 2, "once": str(tmp_path / marker)}
-        return planted_job("parallel=single", "parallel.devices=[cpu]", "scheduler=none", dropout=0.5, **fault)
+        unchecked = "trainer.check=false"  # its pass of two rows would use the fault up
+        return planted_job(
+            "parallel=single", "parallel.devices=[cpu]", "scheduler=none", unchecked, dropout=0.5, **fault
+        )
 
     first = train(*settings("stopped"), "trainer.epochs=1")
     assert first.summary["accumulate"] == 2

@@ -1,5 +1,6 @@
 """Layers whose forward pass writes to the model, and models that are put together from them at random."""
 
+import logging
 import random
 import types
 from collections import deque
@@ -252,6 +253,44 @@ class Instances(Writer):
 
     def act(self, x):
         return self.norm(x[:, None])[:, 0]
+
+
+class HidesItsTeacher(Writer):
+    def set_up(self):
+        self.hidden = types.SimpleNamespace(teacher=nn.Linear(WIDTH, WIDTH).requires_grad_(False), log=logging.root)
+
+    def act(self, x):
+        with torch.no_grad():
+            self.hidden.teacher.weight.lerp_(self.weight, 0.3)
+        return x + self.hidden.teacher(x)
+
+
+class NotesItsShape(Writer):
+    def act(self, x):
+        self.rows, self.shape = len(x), x.shape
+        return x.view(self.shape).view(self.rows, -1)
+
+
+class MovesAnArray(Writer):
+    exact = False
+
+    def set_up(self):
+        self.state = np.zeros(WIDTH)
+
+    def act(self, x):
+        self.state = 0.9 * self.state + 0.1 * x.detach().mean(0).numpy()
+        return x
+
+
+class GrowsABank(Writer):
+    exact = False
+
+    def set_up(self):
+        self.state = nn.Buffer(torch.zeros(8, WIDTH))
+
+    def act(self, x):
+        self.state = torch.cat([self.state, x.detach()])
+        return x
 
 
 def _descendants(kind):

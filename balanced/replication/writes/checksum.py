@@ -11,7 +11,7 @@ from torch import Tensor, nn
 from torch.utils.hooks import RemovableHandle
 
 from balanced.replication.per_share import PerShare
-from balanced.replication.values import ATOMS, CONTAINERS, closure_values, is_plain
+from balanced.replication.values import ATOMS, CONTAINERS, closure_values, is_long, is_plain
 from balanced.utils.tensors import corner
 
 Checksum = tuple[tuple[int, ...], int, int]  # the shape and two sums
@@ -72,6 +72,8 @@ def digest(value: Any, depth: int = _DEPTH) -> Iterator[Any]:
 
 
 def _parts(value: Any) -> list[Any]:
+    if isinstance(value, list) and is_long(value):  # a log, which would make each step slower than the last
+        return [len(value), *value[-_CORNER:]]
     if isinstance(value, dict):
         return [*value, *value.values()]
     if isinstance(value, (*CONTAINERS, tuple)):

@@ -72,6 +72,7 @@ class Watch:
         return bool(self.touched or self.entries)
 
     def checksums(self) -> dict[str, Checksum]:
+        """The checksums of the replica's tensors now. The host waits for its stream."""
         with self.stream.scope():
             return checksums(self.state.watched)
 
@@ -173,7 +174,7 @@ class WriteTracker:
         again = {name for name, leaves in assigned.items() if not agree(leaves, self._in_step.get(name, leaves), True)}
         again |= floats | (assigned.keys() & state.saved) if passes > 1 else floats & self._in_step.keys()
         self._queue_warning(_REPEATED, sorted(again))
-        self._in_step |= dict.fromkeys(floats, []) | assigned
+        self._in_step |= {path: [] for path in floats} | assigned
         return writes
 
     def _note_attribute(self, writes: Writes, entry: Entry, name: str, seen: list[tuple[list[Any], int]]) -> list[str]:
