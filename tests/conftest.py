@@ -1,5 +1,6 @@
 """Fixtures that run `balanced` commands, and the skipping of tests that need GPUs."""
 
+import gc
 import json
 import math
 import os
@@ -26,6 +27,14 @@ def pytest_collection_modifyitems(items):
         for marker, needed in ("gpu", 1), ("two_gpus", 2):
             if item.get_closest_marker(marker) and torch.cuda.device_count() < needed:
                 item.add_marker(pytest.mark.skip(reason=f"needs {needed} GPU(s)"))
+
+
+@pytest.fixture(autouse=True)
+def quick_garbage_collection(request):
+    """Planning collects garbage, which takes seconds once many libraries are imported. Frozen objects are skipped."""
+    if not request.node.get_closest_marker("gpu"):  # what is frozen could hold on to GPU memory
+        gc.collect()
+        gc.freeze()
 
 
 @pytest.fixture(autouse=True)

@@ -82,7 +82,7 @@ def test_a_signal_to_a_launchers_sweep_saves_its_jobs_and_leaves_no_process(
 ):
     pytest.importorskip(f"hydra_plugins.hydra_{re.match('[a-z]+', launcher)[0]}_launcher")
     settings = job("parallel.devices=[cpu,cpu]", f"seed=range({jobs})", "trainer.epochs=9999", pause=0.8)
-    settings += [*f"hydra/launcher={launcher}".split(), "hydra.sweep.dir=sweep"]
+    settings += [*f"hydra/launcher={launcher}".split(), "hydra.sweep.dir=sweep", "trainer.check=false"]
     with started([[sys.executable, ROOT / "train.py", "-m", *settings]], tmp_path) as [sweep]:
         until(lambda: len(list(tmp_path.glob("sweep/*/events.*"))) == 2)
         (os.killpg if whole_group else os.kill)(sweep.pid, number)
