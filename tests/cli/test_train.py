@@ -215,11 +215,11 @@ def test_the_profiler_traces_the_replicas_threads(train):
     assert any(event.get("name") == "aten::addmm" for event in trace["traceEvents"])
 
 
-@pytest.mark.parametrize("habit", ["parallel.reduction=mean_of_means", "parallel.batchnorm=device0"])
-def test_the_usual_habits_are_the_same_under_balanced_and_ddp_and_are_wrong(train, habit):
+@pytest.mark.parametrize("shortcut", ["parallel.reduction=mean_of_means", "parallel.batchnorm=device0"])
+def test_the_usual_shortcuts_are_the_same_under_balanced_and_ddp_and_are_wrong(train, shortcut):
     common = job("parallel.gpu0_bsz=2", "trainer.batch_size=25", "trainer.precision=fp64", norm=True)
-    balanced, exact = train(*common, habit).weights, train(*common).weights
-    assert_same_state(train(*common, habit, "parallel=ddp").weights, balanced)
+    balanced, exact = train(*common, shortcut).weights, train(*common).weights
+    assert_same_state(train(*common, shortcut, "parallel=ddp").weights, balanced)
     assert not torch.allclose(balanced["layers.2.running_mean"], exact["layers.2.running_mean"], rtol=1e-4)
 
 

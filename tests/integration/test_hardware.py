@@ -1,7 +1,6 @@
 """Machines that we do not have, as far as one GPU can stand in for them: several GPUs, and old ones."""
 
 import os
-import subprocess
 import sys
 from unittest import mock
 
@@ -69,18 +68,3 @@ def test_torchrun_uses_nccl_where_no_gpu_is_shared(train, tmp_path, monkeypatch)
     assert statuses == [0], output
     weights = torch.load(next(tmp_path.glob("outputs/*/*/model.pt")), weights_only=True)
     assert_same_state(weights, train(*job("parallel=single", *SHORT)).weights)
-
-
-@pytest.mark.skipif(sys.platform == "win32", reason="runs bash")
-def test_the_run_script_installs_the_torch_that_is_asked_for_over_another(tmp_path):
-    for name in "run", "pyproject.toml":
-        (tmp_path / name).write_bytes((ROOT / name).read_bytes())
-    (python := tmp_path / ".venv/bin/python").parent.mkdir(parents=True)
-    python.write_text('#!/bin/sh\necho "$@"\n')
-    python.chmod(0o755)
-
-    def output(wanted):
-        command, environment = ["bash", tmp_path / "run", "train"], os.environ | {"TORCH": wanted}
-        return subprocess.run(command, env=environment, capture_output=True, text=True, check=True).stdout
-
-    assert "torch==" not in output("") and "install -q torch==2.13.0+cu126" in output("torch==2.13.0+cu126")

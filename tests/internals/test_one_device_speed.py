@@ -30,16 +30,13 @@ class Collective(planted.Net):
 def timed_on_rank_0():
     """A run takes device 0's speed only beside a GPU. This has it do so on the CPU."""
 
-    def check_links(layout, world):
-        speed = planning.one_device_speed(built[0], layout) if world.rank == 0 else None
+    def make_setup(parts, layout, world, real=setup.make_setup):
+        made = real(parts, layout, world)
+        speed = planning.one_device_speed(parts, layout) if world.rank == 0 else None
         assert world.gather(speed)[0] > 0
+        return made
 
-    def make_setup(parts, *others, real=setup.make_setup):
-        built.append(parts)
-        return real(parts, *others)
-
-    built = []
-    setup.check_links, setup.make_setup = check_links, make_setup
+    setup.make_setup = make_setup
     return Collective(nn.BatchNorm1d)  # torch's refuses the CPU
 
 

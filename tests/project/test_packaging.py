@@ -91,3 +91,18 @@ def test_installed_from_a_git_url_it_trains(source, tmp_path):
     for command in ["init"], ["add", "."], [*identity, "commit", "-m", "Add the source"]:
         run("git", *command, cwd=repository)
     assert_trains(f"git+{repository.as_uri()}", tmp_path)
+
+
+@pytest.mark.skipif(sys.platform == "win32", reason="runs bash")
+def test_the_run_script_installs_the_torch_that_is_asked_for_over_another(tmp_path):
+    for name in "run", "pyproject.toml":
+        (tmp_path / name).write_bytes((ROOT / name).read_bytes())
+    (python := tmp_path / ".venv/bin/python").parent.mkdir(parents=True)
+    python.write_text('#!/bin/sh\necho "$@"\n')
+    python.chmod(0o755)
+
+    def output(wanted):
+        command, environment = ["bash", tmp_path / "run", "train"], os.environ | {"TORCH": wanted}
+        return subprocess.run(command, env=environment, capture_output=True, text=True, check=True).stdout
+
+    assert "torch==" not in output("") and "install -q torch==2.13.0+cu126" in output("torch==2.13.0+cu126")
