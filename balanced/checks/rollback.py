@@ -1,5 +1,6 @@
 """Running a user's model, loss or dataset, and then undoing what that changed in them."""
 
+import ast
 import functools
 import operator
 import random
@@ -7,7 +8,7 @@ import sys
 from collections import deque
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import contextmanager
-from itertools import islice
+from itertools import count, islice
 from types import FunctionType, MethodType, ModuleType, SimpleNamespace
 from typing import Any
 
@@ -21,15 +22,26 @@ from balanced.utils.seeding import own_generators, reseed
 
 _ATOMS = frozenset({bool, int, float, str, bytes, type(None)})
 _CONTAINERS = dict, list, set, deque
+_LIBRARIES = sys.stdlib_module_names - {"__main__"} | {"torch", "numpy", "balanced"}
 _DEPTH = 8  # references followed from a root. An attribute takes two: the object's dict, then the value
 _WIDTH = 256  # entries searched in each container: a longer one holds data, not state
 _SMALL = 2**16  # bytes of host memory that are copied in advance, as NumPy's writes cannot be seen
+
+
+def class_attributes(kind: type) -> dict[str, Any]:
+    """The data that a user's class holds itself, such as a counter that its instances share."""
+    if str(kind.__module__).partition(".")[0] in _LIBRARIES:
+        return {}
+    own = vars(kind).items()
+    return {k: v for k, v in own if not (k.startswith("__") or callable(v) or hasattr(type(v), "__get__"))}
 
 
 def _references(value: Any) -> Iterable[Any]:
     """What `value` refers to, as far as that may be state of the user's."""
     if isinstance(value, (*_CONTAINERS, tuple)):
         return islice(value.values() if isinstance(value, dict) else value, _WIDTH)
+    if isinstance(value, type):
+        return *class_attributes(value).values(), *value.__bases__
     if isinstance(value, MethodType):
         return value.__self__, value.__func__
     if isinstance(value, functools.partial):
@@ -39,9 +51,9 @@ def _references(value: Any) -> Iterable[Any]:
         return (cell.cell_contents for cell in cells if not isinstance(cell.cell_contents, _CONTAINERS))
     # Loggers, queues and files are also used by other threads, whose work must not be undone.
     standard = type(value).__module__.partition(".")[0] in sys.stdlib_module_names
-    if isinstance(value, type | ModuleType) or (standard and not isinstance(value, SimpleNamespace)):
+    if isinstance(value, ModuleType) or (standard and not isinstance(value, SimpleNamespace)):
         return ()
-    return (getattr(value, "__dict__", None),)
+    return getattr(value, "__dict__", None), type(value)
 
 
 def _reachable(roots: Iterable[Any]) -> list[Any]:
@@ -68,6 +80,19 @@ def _keep_container(container: Any) -> Callable[[], None]:
                     container[key] = value
             else:
                 (container.update if isinstance(container, set) else container.extend)(before)
+
+    return restore
+
+
+def _keep_class(kind: type) -> Callable[[], None]:
+    before = class_attributes(kind)
+
+    def restore() -> None:
+        for name, value in class_attributes(kind).items():
+            if name not in before:
+                delattr(kind, name)
+            elif value is not before[name]:
+                setattr(kind, name, before[name])
 
     return restore
 
@@ -138,6 +163,12 @@ class Rollback:
         self._generators: list[Any] = [random, np.random, torch.default_generator]
         self._generators += [torch.cuda.default_generators[device.index]] if device.type == "cuda" else []
         self._generators += [each for each in own_generators(*roots) if type(each) is not random.SystemRandom]
+        classes = [each for each in objects if isinstance(each, type)]
+        holders: list[Any] = [
+            (d.__setitem__, islice(d.items(), _WIDTH)) for d in containers if isinstance(d, dict) and d
+        ]
+        holders += [(functools.partial(setattr, kind), class_attributes(kind).items()) for kind in classes]
+        self._counters = [(put, key, x) for put, items in holders for key, x in items if type(x) is count]
         self._writes = _CopyOnWrite(tensors)
         for tensor in tensors:
             if tensor.is_cpu and tensor.untyped_storage().nbytes() <= _SMALL:
@@ -145,6 +176,7 @@ class Rollback:
         self._restorers: list[Callable[[], None]] = [
             *map(_keep_container, filter(None, containers)),
             *(functools.partial(np.copyto, array, array.copy()) for array in arrays),
+            *map(_keep_class, classes),
             *map(_keep_tensor, tensors),
             *map(_keep_generator, self._generators),
             self._writes.restore,
@@ -156,10 +188,16 @@ class Rollback:
         try:
             for number, generator in enumerate(self._generators):
                 reseed(generator, (seed * len(self._generators) + number) % 2**32)
+            for put, key, counter in self._counters:  # an `itertools.count` cannot be wound back, so a copy runs
+                put(key, count(*ast.literal_eval(f"[{repr(counter)[6:-1]}]")))
             with self._writes:
                 yield
         finally:
-            for container in filter(None, self._empty):
-                container.clear()
-            for restore in self._restorers:
-                restore()
+            self.restore()
+
+    def restore(self) -> None:
+        """Put everything back. What was written in place to a large tensor is undone only within `trial`."""
+        for container in filter(None, self._empty):
+            container.clear()
+        for restore in self._restorers:
+            restore()

@@ -1,8 +1,8 @@
 """A dataset's fingerprint: digests of some of its samples, by which a resume notices that the data has changed."""
 
+import dataclasses
 import hashlib
 import multiprocessing
-import secrets
 import time
 from collections import defaultdict
 from contextlib import suppress
@@ -13,10 +13,10 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from balanced.core.devices import CPU
+from balanced.checks.rollback import Rollback
 from balanced.utils import pytree
 from balanced.utils.heartbeat import heartbeat
-from balanced.utils.seeding import own_generators, reseed, seed_host, untouched_randomness
+from balanced.utils.seeding import mix, own_generators, reseed, seed_host
 
 Fingerprint = dict[str, Any]  # the dataset's `length`, how many `samples` were read, and a digest of their `fields`
 _MOST, _SECONDS = 1024, 0.25  # a new fingerprint ends at whichever comes first
@@ -30,8 +30,11 @@ def take(dataset: Any, in_worker: bool, samples: int | None = None) -> Fingerpri
     `in_worker` reads them in a child process: loader workers would all share a file that the dataset opened here.
     """
     if not in_worker:
-        with untouched_randomness(CPU):
+        start = Rollback([dataset])  # it may cache what it draws
+        try:
             return _read(dataset, samples)
+        finally:
+            start.restore()
     receiver, sender = multiprocessing.Pipe(duplex=False)
     worker = multiprocessing.Process(target=_send, args=(sender, dataset, samples), daemon=True)
     worker.start()
@@ -64,9 +67,10 @@ def _read(dataset: Any, samples: int | None) -> Fingerprint:
     length, count, deadline = len(dataset), 0, time.monotonic() + _SECONDS
     digests: dict[str, Any] = defaultdict(lambda: hashlib.blake2b(digest_size=16))
     random_fields: set[str] = set()
-    for generator in own_generators(dataset):
-        reseed(generator, secrets.randbits(63))  # to repeat no draw of training, which seeds them for each batch
     with suppress(Exception, SystemExit):  # the loader will name that sample
+        _fields(dataset, length - 1)  # at its first read it may draw its split from a generator as the user seeded it
+        for number, generator in enumerate(own_generators(dataset)):
+            reseed(generator, mix("fingerprint", number))
         while count < min(length, _MOST if samples is None else samples):
             if samples is None and count and time.monotonic() > deadline:
                 break
@@ -86,7 +90,18 @@ def _fields(dataset: Any, index: int) -> dict[str, bytes]:
     seed_host(index)
     sample = dataset.__getitems__([index]) if hasattr(dataset, "__getitems__") else [dataset[index]]
     sample = sample[0] if isinstance(sample, list) and len(sample) == 1 else sample
-    return {str(key): content(part) for key, part in (pytree.children(sample) or {"": sample}).items()}
+    return {str(key): content(part) for key, part in (_parts(sample) or {"": sample}).items()}
+
+
+def _parts(value: Any) -> dict[Any, Any]:
+    """Those of a container, of any dataclass, and of an object that holds tensors or NumPy arrays."""
+    if parts := pytree.children(value):
+        return parts
+    if dataclasses.is_dataclass(value):
+        return {field.name: getattr(value, field.name, None) for field in dataclasses.fields(value)}
+    attributes = getattr(value, "__dict__", {})
+    holds_array = any(isinstance(each, np.ndarray) for each in attributes.values())
+    return attributes if holds_array and not hasattr(value, "__array_interface__") else {}
 
 
 def content(value: Any) -> bytes:
@@ -99,5 +114,5 @@ def content(value: Any) -> bytes:
     if hasattr(value, "__array_interface__"):  # NumPy's and Pillow's
         array = np.asarray(value)
         return content(array.tolist()) if array.dtype.hasobject else f"{array.shape}".encode() + array.tobytes()
-    parts = pytree.children(value)
+    parts = _parts(value)
     return b"(%b)" % b",".join(content(parts[key]) for key in (sorted(parts, key=str)))
