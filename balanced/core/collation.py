@@ -3,7 +3,8 @@
 Lengths prove nothing: three images have three channels too. So the collation is tried on copies of one sample.
 """
 
-from collections.abc import Callable, Mapping
+import math
+from collections.abc import Callable, Collection, Mapping
 from typing import Any
 
 import numpy as np
@@ -13,13 +14,52 @@ from torch import Tensor
 from balanced.utils import geometric, pytree
 
 _FEW, _MANY = 2, 4  # even, as mixup needs pairs
+Place = tuple[Any, ...]  # the keys that lead to a value in a batch
 
 
-def _leaves(value: Any, path: tuple[Any, ...] = ()) -> dict[tuple[Any, ...], Any]:
-    parts = {} if _is_strings(value) or geometric.is_graph(value) else pytree.children(value)
-    if not parts:
+def _leaves(value: Any, path: Place = (), whole_lists: bool = False) -> dict[Place, Any]:
+    is_leaf = _is_strings(value) or geometric.is_graph(value) or (whole_lists and _is_numbers(value))
+    if is_leaf or not (parts := pytree.children(value)):
         return {path: value}
-    return {place: leaf for key, part in parts.items() for place, leaf in _leaves(part, (*path, key)).items()}
+    return {at: leaf for key, part in parts.items() for at, leaf in _leaves(part, (*path, key), whole_lists).items()}
+
+
+def _is_numbers(value: Any) -> bool:
+    """Whether it is a flat list, or a NumPy array, of numbers."""
+    if isinstance(value, np.ndarray):
+        return value.ndim > 0 and value.dtype.kind in "biuf"
+    return (
+        type(value) in (list, tuple) and len(value) > 0 and all(isinstance(x, int | float | np.number) for x in value)
+    )
+
+
+def number_lists(batch: Any, size: int) -> set[Place]:
+    """Where a batch has a flat list, or a NumPy array, of `size` numbers."""
+    return {at for at, leaf in _leaves(batch, whole_lists=True).items() if _is_numbers(leaf) and len(leaf) == size}
+
+
+def map_at(change: Callable[[Any], Any], value: Any, places: Collection[Place], path: Place = ()) -> Any:
+    """`value` with `change` applied to what it has at `places`."""
+    if path in places:
+        return change(value)
+    parts = pytree.children(value) if any(place[: len(path)] == path for place in places) else {}
+    changed = {key: map_at(change, part, places, (*path, key)) for key, part in parts.items()}
+    return pytree.rebuild(value, changed) if parts else value
+
+
+def scalars(batch: Any, lists: Collection[Place]) -> dict[Place, float]:
+    """The numbers and 0-d tensors of a batch, outside `lists`. Cutting it gives them to every shard."""
+    leaves = _leaves(map_at(lambda _: None, batch, lists)).items()
+    kinds = int, float, np.number, Tensor
+    return {at: float(leaf) for at, leaf in leaves if isinstance(leaf, kinds) and not getattr(leaf, "ndim", 0)}
+
+
+def is_count(once: float, twice: float) -> bool:
+    """Whether a scalar counts something, by its values for some samples and for two copies of each.
+
+    A random count only tends to double. Mixup's ratio is random too, but is a fraction.
+    """
+    return once != twice and (once % 1 == 0 or abs(once) > 1 or math.isclose(2 * once, twice, rel_tol=1e-4))
 
 
 def _is_strings(value: Any) -> bool:
@@ -49,12 +89,17 @@ def _rows_per_sample(few: Any, many: Any, redrawn: Any) -> float | None:
     return None if is_order or _same(many, redrawn) else rows
 
 
-def rows_per_sample(collate: Callable[[int, int], Any]) -> float | None:
+def rows_per_sample(collate: Callable[[int, int], Any], lists: set[Place] | None = None) -> float | None:
     """The rows on axis 0 that each sample gives to every tensor of a collation. None if there is no such number.
 
-    `collate(copies, seed)` collates that many copies of one sample.
+    `collate(copies, seed)` collates that many copies of one sample. A caller that can cut lists of numbers gives
+    `lists`, to which the places of those with an entry per sample are added.
     """
-    few, many, redrawn = (_leaves(collate(*asked)) for asked in ((_FEW, 0), (_MANY, 0), (_MANY, 1)))
+    trials = [collate(*asked) for asked in ((_FEW, 0), (_MANY, 0), (_MANY, 1))]
+    if lists is not None:
+        lists |= (found := number_lists(trials[0], _FEW) & number_lists(trials[1], _MANY))
+        trials = [map_at(torch.tensor, trial, found) for trial in trials]
+    few, many, redrawn = map(_leaves, trials)
     if not few.keys() == many.keys() == redrawn.keys():
         return None
     counts = {_rows_per_sample(few[key], many[key], redrawn[key]) for key in many} - {0}

@@ -19,11 +19,15 @@ from balanced.core.batch import Span
 from balanced.core.split import Splitter, spans
 from balanced.launch import signals
 from balanced.training.loading.order import Order
-from balanced.training.loading.source import Shards, Source, listed
+from balanced.training.loading.source import Shards, Source, WithLists, listed
 from balanced.utils import pytree
 from balanced.utils.errors import SampleError
 from balanced.utils.seeding import mix
 
+_PER_SHARE = (
+    "%s: a batch cannot be cut into rows, so each share is collated from its own samples. "
+    "Padding, and whatever else the collate function takes from several samples, follows the share."
+)
 log = logging.getLogger("balanced")
 
 
@@ -106,7 +110,12 @@ class Loader:
             if isinstance(batch, _Failure):
                 log.debug("%s", batch.traceback)
                 raise SampleError(f"{batch.message} The log has the traceback.")
-            if isinstance(batch, Shards):
+            if isinstance(batch, WithLists):
+                batch = batch.as_samples(len(request.indices))
+            elif isinstance(batch, Shards):
+                if len(batch.ready) > 1 and not self._source.state.logged:
+                    self._source.state.logged = True
+                    log.info(_PER_SHARE, self._source.name)
                 batch = self._source.deferred(request.indices, request.seed, batch.ready)
                 batch = replace(batch, asked=self._cuts.setdefault(request.size, []))
             yield batch, request.size

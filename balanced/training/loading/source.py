@@ -4,7 +4,8 @@ import copy
 import logging
 import traceback
 from collections import Counter
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
 from dataclasses import dataclass, field
 from functools import cache, partial
 from typing import Any, NamedTuple
@@ -13,8 +14,9 @@ import torch
 from torch import Tensor
 from torch.utils.data import default_collate
 
-from balanced.core.batch import Samples, Span
-from balanced.core.collation import has_rows, outline, rows_per_sample
+from balanced.checks.rollback import Rollback
+from balanced.core.batch import Samples, Span, along, cut, take
+from balanced.core.collation import Place, has_rows, is_count, map_at, number_lists, outline, rows_per_sample, scalars
 from balanced.core.devices import CPU
 from balanced.utils import pytree
 from balanced.utils.errors import SampleError
@@ -31,13 +33,32 @@ class Shards(NamedTuple):
     ready: dict[Span, Any]
 
 
+class WithLists(NamedTuple):
+    """A collation with a row per sample, in which lists of numbers are to be cut along with the tensors."""
+
+    batch: Any
+    lists: set[Place]
+
+    def as_samples(self, size: int) -> Samples:
+        """The batch as the strategies take it. Its shards are cut from this one collation."""
+        marked = map_at(partial(along, 0), self.batch, self.lists)
+
+        def collate(rows: Sequence[int], variant: int) -> Any:
+            return (
+                cut(marked, slice(rows.start, rows.stop), size) if isinstance(rows, range) else take(marked, rows, size)
+            )
+
+        return Samples(size, collate)
+
+
 @dataclass
 class _SourceState:
     """What one process has learnt about a source."""
 
     generators: list[Any] | None = None
-    searched_again: bool = False
-    trials: Counter[Any] = field(default_factory=Counter)  # by outline
+    lists: set[Place] = field(default_factory=set)  # where a collation has a list with a number per sample
+    logged: bool = False  # that it is collated shard by shard
+    trials: Counter[Any] = field(default_factory=Counter)  # by outline, and by the place of a scalar
     rows: bool = True  # no collation so far was other than a row per sample
     prebatched: bool | None = None  # `__getitems__` returns a batch, not samples
     on_sample: Callable[[int], None] | None = None  # told the index of the sample being read; -1 after the last
@@ -105,7 +126,20 @@ class Source:
         """A batch for `cut` and the strategies. The global random state stays as it is."""
         with untouched_randomness(CPU):
             loaded = self.load(indices, seed, ())
+        if isinstance(loaded, WithLists):
+            return loaded.as_samples(len(indices))
         return self.deferred(indices, seed, loaded.ready) if isinstance(loaded, Shards) else loaded
+
+    @contextmanager
+    def trial(self, indices: Sequence[int], seed: int) -> Iterator[None]:
+        """Seed all generators, once these samples have been read, and afterwards put the dataset back as it was."""
+        start = Rollback([self])
+        try:
+            self._draw(indices, seed)
+            with Rollback([self]).trial(seed):
+                yield
+        finally:
+            start.restore()
 
     def load(self, indices: Sequence[int], seed: int, spans: Sequence[Span]) -> Any:
         """The collation of the samples if it has a row for each, or else `Shards` for `spans`."""
@@ -113,8 +147,12 @@ class Source:
         if self._collates_to_rows(samples, indices):
             self._seed_own(mix(seed, "collate"))
             batch = self._join(samples, indices)
-            if (self.collate is default_collate and isinstance(samples, list)) or has_rows(batch, len(indices)):
+            if self.collate is default_collate and isinstance(samples, list):
                 return batch
+            lists, size = self.state.lists, len(indices)
+            has_lists = not lists or lists <= number_lists(batch, size)
+            if has_lists and has_rows(batch, size) and not self._has_count(batch, indices, seed):
+                return WithLists(batch, set(lists)) if lists else batch
             self.state.rows, samples = False, self._draw(indices, seed)
         return Shards({span: self._shard(samples, indices, seed, range(*span), copies=False) for span in spans})
 
@@ -139,18 +177,16 @@ class Source:
 
     def _draw(self, indices: Sequence[int], seed: int) -> Any:
         """The samples. Their random augmentation depends on `seed`, and so neither on the worker nor on a resume."""
-        state = self.state
-        if state.generators is None:
-            state.generators = own_generators(self.dataset, self.collate)
+        if self.state.generators is None:
+            # At its first read a dataset may make a generator, or draw its split from one as the user seeded it.
+            seed_host(seed)
+            samples = self._fetch(indices)
+            self.state.generators = own_generators(self.dataset, self.collate)
+            if not self.state.generators:
+                return samples
         seed_host(seed)
         self._seed_own(seed)
-        samples = self._fetch(indices)
-        if not state.searched_again:  # a dataset may make its generator at its first sample
-            state.searched_again, known = True, state.generators
-            state.generators = own_generators(self.dataset, self.collate)
-            if len(state.generators) > len(known):
-                return self._draw(indices, seed)
-        return samples
+        return self._fetch(indices)
 
     def _fetch(self, indices: Sequence[int]) -> Any:
         if not (many := getattr(self.dataset, "__getitems__", None)):
@@ -213,13 +249,26 @@ class Source:
                 state.trials[kind] += 1
                 try:
                     with untouched_randomness(CPU):
-                        state.rows = rows_per_sample(partial(self._copies, samples, indices, position)) == 1
+                        state.rows = (
+                            rows_per_sample(partial(self._copies, samples, indices, position), state.lists) == 1
+                        )
                 except Exception:  # if a sample is at fault, the collation proper will name it
                     log.debug("%s is collated shard by shard:\n%s", self.name, traceback.format_exc())
                     state.rows = False
                 if not state.rows:
                     break
         return state.rows
+
+    def _has_count(self, batch: Any, indices: Sequence[int], seed: int) -> bool:
+        """Whether a scalar counts something. The trials miss a count that is random, or 0 for their samples."""
+        trials, lists = self.state.trials, self.state.lists
+        if not (new := [at for at, value in scalars(batch, lists).items() if value and trials["scalar", at] < _TRIALS]):
+            return False
+        trials.update(("scalar", at) for at in new)
+        with untouched_randomness(CPU):
+            samples, rows = self._draw(indices, seed), [*range(len(indices))]
+            once, twice = (scalars(self._shard(samples, indices, seed, rows * n, copies=True), lists) for n in (1, 2))
+        return any(is_count(once.get(at, 0), twice.get(at, 0)) for at in new)
 
     def _copies(self, samples: Any, indices: Sequence[int], position: int, count: int, seed: int) -> Any:
         return self._shard(samples, indices, mix(seed, "trial"), [position] * count, copies=True)
