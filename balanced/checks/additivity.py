@@ -110,7 +110,7 @@ class _Identity:
     small: list[Rows]
 
 
-class _Passes:
+class Passes:
     """Forward passes on chosen rows of a batch, each from the same state of the model."""
 
     def __init__(self, module: nn.Module, loss_fn: LossFn, batch: Any, size: int, dim: int) -> None:
@@ -221,7 +221,7 @@ def _identities(samples: Sequence[list[Tensor]], most: int) -> list[_Identity]:
     return found
 
 
-def _fault(passes: _Passes, identities: list[_Identity], split: bool, gathered: bool) -> str | None:
+def _fault(passes: Passes, identities: list[_Identity], split: bool, gathered: bool) -> str | None:
     doubled = _Identity([identities[0].small[0] * 2], [identities[0].small[0]] * 2)
     fixed_count = passes.gap(doubled, "count") < -0.4
     halved = -0.6 < passes.gap(doubled, "loss") < -0.3
@@ -251,7 +251,7 @@ def _unmarked(calls: list[Any], module: nn.Module, args: Any, kwargs: Any) -> An
 
 
 @contextmanager
-def _traceless(device: torch.device) -> Iterator[None]:
+def traceless(device: torch.device) -> Iterator[None]:
     """Nothing is compiled or warned of, and a GPU's peak is not left higher."""
     torch_internals.load_compiler()
     gpu = device.type == "cuda"
@@ -285,9 +285,9 @@ def find_fault(
     """
     if size < 2:
         raise RunError("The check of the loss needs a batch of at least two rows.")
-    passes, shares = _Passes(module, loss_fn, batch, size, dim), [n for micro in micro_batches for n in micro if n]
+    passes, shares = Passes(module, loss_fn, batch, size, dim), [n for micro in micro_batches for n in micro if n]
     split = len(shares) > 1 and not scripted_norm(module)  # which couples, and has a warning of its own
-    with _traceless(passes.device):
+    with traceless(passes.device):
         try:
             with passes.state().trial(0):
                 samples = [pytree.tensors(passes.batch((i,))) for i in range(min(size, ROWS))]

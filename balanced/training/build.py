@@ -4,7 +4,7 @@ import logging
 from collections.abc import Callable
 from dataclasses import dataclass
 from fnmatch import fnmatchcase
-from typing import Any
+from typing import Any, TypeGuard
 
 import torch
 from hydra.errors import InstantiationException
@@ -21,7 +21,7 @@ from balanced.training.loading.source import Source
 from balanced.utils import pytree
 from balanced.utils.cache import sharing
 from balanced.utils.errors import SettingError
-from balanced.utils.seeding import mix, seed_host
+from balanced.utils.seeding import mix, own_generators, seed_host
 
 FROM_DATA, TOTAL_STEPS = "from_data", "total_steps"
 _HALF = torch.bfloat16, torch.float16
@@ -62,6 +62,12 @@ def _source(config: Config, part: str) -> Source:
     collate = getattr(dataset, "collate", default_collate)
     if config.data.get("collate") is not None:
         collate = _build("data.collate", config.data["collate"])
+    if kinds := sorted({type(each).__name__ for each in own_generators(dataset, collate)}):
+        log.info(
+            "data.%s has random generators of its own (%s). After its first read they are reseeded from `seed` for "
+            "each batch, so that workers, ranks and a resumed run repeat no draw.",
+            *(part, ", ".join(kinds)),
+        )
     dtype = torch.float64 if config.trainer.precision == "fp64" else torch.float32
     return Source(dataset, collate, dtype, f"data.{part}")
 
@@ -144,9 +150,17 @@ class Parts:
         return _explained("scheduler", node, lambda: make(optimizer))
 
 
+def is_stateful(task: Any) -> TypeGuard[Any]:
+    """Whether a task has a state dict, which checkpoints then hold."""
+    return hasattr(task, "state_dict") and hasattr(task, "load_state_dict")
+
+
 def _set_training_mode(model: nn.Module) -> None:
-    """`from_pretrained` returns a model in evaluation mode. A mix of modes is the user's choice, and stays."""
-    if not any(module.training for module in model.modules()):
+    """`from_pretrained` returns a model in evaluation mode. A head or adapter added since changes nothing in that.
+
+    A part in evaluation mode inside a model in training mode is the user's choice, and stays.
+    """
+    if not model.training:
         log.info("The model was built in evaluation mode: it is trained in training mode.")
         model.train()
         return

@@ -7,13 +7,14 @@ from itertools import zip_longest
 from typing import Any
 
 import numpy as np
+from torch.utils.data import default_collate
 
 from balanced.checks.additivity import ROWS, TASK, find_fault
-from balanced.checks.rollback import Rollback
+from balanced.checks.written_state import WrittenState, find_written_state
 from balanced.comm.world import World
 from balanced.core.batch import cut
 from balanced.optim.update import Update
-from balanced.training.build import Parts
+from balanced.training.build import Parts, is_stateful
 from balanced.training.checkpoint.fingerprint import content
 from balanced.training.layout import Layout
 from balanced.training.loading.source import Source
@@ -28,6 +29,17 @@ _COMPARED = 16  # samples, between ranks
 _LOADS = 4  # of those, to tell a field that is random from one that differs between ranks
 _SAME_EVERYWHERE = (
     "Build it alike in every process: sort what comes from a set or a folder's listing, and do not shard it by rank."
+)
+_NEEDS_WHOLE_BATCH = (
+    "A loss that needs the whole batch works under parallel=balanced_gather with trainer.accumulate=1. "
+)
+_COLLATE_COUPLES = (
+    "The collate function couples samples, and under parallel=ddp each rank collates only its own, so training will "
+    "differ from one device. Use parallel=balanced, which collates the whole batch."
+)
+_TASK_WRITES = (
+    "The task writes %s at each call, and is called %d times in a step, on parts of the batch, so that state "
+    "differs from one device's. Use parallel=balanced_gather with trainer.accumulate=1, which calls it once."
 )
 
 
@@ -51,7 +63,7 @@ def _digests(source: Source, seed: int, loads: int) -> dict[str, str | None]:
     for _ in range(loads):
         heartbeat.beat(TASK)
         hashes: dict[str, Any] = {}
-        with Rollback([source]).trial(seed):
+        with source.trial(indices, seed):
             for path, data in _fields(source.batch(indices), "batch", len(indices)):
                 hashes.setdefault(path, hashlib.blake2b()).update(data)
         for path, digest in hashes.items():
@@ -96,6 +108,20 @@ def compare_ranks(parts: Parts, world: World) -> None:
             break
 
 
+def _name_state(written: WrittenState, parts: Parts, calls: int) -> None:
+    """Say what will not be as on one device, or not outlast a resume. The task is called `calls` times in a step."""
+    if written.task:
+        level, names = logging.WARNING if written.changes_loss else logging.INFO, ", ".join(written.task[:4])
+        if calls > 1:
+            log.log(level, _TASK_WRITES, names, calls)
+        if not is_stateful(parts.task):
+            log.log(level, "Checkpoints leave out %s. Give the task a state_dict and a load_state_dict.", names)
+    if written.model:
+        log.info(
+            "Checkpoints leave out %s. If training depends on that, make it a buffer.", ", ".join(written.model[:4])
+        )
+
+
 def check_task(parts: Parts, layout: Layout, update: Update) -> None:
     """Warn of labels that are not shifted, and of a loss that is no sum over samples. The model moves to device 0."""
     source, seed = parts.train, mix(parts.config.seed, "check")
@@ -103,7 +129,7 @@ def check_task(parts: Parts, layout: Layout, update: Update) -> None:
     size, shares = len(indices), layout.splitter.micro_batches(min(layout.batch_size, len(source)))
     try:
         heartbeat.beat(TASK)
-        with Rollback([source]).trial(seed):
+        with source.trial(indices, seed):
             batch = source.divisible(indices, seed)
             if labels_are_inputs(parts.task, cut(batch, slice(0, size), size)):
                 log.warning(
@@ -114,16 +140,22 @@ def check_task(parts: Parts, layout: Layout, update: Update) -> None:
         heartbeat.beat(None)
         parts.model.to(layout.devices[0])
         gathered = not layout.capabilities.loss_in_replicas
-        with Rollback([source]).trial(seed):  # its collate function may run again
+        with source.trial(indices, seed):  # its collate function may run again
             fault = find_fault(parts.model, parts.task, batch, size, shares, update, gathered=gathered)
+            by_rank = layout.capabilities.process_per_device and len(layout.devices) > 1
+            if not fault and by_rank and source.collate is not default_collate:
+                apart = source.deferred(indices, seed, {})  # as each rank collates its own samples
+                fault = find_fault(parts.model, parts.task, apart, size, shares, update) and _COLLATE_COUPLES
+            if fault:
+                remedy = _NEEDS_WHOLE_BATCH * ("in-batch negatives" in fault)
+                log.warning(
+                    "%s %s`balanced check` tells more, and trainer.check=false skips this check.", fault, remedy
+                )
+            calls = len(shares) if gathered else sum(rows > 0 for micro in shares for rows in micro)
+            _name_state(find_written_state(parts.model, parts.task, batch, size, update), parts, calls)
     except Exception as error:
         log.debug("The check before the first step failed", exc_info=True)
         reason = str(error) if isinstance(error, RunError) else f"{type(error).__name__}: {error}"
         log.info("trainer.check could not finish, and the run goes on. %s", reason.partition("\n")[0])
-        return
     finally:
         heartbeat.beat(None)
-    if fault:
-        remedy = "A loss that needs the whole batch works under parallel=balanced_gather with trainer.accumulate=1. "
-        remedy *= "in-batch negatives" in fault
-        log.warning("%s %s`balanced check` tells more, and trainer.check=false skips this check.", fault, remedy)

@@ -11,9 +11,9 @@ from torch import Tensor
 from torch.optim import Optimizer
 from torch.optim.lr_scheduler import ReduceLROnPlateau
 
-from balanced.optim.update import Update, keep_kernel_choice
-from balanced.training.build import TOTAL_STEPS, Parts
-from balanced.training.checkpoint import fingerprint
+from balanced.optim.update import Update
+from balanced.training.build import TOTAL_STEPS, Parts, is_stateful
+from balanced.training.checkpoint import fingerprint, optimizers
 from balanced.training.checkpoint.files import plain
 from balanced.utils.errors import SettingError
 from balanced.utils.tensors import to_cpu
@@ -70,6 +70,8 @@ def capture(parts: Parts, optimizer: Optimizer, scheduler: Any, update: Update, 
         "model": to_cpu(parts.model.state_dict()),
         "model_target": parts.config.model["_target_"],
         "optimizer": plain(to_cpu(optimizer.state_dict())),
+        "inner_optimizers": plain(to_cpu(optimizers.inner_states(optimizer))),
+        "task": plain(to_cpu(parts.task.state_dict())) if is_stateful(parts.task) else None,
         "scheduler": None if scheduler is None else plain(scheduler.state_dict()),
         "scaler": update.state_dict(),
         "schedule": _schedule(parts),
@@ -120,10 +122,13 @@ def _warn_of_changed_data(path: Path, fingerprints: Mapping[str, fingerprint.Fin
 
 def restore(state: Mapping[str, Any], parts: Parts, optimizer: Optimizer, scheduler: Any, update: Update) -> None:
     """Load all of a checkpoint but the weights, which are loaded before the replicas are made."""
-    saved = state["optimizer"]
-    groups = keep_kernel_choice(saved["param_groups"], optimizer.param_groups)
     update.load_state_dict(state["scaler"])
-    if state["schedule"] == _schedule(parts):
+    if is_stateful(parts.task) and state.get("task") is not None:
+        try:
+            parts.task.load_state_dict(state["task"])
+        except RuntimeError as error:  # as for a buffer that takes its shape from the first batch
+            log.warning("The task's saved state could not all be loaded, so the rest starts anew. %s", error)
+    if same_schedule := state["schedule"] == _schedule(parts):
         if scheduler is not None:
             scheduler.load_state_dict(state["scheduler"])
     else:
@@ -133,7 +138,4 @@ def restore(state: Mapping[str, Any], parts: Parts, optimizer: Optimizer, schedu
                 warnings.simplefilter("ignore", UserWarning)  # about stepping without the optimizer
                 for _ in range(min(state["step"], parts.total_steps)):
                     scheduler.step()
-        groups = [
-            old | new | {"params": old["params"]} for old, new in zip(groups, optimizer.param_groups, strict=True)
-        ]
-    optimizer.load_state_dict({"state": saved["state"], "param_groups": groups})
+    optimizers.load(optimizer, state["optimizer"], state.get("inner_optimizers", ()), keep_settings=not same_schedule)
