@@ -48,6 +48,7 @@ class Strategy(ABC):
     """
 
     state_split: Sequence[int] | None = None  # how the optimizer state is sharded, where the strategy chooses that
+    in_passes = False  # after an error: whether it came from the forward and backward passes
     _quick: QuickAdam | None = None
 
     def __init__(self, setup: Setup, streams: Sequence[DeviceStream]) -> None:
@@ -75,13 +76,21 @@ class Strategy(ABC):
     def evaluate(self, batch: Any, size: int) -> Sums | None:
         """This process's sums for a batch, in evaluation mode."""
 
+    def abandon_step(self) -> bool:
+        """After an error in the passes, go back to the last step. False if the optimizer may have moved the weights."""
+        self._undo()
+        return not self._closure
+
     def close(self) -> None:  # noqa: B027
         """Release any threads, hooks and graphs."""
 
     def _gradient(self, batch: Any, size: int) -> tuple[Sums, bool]:
         """Back up the buffers, attempt the passes until they fit in memory, and finish. L-BFGS calls it many times."""
         self._backup.save()
-        return self._finish(self.recovery.run(partial(self._attempt, batch, size), self._undo, size, training=True))
+        self.in_passes = True
+        passes = self.recovery.run(partial(self._attempt, batch, size), self._undo, size, training=True)
+        self.in_passes = False
+        return self._finish(passes)
 
     @abstractmethod
     def _attempt(self, batch: Any, size: int, splitter: Splitter) -> Any:

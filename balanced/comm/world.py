@@ -18,6 +18,7 @@ class World:
     def __init__(self, rank: int = 0, size: int = 1, group: Any = None, store: Any = None) -> None:
         self.rank, self.size, self.store = rank, size, store
         self._group = group
+        self.shared_seed = 0  # set for each step, to the same value on every rank
         self.stop_signal = 0  # set by a signal handler
         self._agreed_signal = self._own_graphs = self._compilations = 0
 

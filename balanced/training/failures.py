@@ -5,11 +5,22 @@ import threading
 from collections.abc import Iterable, Iterator
 from typing import Any
 
+from torch import OutOfMemoryError
+
 from balanced.comm.world import World
-from balanced.utils.errors import RunError, explain
+from balanced.utils.errors import RunError, SettingError, explain
 
 _PATIENCE_S = 60.0
 Batches = Iterator[tuple[Any, int]]
+
+
+def with_samples(error: BaseException, part: str, samples: str, world: World) -> Exception:
+    """An error of the model or the task, with the batch's samples on its last line. Ours are left as they are."""
+    if isinstance(error, RunError | SettingError | OutOfMemoryError):
+        return error
+    reason = f"{type(error).__name__}: {str(error).strip()}".splitlines()[0].rstrip(".: ")
+    trace = explain(error, world.rank if world.size > 1 else None)
+    return RunError(f"{trace}\n{part}: the forward or backward pass failed on the batch of {samples} ({reason}).")
 
 
 class Failures:

@@ -14,10 +14,18 @@ from balanced.utils.errors import RunError
 NOT_FINITE = "Lower optimizer.lr, set trainer.clip_norm or check the data. No such weights were saved."
 
 
-def loss_not_finite(what: str, part: str, order: Order, step: int) -> RunError:
-    """The error for a loss that is NaN or infinite. It names the samples of that step's batch."""
+def samples_of(order: Order, step: int) -> str:
+    """The samples of a step's batch, for a message. Steps count from 0."""
     [(_, indices)] = order.batches(step, step + 1)
-    return RunError(f"{what}, on {part}'s {listed(indices)}. {NOT_FINITE}")
+    return listed(indices)
+
+
+def loss_not_finite(what: str, part: str, order: Order, step: int) -> RunError:
+    """The error for a loss that is NaN or infinite. It names the samples that may be at fault."""
+    earlier = ""
+    if part == "data.train" and step:
+        earlier = f"Or the step before had a gradient that was not finite, on {samples_of(order, step - 1)}. "
+    return RunError(f"{what}, on {part}'s {samples_of(order, step)}. {earlier}{NOT_FINITE}")
 
 
 class PendingSteps(NamedTuple):

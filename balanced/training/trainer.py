@@ -20,18 +20,20 @@ from balanced.training.build import Parts
 from balanced.training.callbacks.base import Callback, call_hook
 from balanced.training.checkpoint import files as checkpoints
 from balanced.training.checkpoint.state import Progress, capture
-from balanced.training.failures import Failures
+from balanced.training.failures import Failures, with_samples
 from balanced.training.layout import Layout
 from balanced.training.loading.loader import Loader
 from balanced.training.loading.order import Order, seed_step
 from balanced.training.loading.source import Source
-from balanced.training.metrics import NOT_FINITE, MetricBuffer, PendingSteps, loss_not_finite
+from balanced.training.metrics import NOT_FINITE, MetricBuffer, PendingSteps, loss_not_finite, samples_of
 from balanced.training.throughput import RunMeters, Timestamp
 from balanced.utils.errors import RunError
 from balanced.utils.heartbeat import heartbeat
 from balanced.utils.run_folder import MODEL, write_summary
+from balanced.utils.seeding import mix
 from balanced.utils.tensors import to_cpu
 
+_SAVED = "Step %d is saved. Once the fault is mended, go on with resume=%s"
 log = logging.getLogger("balanced")
 
 
@@ -55,7 +57,7 @@ class Trainer:
 
     def __post_init__(self) -> None:
         self._metrics = MetricBuffer(self.progress, self.world, self.parts.order)
-        self._failures = Failures(self.world)
+        self._failures, self._shared_seed = Failures(self.world), mix(self.parts.config.seed, "optimizer")
         self._val_order = order = Order(len(self.parts.val), self.layout.batch_size, self.parts.config.seed, False)
         self._val_loader = self._loader(self.parts.val, order, range(order.steps_per_epoch), self.layout.splitter)
 
@@ -90,7 +92,7 @@ class Trainer:
             if progress.step:
                 self._save_and_stop()
                 self.world.gather(None)  # the first rank to fail ends the others, so rank 0 must have written
-                log.info("Step %d is saved. Once the fault is mended, go on with resume=%s", progress.step, self.folder)
+                log.info(_SAVED, progress.step, self.folder)
             raise failure
         if progress.evaluated_at < self.parts.total_steps:
             self._save_and_stop()
@@ -130,12 +132,28 @@ class Trainer:
         gpus = {stream.device for stream in self.strategy.streams if stream.cuda is not None}
         seed_step(self.parts.config.seed, progress.step, self.world.rank, gpus)
         lr = optimizer.param_groups[0].get("lr")
-        with self.meters.training(batch, size):
-            self._metrics.note(self.strategy.train(batch, size), lr)
+        self.world.shared_seed = self._shared_seed + progress.step
+        try:
+            with self.meters.training(batch, size):
+                self._metrics.note(self.strategy.train(batch, size), lr)
+        except (Exception, SystemExit) as error:
+            if not (self.strategy.in_passes or isinstance(error, SystemExit)):
+                raise
+            self._save_before_failed_step()
+            raise with_samples(error, "data.train", samples_of(self.parts.order, progress.step), self.world) from None
         if self.scheduler is not None and not isinstance(self.scheduler, ReduceLROnPlateau):
             self.scheduler.step()
         progress.step += 1
         self._notify(lambda callback: callback.on_step(progress.step))
+
+    def _save_before_failed_step(self) -> None:
+        """Not with several ranks, as the others wait in the step's collectives. A failed save hides no error."""
+        try:
+            if self.world.size == 1 and self.progress.step and self.strategy.in_passes and self.strategy.abandon_step():
+                self._save_and_stop()
+                log.info(_SAVED, self.progress.step, self.folder)
+        except Exception:  # as after a device-side assertion
+            log.debug("The steps before the error could not be saved", exc_info=True)
 
     def _notify(self, hook: Callable[[Callback], None]) -> None:
         call_hook(self.callbacks, hook, self.folder)
@@ -189,14 +207,14 @@ class Trainer:
             return False
         task = f"the evaluation after step {progress.step}"
         heartbeat.beat(task)
-        for batch, size in self._failures.in_step(self._val_loader):
+        for number, (batch, size) in enumerate(self._failures.in_step(self._val_loader)):
             if self.world.stopping:
                 break
             try:
                 with self.meters.evaluating(batch):
                     parts.append(self.strategy.evaluate(batch, size))
-            except Exception as error:
-                self._failures.note(error)
+            except (Exception, SystemExit) as error:
+                self._failures.note(with_samples(error, "data.val", samples_of(self._val_order, number), self.world))
             samples += size
             heartbeat.beat(task)
         if self._failures.any:
@@ -231,7 +249,8 @@ class Trainer:
         state = capture(self.parts, self.strategy.optimizer, self.scheduler, self.update, progress)
         for name, _ in self.parts.model.named_parameters():
             if name in state["model"] and not state["model"][name].isfinite().all():
-                raise RunError(f"The weights of {name} are not finite after step {progress.step}. {NOT_FINITE}")
+                last = f"step {progress.step}, on data.train's {samples_of(self.parts.order, progress.step - 1)}"
+                raise RunError(f"The weights of {name} are not finite after {last}. {NOT_FINITE}")
         if self.world.rank == 0:
             keep = self.parts.config.trainer.keep_checkpoints
             path = checkpoints.write(self.folder, state, numbered=numbered, best=best, keep=keep)

@@ -34,6 +34,11 @@ def seed_host(seed: int) -> None:
     np.random.seed(seed % 2**32)
 
 
+def seed_gpu(gpu: torch.device, seed: int) -> None:
+    """Seed a GPU's generator through a second handle: seeding it directly makes cuDNN rebuild its dropout state."""
+    torch.cuda.default_generators[gpu.index].graphsafe_get_state().manual_seed(seed)
+
+
 def _is_users(value: Any) -> bool:
     return str(getattr(value, "__module__", "")).partition(".")[0] not in _LIBRARIES
 

@@ -31,12 +31,13 @@ class RankCoherence:
         self._tracker, self._rows = WriteTracker(), 0
         self._tracker.track(self._state, batchnorm, loss_fn)
         self._before: dict[str, Checksum] | None = None
+        self._audited = True  # since the last optimizer step
 
     def begin_step(self, rows: int) -> None:
         """Start watching the model for writes, before this rank's passes over `rows`."""
         self._watch = Watch(self._state, self._stream, rows)
         self._before = self._watch.checksums() if self._world.size > 1 and self._tracker.begin_step(None) else None
-        self._rows = rows
+        self._rows, self._audited = rows, False
 
     def wrote(self) -> bool:
         """Whether this rank's passes wrote to the model."""
@@ -53,8 +54,8 @@ class RankCoherence:
 
     def audit(self) -> None:
         """Compare the ranks, so that none is evaluated or saved with a model that differs. Every rank must call it."""
-        if self._world.size > 1 and self._before is None and hasattr(self, "_watch"):
-            self._before = {}
+        if self._world.size > 1 and not self._audited:
+            self._before, self._audited = {}, True
             self._compare(Watch(self._state, self._stream, self._rows), 1)
 
     def _compare(self, watch: Watch, passes: int) -> None:

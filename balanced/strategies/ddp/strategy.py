@@ -27,6 +27,7 @@ from balanced.strategies.ddp.sync_batchnorm import RankSync, pool_statistics
 from balanced.strategies.ddp.zero import sharded
 from balanced.utils import pytree
 from balanced.utils.heartbeat import heartbeat
+from balanced.utils.seeding import seed_gpu, seed_host
 
 
 class DdpStrategy(Strategy):
@@ -38,6 +39,9 @@ class DdpStrategy(Strategy):
         super().__init__(setup, [caller_stream(0, device)])
         if setup.shard_optimizer:
             self.optimizer, self._quick = sharded(self.optimizer, self._world), None
+        # An optimizer of the user's may add noise, which must be the same on every rank.
+        may_draw = not type(self.optimizer).__module__.startswith(("torch.optim", "balanced."))
+        self._draw_alike = may_draw and self._world.size > 1 and not self._closure
         self._layers = norm_layers(self._modules, setup.batchnorm)
         self._coherence = RankCoherence(self.module, setup.loss_fn, self.streams[0], self._world, setup.batchnorm)
         self._usage: Any = None  # this rank's used weights and BatchNorm calls in the last step
@@ -135,6 +139,10 @@ class DdpStrategy(Strategy):
             with heartbeat.wait():
                 dist.all_reduce(whole)
                 pool_statistics(self._layers, moments, [calls for _, calls in self._usage_by_rank])
+        if self._draw_alike:
+            seed_host(self._world.shared_seed)
+            if stream.device.type == "cuda":
+                seed_gpu(stream.device, self._world.shared_seed)
         heartbeat.waiting = ranks > 1  # from here on, whatever blocks is waiting for a collective
         return Sums(("loss", "count"), whole), self._average_grads(whole[1], ranks)
 

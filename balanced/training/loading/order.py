@@ -8,15 +8,14 @@ from dataclasses import dataclass
 
 import torch
 
-from balanced.utils.seeding import mix, seed_host
+from balanced.utils.seeding import mix, seed_gpu, seed_host
 
 
 def seed_step(seed: int, step: int, rank: int, gpus: Iterable[torch.device]) -> None:
     """Seed the generators for one step, differently on every rank and GPU, so that no two share a dropout mask."""
     seed_host(mix(seed, "step", step, rank))
     for gpu in gpus:
-        # Through a second handle: seeding the generator itself makes cuDNN rebuild its dropout state.
-        torch.cuda.default_generators[gpu.index].graphsafe_get_state().manual_seed(mix(seed, step, rank, gpu.index))
+        seed_gpu(gpu, mix(seed, step, rank, gpu.index))
 
 
 @dataclass(frozen=True)
