@@ -29,9 +29,11 @@ class Sums:
         return self.values[1]
 
     def mean_loss(self) -> Tensor:
+        """The loss over its count, on the device."""
         return self.values[0] / divisor(self.count)
 
     def read(self) -> dict[str, float]:
+        """The values by name, on the host."""
         return dict(zip(self.names, self.values.tolist(), strict=True))
 
 

@@ -58,9 +58,11 @@ class Replica:
         self.derived: dict[Any, Any] = {}  # what others keep of `grads`: it must not outlive them
 
     def addresses(self) -> list[int]:
+        """Where each weight is in memory."""
         return [weight.data_ptr() for weight in self.weights]
 
     def drop_grads(self) -> None:
+        """Free the gradients, and whatever was derived from them."""
         self.grads = [None] * len(self.weights)
         self.derived.clear()
 

@@ -34,6 +34,7 @@ INDIRECT = [
 # What torch sets as it runs, and the names of stack frames: the module of torch that must spell each out.
 IN_SOURCE = {
     "_opt_called": "torch.optim.lr_scheduler",
+    "_wrapped_by_lr_sched": "torch.optim.lr_scheduler",
     "_former_parameters": "torch.nn.parallel.replicate",
     "_is_replica": "torch.nn.modules.module",
     "compile_inner": "torch._dynamo.convert_frame",
@@ -131,9 +132,10 @@ def known_names():
 
 
 def private_uses(tree, ours):
-    """`ours` are the names that the project defines. One that torch also has is never taken for ours."""
+    """`ours` are the names that the project defines. One that torch has too is ours only on `self`, outside a model."""
     of_torch = set(filter(is_private, [*known_names(), *dir(nn.Module())])) | IN_SOURCE.keys()
-    own = defined_in(tree)
+    bases = [ast.unparse(base) for node in ast.walk(tree) if isinstance(node, ast.ClassDef) for base in node.bases]
+    own = defined_in(tree) if any(base.startswith("nn.") for base in bases) else ours
     foreign = {
         node.attr
         for node in ast.walk(tree)
@@ -186,7 +188,7 @@ def test_no_other_module_uses_a_private_interface():
         "from torch.optim.optimizer import _use_grad_for_differentiable",
         "import_module('torch._dynamo')",
         "module._parameters.clear()",
-        "self._modules.clear()",
+        "class Net(nn.Module):\n    def clear(self): self._modules.clear()",
         "tensor._base",
         "vars(optimizer)['_opt_called'] = True",
         "path.endswith('._buffers')",

@@ -46,10 +46,12 @@ class Graph:
     checked: bool = False
 
     def load(self, shard: Any) -> None:
+        """Copy a shard into the static inputs."""
         for static, tensor in zip(self.inputs, pytree.tensors(shard), strict=True):
             static.copy_(tensor, non_blocking=True)
 
     def outcome(self) -> Outcome:
+        """A copy of the last replay's results, which the next would overwrite."""
         return _copied(self.written)
 
 
