@@ -73,7 +73,7 @@ def _groups() -> list[str]:
 
 
 def _kept_overrides(run: StoredRun, given: Sequence[str]) -> tuple[list[str], set[str]]:
-    """The run's overrides that the new ones leave kept, and the keys of those that they void."""
+    """The run's overrides that the new ones leave in force, and the keys of those that they void."""
     changed = {_key(override) for override in given if override not in run.overrides}
     void = {key for name in changed for key in _VOIDS.get(name, ())} & set(map(_key, run.overrides))
     dropped, swapped = {"resume", *map(_key, given), *void}, changed - {"parallel"}

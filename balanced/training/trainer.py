@@ -3,7 +3,7 @@
 import logging
 import math
 from collections.abc import Callable, Iterator, Sequence
-from contextlib import suppress
+from contextlib import closing, suppress
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
@@ -74,6 +74,8 @@ class Trainer:
             with suppress(RunError):  # a full disk must not hide the first error
                 self._end("interrupted" if isinstance(error, KeyboardInterrupt) else "failed")
             raise
+        finally:
+            self._val_loader.close()
         self._end(status)
         return self._summary(status)
 
@@ -116,15 +118,16 @@ class Trainer:
         heartbeat.beat(f"loading the batch of step {self.progress.step + 1}")
         while (steps := range(self.progress.step, parts.total_steps)) and not failures.any:
             splitter = recovery.training
-            for batch in guarded(self._loader(parts.train, parts.order, steps, splitter)):
-                if self.world.stopping:
-                    return
-                yield batch
-                if failures.any or self.world.stopping:
-                    return
-                heartbeat.beat(f"loading the batch of step {self.progress.step + 1}")
-                if self.world.size > 1 and recovery.training is not splitter:
-                    break  # more micro-batches after an OOM change which rows a rank loads
+            with closing(self._loader(parts.train, parts.order, steps, splitter)) as loader:
+                for batch in guarded(loader):
+                    if self.world.stopping:
+                        return
+                    yield batch
+                    if failures.any or self.world.stopping:
+                        return
+                    heartbeat.beat(f"loading the batch of step {self.progress.step + 1}")
+                    if self.world.size > 1 and recovery.training is not splitter:
+                        break  # more micro-batches after an OOM change which rows a rank loads
 
     def _step(self, batch: Any, size: int) -> None:
         progress, optimizer = self.progress, self.strategy.optimizer

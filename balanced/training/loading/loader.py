@@ -12,7 +12,7 @@ from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
-from torch.utils.data import DataLoader, Dataset, get_worker_info
+from torch.utils.data import DataLoader, Dataset, default_collate, get_worker_info
 
 from balanced.comm.world import World
 from balanced.core.batch import Span
@@ -25,7 +25,7 @@ from balanced.utils.errors import SampleError
 from balanced.utils.seeding import mix
 
 _PER_SHARE = (
-    "%s: a batch cannot be cut into rows, so each share is collated from its own samples. "
+    "%s: each share is collated from its own samples, not cut from the collation of the whole batch. "
     "Padding, and whatever else the collate function takes from several samples, follows the share."
 )
 log = logging.getLogger("balanced")
@@ -110,15 +110,23 @@ class Loader:
             if isinstance(batch, _Failure):
                 log.debug("%s", batch.traceback)
                 raise SampleError(f"{batch.message} The log has the traceback.")
+            if not self._source.state.logged and self._is_per_share(batch):
+                self._source.state.logged = True
+                log.info(_PER_SHARE, self._source.name)
             if isinstance(batch, WithLists):
                 batch = batch.as_samples(len(request.indices))
             elif isinstance(batch, Shards):
-                if len(batch.ready) > 1 and not self._source.state.logged:
-                    self._source.state.logged = True
-                    log.info(_PER_SHARE, self._source.name)
                 batch = self._source.deferred(request.indices, request.seed, batch.ready)
                 batch = replace(batch, asked=self._cuts.setdefault(request.size, []))
             yield batch, request.size
+
+    def _is_per_share(self, batch: Any) -> bool:
+        by_rank = self._world.size > 1 and self._source.collate is not default_collate
+        return by_rank or (isinstance(batch, Shards) and len(batch.ready) > 1)
+
+    def close(self) -> None:
+        """End the workers. Left to the garbage collector, they would live on and then take torch 5 s each to end."""
+        self._data_loader = None
 
     def _requests(self) -> Iterator[_Request]:
         world, order = self._world, self._order
@@ -168,7 +176,7 @@ class Loader:
             batches = iter(self._data_loader)
         try:
             yield from batches
-        except (RuntimeError, OSError, EOFError):  # which of them depends on where the error is noticed
+        except (RuntimeError, OSError, EOFError):  # which of them depends on where the death is noticed
             time.sleep(0.2)  # its pipes close before it is seen to have ended
             if error := self._dead_worker_error():
                 raise error from None
