@@ -165,7 +165,7 @@ class BatchNormOverride:
         if size_of(x) == 1 == sum(self._shares):
             raise SettingError(
                 "BatchNorm cannot normalise a batch or micro-batch of one row: change the batch size "
-                "so that none is left over, or use fewer micro-batches. If they were added to fit memory, make room."
+                "so that none is left over, or use fewer micro-batches. If they were added to fit memory, free some."
             )
         if size_of(x) == 1:
             raise SettingError(
