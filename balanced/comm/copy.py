@@ -74,6 +74,8 @@ def copies(tensors: Sequence[Tensor], source: DeviceStream, target: DeviceStream
             parts = [tensors[i] for i in group]
             if parts[0].dtype in _EXACT_TIMES_ONE and all(part.layout == torch.strided for part in parts):
                 new.update(zip(group, torch_internals.products(parts, 1), strict=True))
+        if len(new) == len(tensors):
+            return [new[i] for i in range(len(tensors))]
         dense = {i: t for i, t in enumerate(tensors) if i not in new and t.layout == torch.strided}
         new |= {i: torch.empty_like(t, device=target.device) for i, t in dense.items()}
         copy_into([new[i] for i in dense], list(dense.values()), source, target)

@@ -65,9 +65,12 @@ class MicroBatchRunner:
             micro = _Micro(shards, shares, whole_batch and len(shards) > 1, fresh & shards.keys())
             watches = coherence.watch(shares) if coherence.auditing else []
             found = {r: c.look_up(shards[r], micro.sync, r in fresh) for r in shards if (c := caches.get(r.stream))}
-            if not (outcomes := self._replay(micro, {r: graph for r, (_, graph) in found.items() if graph})):
+            keys = {r: key for r, (key, _) in found.items()}
+            outcomes = self._replay(micro, {r: graph for r, (_, graph) in found.items() if graph})
+            del found  # in a traceback, the graphs would outlive their pool
+            if not outcomes:
                 watches = watches or coherence.watch(shares)
-                outcomes = self._in_threads(micro, training, {r: key for r, (key, _) in found.items()})
+                outcomes = self._in_threads(micro, training, keys)
             coherence.reconcile(watches, shares, replayed=bool(caches))
             passes.append(dict(zip(shards, outcomes, strict=True)))
             fresh -= micro.firsts

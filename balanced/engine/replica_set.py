@@ -5,7 +5,7 @@ from collections.abc import Sequence
 import torch
 from torch import nn
 
-from balanced.comm.copy import fetch
+from balanced.comm.copy import copy_into, fetch
 from balanced.core.devices import DeviceStream, barrier
 from balanced.core.metrics import LossFn, Sums, total
 from balanced.engine.coherence import Coherence
@@ -111,5 +111,8 @@ class ReplicaSet:
         for micro in passes:
             pool_running(master.layers, master.stream, [(r.stream, r.layers, o.moments) for r, o in micro.items()])
         barrier(self.streams)
+        paths = [path for path in self._statistics if path in master.state.tensors]  # the user may set one to None
+        pooled = [master.state.tensors[path] for path in paths]
         for replica in self.replicas[1:]:
-            copy_tensors(self._statistics, master.state, replica.state, master.stream, replica.stream)
+            with replica.stream.scope(), torch.no_grad():
+                copy_into([replica.state.tensors[path] for path in paths], pooled, master.stream, replica.stream)
