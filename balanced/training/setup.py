@@ -20,7 +20,7 @@ from balanced.replication.sync_batchnorm.layers import DEVICE0, norm_layers, nor
 from balanced.strategies import BUILDERS
 from balanced.training.build import Parts, build_parts
 from balanced.training.checkpoint import files as checkpoints
-from balanced.training.checkpoint.state import Progress, check_fits, restore
+from balanced.training.checkpoint.state import Progress, check_fits, fingerprints, restore
 from balanced.training.config import Config
 from balanced.training.layout import Layout
 from balanced.training.planning import one_device_speed, planned
@@ -101,6 +101,8 @@ def _resume(parts: Parts, world: World, folder: Path) -> tuple[dict[str, Any] | 
         if best is None and progress.best_loss is not None:
             log.warning("%s is missing or damaged: the next evaluation will write a new one.", checkpoints.BEST)
         progress.best_loss = best
+    if world.rank == 0:
+        progress.fingerprints = fingerprints(parts)
     return state, progress
 
 

@@ -233,13 +233,16 @@ def test_a_split_that_is_drawn_at_the_first_read_is_the_users():
     assert cut(source.divisible(range(6), seed=1), slice(0, 6), 6) == expected
 
 
-def test_a_fingerprint_leaves_a_cache_empty():
-    class Cached(Rows):
-        def __getitem__(self, index):
-            return self.cache.setdefault(index, super().__getitem__(index))
+class Cached(Rows):
+    def __getitem__(self, index):
+        return vars(self).setdefault("cache", {}).setdefault(index, super().__getitem__(index))
 
-    (dataset := Cached(4, noise=1)).cache = {}
-    assert fingerprint.take(dataset, False)["samples"] == 4 and not dataset.cache
+
+def test_a_fingerprint_neither_fills_a_cache_of_augmented_samples_nor_takes_it_for_other_data(train, mine):
+    dataset = Cached(4, noise=1)
+    assert fingerprint.take(dataset, False)["samples"] == 4 and "cache" not in vars(dataset)
+    run = train(*mine(f"data.train._target_={__name__}.Cached", "++data.train.noise=1", "trainer.check=false"))
+    assert "has changed" not in train(f"resume={run.folder}").err
 
 
 def test_a_fingerprint_reads_dataclasses_of_arrays():

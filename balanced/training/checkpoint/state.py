@@ -44,11 +44,11 @@ class Progress:
     split: list[int] = field(default_factory=list)
     accumulate: int = 1
     fitted: int = 0  # as in `Splitter`. Where a checkpoint lacks it, it is taken for a full batch.
-    room: list[int] | None = None  # the strategy's `state_split`
+    room: list[int] | None = None  # the strategy's `state_split`, under the name that checkpoints store
     predicted: list[int] | None = None
     peaks: list[int] = field(default_factory=list)
     samples_per_s: float | None = None
-    # Taken at each process's first save, and stored beside `progress`, whose keys earlier releases must know.
+    # Taken when a run starts or resumes, and stored beside `progress`, whose keys earlier releases must know.
     fingerprints: dict[str, fingerprint.Fingerprint] = field(default_factory=dict)
 
 
@@ -59,11 +59,14 @@ def _schedule(parts: Parts) -> dict[str, Any]:
     )
 
 
+def fingerprints(parts: Parts) -> dict[str, fingerprint.Fingerprint]:
+    """Those of both datasets. Take them before the first step, as a resume does: a dataset may cache what it draws."""
+    workers = parts.config.trainer.workers > 0
+    return {name: fingerprint.take(getattr(parts, name).dataset, workers) for name in _DATASETS}
+
+
 def capture(parts: Parts, optimizer: Optimizer, scheduler: Any, update: Update, progress: Progress) -> dict[str, Any]:
     """A checkpoint's contents. Every rank must call it, as a sharded optimizer is collected. It takes no GPU memory."""
-    if not progress.fingerprints:
-        workers = parts.config.trainer.workers > 0
-        progress.fingerprints = {name: fingerprint.take(getattr(parts, name).dataset, workers) for name in _DATASETS}
     fields = asdict(progress)
     return {
         "step": progress.step,
