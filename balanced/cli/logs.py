@@ -11,7 +11,7 @@ from typing import Any
 
 from tqdm import tqdm
 
-from balanced.report.terminal import encodable
+from balanced.report.terminal import discard_output, encodable
 from balanced.utils.errors import ReplicaWarning
 
 log = logging.getLogger("balanced")
@@ -23,8 +23,11 @@ class _ConsoleHandler(logging.Handler):
     def emit(self, record: logging.LogRecord) -> None:
         serious = record.levelno >= logging.WARNING
         stream = sys.stderr if serious else sys.stdout
-        tqdm.write(encodable(f"{record.levelname.capitalize()}: " * serious + record.getMessage(), stream), stream)
-        stream.flush()
+        try:
+            tqdm.write(encodable(f"{record.levelname.capitalize()}: " * serious + record.getMessage(), stream), stream)
+            stream.flush()
+        except BrokenPipeError:
+            discard_output(stream)
 
 
 class _FileHandler(logging.FileHandler):

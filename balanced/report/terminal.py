@@ -1,13 +1,21 @@
 """Text for a terminal: aligned tables, and characters that it cannot show."""
 
+import os
 import unicodedata
 from collections.abc import Container, Sequence
+from pathlib import Path
 from typing import TextIO
 
 
 def printable(text: str) -> str:
     """`text` with its control characters escaped. A folder's name may hold a line break or a terminal's codes."""
     return "".join(c if c.isprintable() else c.encode("unicode_escape").decode() for c in text)
+
+
+def discard_output(stream: TextIO) -> None:
+    """Send a stream whose reader has gone to the null device, so that the run can go on."""
+    with Path(os.devnull).open("w") as nowhere:
+        os.dup2(nowhere.fileno(), stream.fileno())
 
 
 def encodable(text: str, stream: TextIO) -> str:

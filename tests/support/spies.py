@@ -18,6 +18,11 @@ _FUNCTIONS = {
 }
 
 
+def unsaved_errors():
+    """A context manager in which a run that fails in a step does not save the steps before it."""
+    return mock.patch("balanced.base_strategy.Strategy.abandon_step", return_value=False)
+
+
 def calls_of(name):
     """A context manager that gives a `Mock` with the calls of that function, which still runs."""
     return mock.patch(_FUNCTIONS[name], autospec=True, side_effect=pkgutil.resolve_name(_FUNCTIONS[name]))

@@ -18,9 +18,17 @@ from tests.support import FIXTURES, planted
 from tests.support.planted import Net, job
 from tests.support.processes import ChildRun
 from tests.support.scenarios import assert_same_state
+from tests.support.spies import unsaved_errors
 
 SINGLE = "parallel=single", "parallel.devices=[cpu]"
 linux = pytest.mark.skipif(sys.platform != "linux", reason="needs signals and process groups")
+
+
+@pytest.fixture(autouse=True)
+def crashes_save_nothing():
+    """An error in a step stands for a crash here, after which the last periodic checkpoint is all there is."""
+    with unsaved_errors():
+        yield
 
 
 def checkpoints(folder):
@@ -173,7 +181,7 @@ class Note:
     pass
 
 
-class PassMoments(Net):
+class Noted(Net):
     def get_extra_state(self):
         return Note()
 

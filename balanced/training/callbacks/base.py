@@ -1,11 +1,11 @@
 """The trainer's callbacks, and what happens when one cannot write."""
 
-import os
 import sys
 from collections.abc import Callable, Iterable, Mapping
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
+from balanced.report.terminal import discard_output
 from balanced.utils.run_folder import cannot_write
 
 if TYPE_CHECKING:
@@ -34,7 +34,6 @@ def call_hook(callbacks: Iterable[Callback], hook: Callable[[Callback], None], f
         try:
             hook(callback)
         except BrokenPipeError:  # Ctrl-C also ends a `tee` that reads our output, and the run has yet to save
-            with Path(os.devnull).open("w") as nowhere:
-                os.dup2(nowhere.fileno(), sys.stdout.fileno())
+            discard_output(sys.stdout)
         except OSError as error:  # a full disk shows here first
             raise cannot_write(f"the logs in {folder}", error) from None
