@@ -18,9 +18,8 @@ def with_samples(error: BaseException, part: str, samples: str, world: World) ->
     """An error of the model or the task, with the batch's samples on its last line. Ours are left as they are."""
     if isinstance(error, RunError | SettingError | OutOfMemoryError):
         return error
-    reason = f"{type(error).__name__}: {str(error).strip()}".splitlines()[0].rstrip(".: ")
     trace = explain(error, world.rank if world.size > 1 else None)
-    return RunError(f"{trace}\n{part}: the forward or backward pass failed on the batch of {samples} ({reason}).")
+    return RunError(f"{trace}\n{part}: the error above came from the batch of {samples}.")
 
 
 class Failures:

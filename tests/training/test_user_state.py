@@ -143,7 +143,7 @@ def test_an_error_of_the_task_names_the_samples_and_loses_no_step(train, mine, t
     settings = mine(*data, "+model.norm=true", "trainer.check=false")
     failed = train(*settings, ok=False)
     last = failed.err.strip().splitlines()[-1]
-    assert last.startswith("data.train: ") and f"samples {', '.join(map(str, range(32, 48)))} (IndexError" in last
+    assert last.startswith("data.train: ") and f"samples {', '.join(map(str, range(32, 48)))}." in last
     assert (failed.folder / "checkpoints/step_00000002.pt").exists()
     (tmp_path / "mended").touch()
     train(f"resume={failed.folder}")
