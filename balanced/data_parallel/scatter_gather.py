@@ -44,6 +44,7 @@ class ScatterGather:
         self._nodes = count()
         self._master: ModuleState | None = None
         self._cloners: list[Cloner] = []
+        self._tensors: list[Tensor] = []
         self._tracker, self._losses = WriteTracker(), ReturnedLosses()
 
     def _state_of(self, module: nn.Module) -> ModuleState:
@@ -52,6 +53,7 @@ class ScatterGather:
             return old
         state = self._master = ModuleState(module)
         self._cloners = [Cloner(state, for_one_call=True) for _ in self.streams]
+        self._tensors = [*module.parameters(), *module.buffers()]
         if old is None or old.modules[0] is not module or adds_code(old.changes()):
             self._tracker.track(state, self._batchnorm)
         return state
@@ -81,7 +83,7 @@ class ScatterGather:
         # Checkpointing may run a replica again during backward. So device 0 runs a clone too if its layers stay taken
         # over until then, or if the module is to get another replica's attributes.
         clone_home = pooling or max(active, key=active.__getitem__) is not home
-        replicas = _replicate(master, home, list(active), clone_home, self._cloners)
+        replicas = _replicate(master, self._tensors, home, list(active), clone_home, self._cloners)
         watches = [Watch(replicas[stream], stream, share) for stream, share in active.items()]
         audited = self._tracker.begin_step((torch.is_grad_enabled(), master.modes()))
         before = Watch(master, home, 0).checksums() if audited else None
@@ -94,7 +96,9 @@ class ScatterGather:
         def job(context: ReplicaContext) -> tuple[Any, PassMoments]:
             own = replicas[context.stream].modules
             norms = BatchNormOverride(norm_layers(own) if pooling else [], joint.at(context) if sync else None, shares)
-            norms.install()
+            if pooling:
+                norms.install()
+                replicas[context.stream].record()  # so that the replaced `forward` is not taken for a write
             return function(own[0], shards.pop(context.stream)), norms.take_moments()
 
         outputs, moments = zip(*self.threads.run(job, active, sync=sync), strict=True)
@@ -136,9 +140,13 @@ def _keeping_gradients(start: DeviceStream, end: DeviceStream) -> Move:
 
 
 def _replicate(
-    master: ModuleState, home: DeviceStream, streams: list[DeviceStream], clone_home: bool, cloners: list[Cloner]
+    master: ModuleState,
+    tensors: list[Tensor],
+    home: DeviceStream,
+    streams: list[DeviceStream],
+    clone_home: bool,
+    cloners: list[Cloner],
 ) -> dict[DeviceStream, ModuleState]:
-    tensors = [*master.modules[0].parameters(), *master.modules[0].buffers()]
     if where := next((t.device for t in tensors if t.device != home.device), None):
         raise DeviceError(
             f"The module must be on the first of device_ids, {home.device}, but has a tensor on {where}: "

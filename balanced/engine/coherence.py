@@ -115,15 +115,18 @@ class Coherence:
             tracker.warn_of_edits(() if was_audited else edited)
 
     def watch(self, shares: Sequence[int]) -> list[Watch]:
-        """A `Watch` of each replica, before a micro-batch whose Python runs, or that is audited."""
-        return [Watch(r.state, r.stream, rows) for r, rows in zip(self._replicas, shares, strict=True)]
+        """A `Watch` of each replica, before a micro-batch whose Python runs, or that is audited.
+
+        To spare the host, only the master's and, in turn, one other's are thorough.
+        """
+        active = [i for i, rows in enumerate(shares) if rows]
+        thorough = active if self.auditing else (0, active[next(self._turns) % len(active)])
+        return [Watch(r.state, r.stream, shares[i], i in thorough) for i, r in enumerate(self._replicas)]
 
     def _wrote(self, watches: Sequence[Watch]) -> bool:
-        """Whether a pass wrote anything. Attributes are compared on the master and, in turn, on one other replica."""
-        active = [watch for watch in watches if watch.rows]
-        turn = active[next(self._turns) % len(active)] if active else None
-        if self.auditing or any(watch.look(watch in (watches[0], turn)) for watch in active):
-            return sum(watch.look() for watch in active) > 0
+        """Whether a pass wrote anything. If so, every replica has been looked at in full."""
+        if self.auditing or any(watch.look(watch.thorough) for watch in watches):
+            return sum(watch.look() for watch in watches) > 0
         return False
 
     def reconcile(self, watches: Sequence[Watch], shares: Sequence[int], replayed: bool) -> None:

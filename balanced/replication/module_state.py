@@ -52,7 +52,7 @@ class ModuleState:
         self.empty = [each for each in quick.values() if not each]
         filled = [path for path, each in quick.items() if each]
         self._filled = [[path for path in filled if (path in self._owners) == own] for own in (True, False)]
-        self._record()
+        self.record()
 
     def _visit_registries(self, path: str, module: nn.Module) -> None:
         scripted = isinstance(module, torch.jit.ScriptModule)
@@ -114,11 +114,11 @@ class ModuleState:
         vars(state).update(vars(self), modules=modules)
         vars(state).pop("ids", None)
         state.objects, state.containers, state.tensors, state.empty = parts
-        state._record()
+        state.record()
         return state
 
-    def _record(self) -> None:
-        """Every eager pass ends with `unchanged`, so what it compares is laid out flat, for loops that run in C."""
+    def record(self) -> None:
+        """Note what the containers hold now. It is laid out flat for loops in C, as every eager pass compares it."""
         self._dicts, self._others = (list(map(self.containers.__getitem__, paths)) for paths in self._filled)
         self._lengths, self._flat = self._sizes(), list(self._contents())
         self._classes = list(map(type, self.modules))
@@ -171,16 +171,16 @@ class ModuleState:
         if list(map(type, self.modules)) != self._classes:
             found.add((f"model.{MODULES}", "__class__"))
         for path, container in self.containers.items():
-            if (owner := self._owners.get(path)) is None:
+            if path not in self._owners:
                 found.update([(path, None)] if self._differs(path, earlier.get(path, [])) else ())
                 continue
             now, before = dict(container.items()), earlier.get(path, {})
+            if list(now) == list(before) and all(map(operator.is_, now.values(), before.values())):
+                continue
             keys = (now.keys() | before) - {"training"}
             changed = {key for key in keys if not values.same(now.get(key, ABSENT), before.get(key, ABSENT))}
             if path.endswith(f".{MODULES}") and list(now) != list(before):  # their order counts too
                 changed.update(now)
-            if isinstance(self.objects[owner], torch_internals.BatchNorm):
-                changed.discard("forward")  # replicas replace it
             found.update((path, key) for key in changed)
         return {entry for entry in found if self.name(entry).rpartition(".")[2] not in RNN_CACHES}
 
@@ -188,15 +188,17 @@ class ModuleState:
         """Each module's `training` flag."""
         return tuple(map(operator.attrgetter("training"), self.modules))
 
-    def versions(self) -> tuple[Sequence[Any], ...]:
+    def versions(self, counters_only: bool = False) -> tuple[Sequence[Any], ...]:
         """The versions, addresses and flags of `watched`. Any write changes them, except one through `.data`."""
         tensors = list(self.watched.values())
+        if counters_only:
+            return (torch_internals.versions(tensors),)
         addresses = [t.data_ptr() if t.layout == torch.strided else 0 for t in tensors]
         return torch_internals.versions(tensors), addresses, [t.requires_grad for t in tensors]
 
     def touched(self, versions: tuple[Sequence[Any], ...]) -> set[str]:
         """The tensors whose `versions` have changed."""
-        pairs = () if (now := self.versions()) == versions else zip(versions, now, strict=True)
+        pairs = () if (now := self.versions(len(versions) == 1)) == versions else zip(versions, now, strict=True)
         return {path for old, new in pairs for path in compress(self.watched, map(operator.ne, old, new))}
 
     def name(self, entry: Entry) -> str:

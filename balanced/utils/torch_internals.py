@@ -113,7 +113,10 @@ def alone_in_memory(tensor: Tensor | None) -> bool:
 
 def versions(tensors: list[Tensor]) -> list[int]:
     """Counters that in-place changes raise."""
-    return [0 if tensor.is_inference() else tensor._version for tensor in tensors]
+    try:
+        return [tensor._version for tensor in tensors]
+    except RuntimeError:  # a tensor that was made in inference mode has none
+        return [0 if tensor.is_inference() else tensor._version for tensor in tensors]
 
 
 def saved_buffer_names(module: nn.Module) -> list[str]:

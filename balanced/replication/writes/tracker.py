@@ -49,11 +49,14 @@ def _differing(a: dict[str, Checksum], b: dict[str, Checksum]) -> set[str]:
 
 
 class Watch:
-    """Finds what one replica's pass over `rows` rows writes to it. With no rows the replica is idle."""
+    """Finds what one replica's pass over `rows` rows writes to it. With no rows the replica is idle.
 
-    def __init__(self, state: ModuleState, stream: DeviceStream, rows: int) -> None:
-        self.state, self.stream, self.rows = state, stream, rows
-        self._before = (state.versions(), state.modes()) if rows else None
+    One that is not `thorough` reads only the tensors' version counters, until it is told to `look` at everything.
+    """
+
+    def __init__(self, state: ModuleState, stream: DeviceStream, rows: int, thorough: bool = True) -> None:
+        self.state, self.stream, self.rows, self.thorough = state, stream, rows, thorough
+        self._before = (state.versions(not thorough), state.modes()) if rows else None
         self.entries: set[Entry] = set()
         self.touched: set[str] = set()
         self.outdated = False  # whether `state` must be taken anew
@@ -66,7 +69,7 @@ class Watch:
         self.touched = state.touched(self._before[0]) - state.rnn_weights
         self.outdated = at_attributes and not state.unchanged()
         self.entries = state.changes() if self.outdated else set()
-        if (modes := state.modes()) != self._before[1]:
+        if at_attributes and (modes := state.modes()) != self._before[1]:
             paths = zip(state.objects, modes, self._before[1], strict=False)
             self.entries |= {(path, "training") for path, now, before in paths if now != before}
         return bool(self.touched or self.entries)
