@@ -50,6 +50,6 @@ hydra:
     dir: outputs/${now:%Y-%m-%d}/${now:%H-%M-%S}_${run_label:}_${unique:}
   sweep:
     dir: outputs/${now:%Y-%m-%d}/${now:%H-%M-%S}_sweep_${unique:}
-    subdir: ${hydra.job.num}_${run_label:}
+    subdir: ${hydra.job.num}_${run_label:}${_swept:}
   help:
     app_name: balanced train

@@ -24,6 +24,7 @@ from omegaconf.errors import OmegaConfBaseException
 from yaml import YAMLError
 
 from balanced.cli.logs import logging_to_console
+from balanced.cli.swept import resolve_suffix
 from balanced.training.config import Config, parse, suggestion
 from balanced.utils.capabilities import STRATEGIES
 from balanced.utils.errors import SettingError
@@ -50,6 +51,7 @@ def _run_label(_root_: DictConfig) -> str:
 
 
 OmegaConf.register_new_resolver("run_label", _run_label, replace=True)
+OmegaConf.register_new_resolver("_swept", resolve_suffix, replace=True)
 # Cached, so that a sweep's jobs agree. It keeps apart runs that start in the same second.
 OmegaConf.register_new_resolver("unique", lambda: secrets.token_hex(3), use_cache=True, replace=True)
 

@@ -19,6 +19,7 @@ from balanced.comm.world import World
 from balanced.launch import torchrun
 from balanced.launch.process_group import joined, run_in_ranks
 from balanced.launch.spawn import Fail, run_in_children
+from balanced.training.callbacks.tensorboard import log_problem
 from balanced.training.config import Config, parse
 from balanced.training.layout import make_layout
 from balanced.utils.capabilities import STRATEGIES
@@ -39,6 +40,7 @@ class Request:
     composed: DictConfig
     folder: Path
     records: dict[str, str]
+    swept: dict[str, str]  # the settings that its sweep varies, also when it is resumed alone
     in_sweep: bool
     stop: Callable[[], bool]  # true once the sweep wants its jobs to save and stop
 
@@ -62,13 +64,14 @@ def _summary_version(folder: Path) -> tuple[int, int] | None:
 def _recording_failure(
     request: Request, first: Callable[[], bool] = lambda: True, rank: int | None = None
 ) -> Iterator[Fail]:
-    """Show a failure once and put it in the summary. A refused resume leaves the old summary alone."""
+    """Show a failure once and put it in the summary and TensorBoard. A refused resume leaves both alone."""
     folder, before = request.folder, _summary_version(request.folder)
 
     def record(status: str, message: str) -> None:
         if not request.resuming or _summary_version(folder) != before:
             strategy = OmegaConf.select(request.composed, "parallel.strategy", throw_on_resolution_failure=False)
             mark_ended(folder, status, message, {"strategy": strategy})
+            log_problem(folder, request.swept)
 
     def fail(message: str) -> None:
         if first():
@@ -89,7 +92,7 @@ def _make_job(request: Request, config: Config, devices: list[torch.device] | No
     layout, warnings = make_layout(config, devices)
     for warning in warnings:
         log.warning(warning)
-    return Job(config, layout, request.folder, request.records)
+    return Job(config, layout, request.folder, request.records, request.swept)
 
 
 def run_job(request: Request) -> dict[str, Any]:

@@ -37,6 +37,7 @@ class Job:
     layout: Layout
     folder: Path
     records: dict[str, str]  # Hydra's files, by their path in the folder
+    swept: dict[str, str]
 
     def write_records(self) -> None:
         write_settings(self.folder, OmegaConf.to_yaml(asdict(self.config) | {"resume": None}), self.records)
@@ -81,7 +82,7 @@ def run_rank(job: Job, world: World, fail: Fail) -> dict[str, Any]:
             if world.rank == 0:
                 job.write_records()
                 checkpoints.set_aside_later(folder, run.progress.step)
-                run.callbacks = Console(), TensorBoardLogger()
+                run.callbacks = Console(), TensorBoardLogger(job.swept)
             if job.config.trainer.profile:
                 run.callbacks = *run.callbacks, Profiler()
             summary = run.fit()

@@ -16,6 +16,7 @@ from hydra.core.override_parser.overrides_parser import OverridesParser
 from hydra.experimental.callback import Callback
 from omegaconf import DictConfig
 
+from balanced.cli.swept import announce_swept
 from balanced.report.runs import find_runs, read_runs
 from balanced.report.terminal import say
 from balanced.utils.errors import SettingError
@@ -25,7 +26,7 @@ _on_start: list[Callable[[DictConfig], None]] = []
 
 
 class SweepStart(Callback):
-    """The Hydra callback that notes a sweep's folders as it starts."""
+    """The Hydra callback that notes a sweep's folders and swept keys as it starts."""
 
     def on_multirun_start(self, config: DictConfig, **kwargs: Any) -> None:
         _folders.append(Path(config.hydra.sweep.dir).absolute())
@@ -33,6 +34,7 @@ class SweepStart(Callback):
             if override.key_or_group == "resume":
                 values = override.sweep_iterator() if override.is_sweep_override() else [override.value()]
                 _folders.extend(Path(str(getattr(v, "text", v))).expanduser() for v in values if v is not None)
+        announce_swept(config)
         for call in _on_start:
             call(config)
 

@@ -6,6 +6,7 @@ import os
 from collections.abc import Iterator, Sequence
 from contextlib import ExitStack, contextmanager, nullcontext
 from pathlib import Path
+from typing import Any
 
 from hydra.core.hydra_config import HydraConfig
 from hydra.types import RunMode
@@ -18,6 +19,7 @@ from balanced.cli.resume import RESUMED, resumed_settings, resuming, working_as
 from balanced.cli.stored_run import HYDRA_CONFIG, OVERRIDES, UNRESOLVED, read_stored
 from balanced.cli.sweep_lock import SweepLock
 from balanced.cli.sweep_report import reporting_sweeps
+from balanced.cli.swept import swept_settings
 from balanced.launch import torchrun
 from balanced.utils.errors import RunError, SettingError
 from balanced.utils.run_folder import CONFIG, check_resumable
@@ -37,8 +39,11 @@ def _requested(composed: DictConfig, sweep_lock: SweepLock) -> Iterator[Request]
     folder = (
         Path(hydra.runtime.output_dir) if resume is None else Path(hydra.runtime.cwd, Path(str(resume)).expanduser())
     )
+    typed: Any = OmegaConf.to_container(hydra.overrides.task)
+    swept = swept_settings(hydra, typed)
     if stored := None if resume is None else read_stored(folder):
         composed, records = resumed_settings(stored, folder)
+        swept = swept_settings(OmegaConf.create(stored.hydra), [*stored.overrides, *typed])
     elif hydra.job.config_name == RESUMED:  # `composed` holds another folder's settings
         check_resumable(folder)
         raise SettingError(f"resume={folder} has no {CONFIG}: resume it alone, with its settings on the command line.")
@@ -46,7 +51,7 @@ def _requested(composed: DictConfig, sweep_lock: SweepLock) -> Iterator[Request]
         contents = {HYDRA_CONFIG: {"hydra": OmegaConf.to_container(hydra)}, OVERRIDES: list(hydra.overrides.task)}
         records = {name: OmegaConf.to_yaml(content) for name, content in {**contents, UNRESOLVED: composed}.items()}
     with working_as(stored) if stored else nullcontext():
-        yield Request(composed, folder, records, hydra.mode == RunMode.MULTIRUN, sweep_lock.is_cancelled)
+        yield Request(composed, folder, records, swept, hydra.mode == RunMode.MULTIRUN, sweep_lock.is_cancelled)
 
 
 def _after_restart(arguments: Sequence[str]) -> Sequence[str]:

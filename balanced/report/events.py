@@ -17,7 +17,8 @@ Curve = dict[int, float]  # by step
 _HEAD, _TAIL = 12, 4  # a record is its length, a checksum, the event and another checksum
 
 
-def _files(folder: Path) -> list[Path]:
+def event_files(folder: Path) -> list[Path]:
+    """A run's event files, oldest first."""
     return sorted(folder.glob("events.out.tfevents.*"))  # the names start with the time
 
 
@@ -39,7 +40,7 @@ def read_curves(folder: Path, tags: Collection[str]) -> tuple[dict[str, Curve], 
     starts = {Summary.Value(tag=tag, simple_value=0).SerializeToString()[:-4]: curves[tag] for tag in tags}
     scalar = re.compile(b"(%b)(....)" % b"|".join(map(re.escape, starts)), re.DOTALL)
     damaged = []
-    for path in _files(folder):
+    for path in event_files(folder):
         try:
             for record, event in _records(path.read_bytes()):
                 for start, value in scalar.findall(record):
@@ -56,7 +57,7 @@ def rewind(folder: Path, step: int, replaced: Collection[str]) -> set[str]:
     the first settings and status that it reads, and would show a run that failed once as failed for ever.
     """
     present: set[str] = set()
-    for path in _files(folder):
+    for path in event_files(folder):
         try:
             data, kept = path.read_bytes(), []
             with suppress(DecodeError):  # TensorBoard stops reading there too

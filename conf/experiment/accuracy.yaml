@@ -3,7 +3,7 @@
 hydra:
   mode: MULTIRUN
   sweep:
-    subdir: ${hydra.job.num}_${run_label:}_${hydra.runtime.choices.variant} # or TensorBoard has twelve of one name
+    subdir: ${hydra.job.num}_${run_label:}_${hydra.runtime.choices.variant}${_swept:variant}
   sweeper:
     params:
       +variant: one_device,defaults,mean_of_means,device0_statistics,both_habits

@@ -1,8 +1,10 @@
 """A run's log, as TensorBoard's own reader sees it."""
 
 import html
+import json
 import logging
 import re
+from pathlib import Path
 
 import pytest
 import yaml
@@ -18,6 +20,7 @@ from tests.support import bugs
 SHORT = "model=mlp", "trainer.log_every=2", "parallel.gpu0_bsz=2"
 TAGS = {
     *("train/loss", "train/accuracy", "train/lr", "val/loss", "val/accuracy", "speed/samples_per_s"),
+    "speed/run_samples_per_s",
     *("memory/imbalance", "memory/largest_peak_mib", *(f"memory/peak_mib/device{i}" for i in range(3))),
 }
 MARKUP = "```\n# <img src=x> **a** [b](c) &amp;"
@@ -62,6 +65,9 @@ def test_one_run_holds_scalars_layout_hparams_and_text(train):
     assert results["val/accuracy"] == pytest.approx(summary["val_accuracy"])
     assert results["memory/largest_peak_mib"] == pytest.approx(max(summary["peak_bytes"]) / 2**20)
     assert results["memory/imbalance"] == pytest.approx(summary["imbalance"])
+    assert results["speed/run_samples_per_s"] == pytest.approx(summary["samples_per_s"])
+    assert hparams["problem"] == "" and "problem/text_summary" not in log.Tags()["tensors"]
+    assert log.Images("memory/by_device")[-1].step == 5
 
     assert b"split 2, 31, 31" in tensor(log, "split/text_summary")
     shown = re.fullmatch(r"<pre><code>([^<]*)</code></pre>", markdown_to_safe_html(tensor(log, "config/text_summary")))
@@ -71,7 +77,12 @@ def test_one_run_holds_scalars_layout_hparams_and_text(train):
 def test_a_resumed_run_has_its_new_status_and_split_and_each_step_once(train):
     with bugs.trainer_raises(OSError("the disk is gone"), after_steps=7):
         folder = train(*SHORT, "trainer.max_steps=8", "trainer.checkpoint_every=3", ok=False).folder
-    assert session(read(folder))[1] == api_pb2.STATUS_FAILURE
+    log = read(folder)
+    hparams, status = session(log)
+    assert status == api_pb2.STATUS_FAILURE and hparams["problem"].startswith("failed: ")
+    assert b"the disk is gone" in tensor(log, "problem/text_summary") and hparams["split"] == "[2,31,31]"
+    speed = json.loads((folder / "summary.json").read_text())["samples_per_s"]
+    assert log.Scalars("speed/run_samples_per_s")[-1].value == pytest.approx(speed)
     (folder / "checkpoints/step_00000006.pt").unlink()  # the log is now ahead of the checkpoint
     with SummaryWriter(str(folder), filename_suffix=".mine") as users:
         users.add_text("mine", "kept", 1)
@@ -80,6 +91,7 @@ def test_a_resumed_run_has_its_new_status_and_split_and_each_step_once(train):
     log = read(folder)
     hparams, status = session(log)
     assert (hparams["split"], status) == ("[4,30,30]", api_pb2.STATUS_SUCCESS)
+    assert hparams["problem"] == "" and "problem/text_summary" not in log.Tags()["tensors"]
     assert steps(log, "train/loss") == steps(log, "memory/imbalance") == [2, 4, 6, 8]
     assert b"split 4, 30, 30" in tensor(log, "split/text_summary") and tensor(log, "mine/text_summary") == b"kept"
 
@@ -88,11 +100,24 @@ def test_a_run_stopped_in_its_evaluation_logs_that_step_once(train):
     with bugs.evaluation_is_interrupted():
         folder = train(*SHORT, "trainer.max_steps=2", ok=False).folder
     assert session(read(folder))[1] == api_pb2.STATUS_UNKNOWN
+    assert session(read(folder))[0]["problem"].startswith("interrupted")
 
     train(f"resume={folder}")
     log = read(folder)
     assert session(log)[1] == api_pb2.STATUS_SUCCESS
     assert all(steps(log, tag) == [2] for tag in TAGS)
+
+
+def test_a_refused_run_has_a_row_and_leaves_its_folder_free(train):
+    for lr in "abc", "nan":  # neither may go into a column of numbers
+        folder = train(*SHORT, f"optimizer.lr={lr}", "trainer.accumulate=0", ok=False, folder=Path("run")).folder
+        hparams, status = session(log := read(folder))
+        assert (hparams["strategy"], status) == ("balanced", api_pb2.STATUS_FAILURE) and "optimizer.lr" not in hparams
+        assert b"trainer.accumulate=0" in tensor(log, "problem/text_summary")
+
+    hparams, status = session(log := read(train(*SHORT, "trainer.max_steps=1", folder=folder).folder))
+    assert (hparams["problem"], status) == ("", api_pb2.STATUS_SUCCESS)
+    assert "problem/text_summary" not in log.Tags()["tensors"]
 
 
 def test_the_logger_is_as_quiet_after_a_run_as_before(caplog):
