@@ -12,10 +12,10 @@ import numpy as np
 from matplotlib.collections import LineCollection, PolyCollection
 from matplotlib.figure import Figure
 from matplotlib.lines import Line2D
-from matplotlib.ticker import MaxNLocator, PercentFormatter
+from matplotlib.ticker import FuncFormatter, LogLocator, MaxNLocator, NullLocator, PercentFormatter
 
-from balanced.report.rows import Row
-from balanced.report.table import amount, memory_unit
+from balanced.report.figures import MemoryUnit, metric_text, speed_text
+from balanced.report.rows import Row, memory_unit
 from balanced.report.terminal import printable
 
 _COLOURS = ("#2563eb", "#dc2626", "#059669", "#d97706", "#7c3aed", "#0891b2", "#db2777", "#65a30d", "#78350f")
@@ -24,6 +24,7 @@ _FIRST, _OTHERS, _INK, _FAINT = "#ea580c", "#7c93b2", "#1e293b", "#64748b"
 _WIDTH = 12.0  # inches, as are all lengths here
 _MOST_POINTS, _POINTS_IN_ALL = 400, 12_000  # on one curve; on one chart
 _FEW = 24  # rows: up to here, each bar has its figure
+_APART = 20  # rows whose losses are this many times apart get a logarithmic axis
 _TITLES = {
     "train/loss": "Training loss",
     "val/loss": "Validation loss",
@@ -42,6 +43,7 @@ _STYLE: Any = {
     "axes.titleweight": "bold",
     "axes.titlelocation": "left",
     "axes.titley": 1.0,
+    "axes.titlepad": 9,
     "axes.edgecolor": "#cbd5e1",
     "axes.labelcolor": _FAINT,
     "axes.spines.top": False,
@@ -87,46 +89,72 @@ def _bars(axes: Any, bars: Sequence[tuple[float, float, float, str, str]], empty
             axes.text(x + longest * 0.015, y, caption, va="center", size=8, color=_FAINT)
 
 
-def _memory(axes: Any, rows: Sequence[Row], middles: Sequence[float], pitch: float) -> None:
-    (unit, scale), few = memory_unit(rows), len(rows) <= _FEW
+def _memory(axes: Any, rows: Sequence[Row], middles: Sequence[float], pitch: float, unit: MemoryUnit) -> None:
     bars = [
-        (y + (i - (len(row.peaks) - 1) / 2) * pitch, pitch * 0.82, peak / scale, _OTHERS if i else _FIRST, caption)
+        (y + (i - (len(row.peaks) - 1) / 2) * pitch, pitch * 0.82, peak / unit.size, _OTHERS if i else _FIRST, caption)
         for row, y in zip(rows, middles, strict=True)
         for i, peak in enumerate(row.peaks)
-        for caption in [amount(peak / scale) if few else ""]
+        for caption in [unit.text(peak) if len(rows) <= _FEW else ""]
     ]
-    _bars(axes, bars, empty=0.1)
-    axes.set_title(f"Peak memory per device ({unit})")
+    _bars(axes, bars, empty=0.12)
+    axes.set_title(f"Peak memory per device ({unit.name})")
+
+
+def _fit(axes: Any, name: str, series: Sequence[Any], room: float, loss: bool) -> tuple[float, float]:
+    """Scale the axis `name` to show each of `series`, none of them flattened by another. Returns its limits."""
+    series = [finite for values in series if len(finite := values[np.isfinite(values)])] or [np.zeros(1)]
+    low, tops = min(values.min() for values in series), [values.max() for values in series]
+    high, axis = max(tops), getattr(axes, f"{name}axis")
+    if loss and low > 0 and high > _APART * min(tops):
+        axes.set(**{f"{name}scale": "log"})
+        axis.set_major_locator(LogLocator(numticks=4 if name == "x" else 8))
+        axis.set_minor_locator(NullLocator())
+        limits = low / (high / low) ** room, high * (high / low) ** room
+    else:
+        margin = max(room * (high - low), 0.005, 1e-6 * abs(high))  # or rounding noise would fill the chart
+        limits = low - margin, high + margin
+    axis.set_major_formatter(FuncFormatter(lambda value, _: f"{value:g}"))  # no common factor hides in a corner
+    axes.set(**{f"{name}lim": limits})
+    return limits
+
+
+def _title(axes: Any, tag: str) -> str:
+    return _TITLES[tag] + " (log scale)" * ("log" in (axes.get_xscale(), axes.get_yscale()))
 
 
 def _quality(axes: Any, rows: Sequence[Row], middles: Sequence[float]) -> None:
     name = "accuracy" if any(row.metric("accuracy") for row in rows) else "loss"
-    seeds = [(value, y) for row, y in zip(rows, middles, strict=True) for value in row.values(name).values()]
-    means = [(figure, y) for row, y in zip(rows, middles, strict=True) if (figure := row.metric(name))]
-    spans = [[(f.mean - (f.spread or 0), y), (f.mean + (f.spread or 0), y)] for f, y in means]
-    axes.add_collection(LineCollection(spans, colors=_INK, linewidths=1.2))
+    means = {row: (figure, y) for row, y in zip(rows, middles, strict=True) if (figure := row.metric(name))}
+    spans = {row: [(f.mean - (f.spread or 0), y), (f.mean + (f.spread or 0), y)] for row, (f, y) in means.items()}
+    scaled = [row for row in means if name == "accuracy" or not row.diverged] or list(means)
+    ends = [np.array([*row.values(name).values(), *(x for x, _ in spans[row])]) for row in scaled]
+    low, high = _fit(axes, "x", ends, room=0.15, loss=name == "loss")
+    for row, (figure, y) in list(means.items()):
+        if not low <= figure.mean <= high:
+            del means[row]
+            text = f"{metric_text(name, figure.mean)}, off the scale"
+            axes.text(0.98, y, text, ha="right", va="center", size=8, transform=axes.get_yaxis_transform())
+    seeds = [(value, y) for row, (_, y) in means.items() for value in row.values(name).values()]
+    axes.add_collection(LineCollection([spans[row] for row in means], colors=_INK, linewidths=1.2))
     axes.plot(*zip(*seeds, strict=True), "o", color=_OTHERS, markersize=4, alpha=0.7, markeredgewidth=0)
-    axes.plot([f.mean for f, _ in means], [y for _, y in means], "D", color=_INK, markersize=5)
-    ends = [x for span in spans for x, _ in span] + [x for x, _ in seeds]
-    margin = max(0.15 * (max(ends) - min(ends)), 0.005)  # or rounding noise would fill the chart
-    axes.set_xlim(min(ends) - margin, max(ends) + margin)
+    axes.plot([f.mean for f, _ in means.values()], [y for _, y in means.values()], "D", color=_INK, markersize=5)
     if name == "accuracy":
         axes.xaxis.set_major_formatter(PercentFormatter(1))
-    axes.set_title(_TITLES[f"val/{name}"])
+    axes.set_title(_title(axes, f"val/{name}"))
 
 
 def _speed(axes: Any, rows: Sequence[Row], middles: Sequence[float]) -> None:
     speeds = [(speed.mean, y) for row, y in zip(rows, middles, strict=True) if (speed := row.speed)]
-    _bars(axes, [(y, 0.15, x, _OTHERS, amount(x) if len(rows) <= _FEW else "") for x, y in speeds], empty=0.3)
+    _bars(axes, [(y, 0.15, x, _OTHERS, speed_text(x) if len(rows) <= _FEW else "") for x, y in speeds], empty=0.3)
     axes.set_title("Samples/s" + (" (virtual)" if any(row.virtual for row in rows) else ""))
 
 
 def _name(row: Row, few: bool) -> list[str]:
     lines = textwrap.wrap(printable(row.label), 32, max_lines=10 if few else 3, placeholder=" …")
-    return lines + ["virtual devices"] * row.virtual
+    return lines + ["(diverged)"] * row.diverged + ["virtual devices"] * row.virtual
 
 
-def overview(rows: Sequence[Row]) -> str:
+def overview(rows: Sequence[Row], unit: MemoryUnit | None = None) -> str:
     """Memory, quality and speed side by side, with a strip for each of these finished rows."""
     pitch = 0.135 if len(rows) <= _FEW else 0.06
     names = [_name(row, len(rows) <= _FEW) for row in rows]
@@ -138,12 +166,13 @@ def overview(rows: Sequence[Row]) -> str:
         figure = Figure(figsize=(_WIDTH, height))
         place = {"left": margin, "right": 0.99, "bottom": 0.3 / height, "top": 1 - 0.35 / height, "wspace": 0.17}
         panels = figure.subplots(1, 3, width_ratios=[2.2, 1, 1], gridspec_kw=place)
-        _memory(panels[0], rows, middles, pitch)
+        _memory(panels[0], rows, middles, pitch, unit or memory_unit(rows))
         _quality(panels[1], rows, middles)
         _speed(panels[2], rows, middles)
         for axes, ticks in zip(panels, (6, 3, 3), strict=True):
             axes.set(ylim=(edges[-1], 0), yticks=[])
-            axes.xaxis.set_major_locator(MaxNLocator(ticks, steps=[1, 2, 5, 10]))
+            if axes.get_xscale() == "linear":
+                axes.xaxis.set_major_locator(MaxNLocator(ticks, steps=[1, 2, 5, 10]))
             axes.grid(axis="x")
             rules = [[(0, y), (1, y)] for y in edges[1:-1]]
             lines = LineCollection(rules, colors="#e2e8f0", linewidths=0.8, transform=axes.get_yaxis_transform())
@@ -164,9 +193,49 @@ def curve(row: Row, tag: str, most: int) -> Any:
     if not steps:
         return np.empty((4, 0))
     values = np.array([[each[step] for step in steps] for each in curves])
+    values[~np.isfinite(values)] = np.inf  # off any scale
     points = np.array([steps, values.mean(0), values.min(0), values.max(0)])
     starts = np.linspace(0, len(steps), min(most, len(steps)), endpoint=False).astype(int)
     return np.add.reduceat(points, starts, axis=1) / np.diff([*starts, len(steps)])
+
+
+def _in_scale(rows: Sequence[Row], points: Sequence[Any], tag: str) -> list[Any]:
+    """The values that set a chart's scale. Of losses, none from a diverged run or a spike, while there are others."""
+    every = [each[1:] if len(rows) <= _FEW else each[1] for each in points]  # bands are drawn for few rows
+    if tag.endswith("accuracy"):
+        return every
+    calm = [
+        values[values <= row.first.ceiling] if tag == "train/loss" else values
+        for row, values in zip(rows, every, strict=True)
+        if not row.diverged
+    ]
+    return calm if any(np.isfinite(values).any() for values in calm) else every
+
+
+def _draw(axes: Any, rows: Sequence[Row], tag: str, number: int) -> None:
+    """One chart's lines. A point above the scale becomes a triangle on the upper edge."""
+    few, most = len(rows) <= _FEW, max(40, min(_MOST_POINTS, _POINTS_IN_ALL // len(rows)))
+    points = [curve(row, tag, most) for row in rows]
+    bottom, top = _fit(axes, "y", _in_scale(rows, points, tag), room=0.06, loss=tag.endswith("loss"))
+    for index, (row, each) in enumerate(zip(rows, points, strict=True)):
+        steps, above, (mean, low, high) = each[0], each[1] > top, each[1:].clip(bottom, top)
+        if not len(steps):
+            continue
+        (colour, dashes), gid = stroke(index), f"curve{number}-row{index}"
+        dots: Any = {"marker": "o", "markersize": 4, "markevery": ~above} if len(steps) <= (12 if few else 1) else {}
+        # `plot` would do, but slowly.
+        axes.add_artist(Line2D(steps, mean, color=colour, ls=(0, dashes), lw=1.8 if few else 1.0, gid=gid, **dots))
+        if above.any():
+            marked = steps[above][:: 1 + above.sum() // 20]
+            look: Any = {"marker": "^", "ls": "", "clip_on": False, "gid": gid.replace("-", "above-")}
+            axes.add_artist(Line2D(marked, np.full(len(marked), top), color=colour, **look))
+        if len(row.runs) > 1 and few:
+            axes.fill_between(steps, low, high, color=colour, alpha=0.1, linewidth=0, gid=gid.replace("-", "band-"))
+    if tag.endswith("accuracy"):
+        axes.yaxis.set_major_formatter(PercentFormatter(1))
+    axes.set_title(_title(axes, tag))
+    if any((each[1] > top).any() for each in points):
+        axes.set_title("▲ above the scale", loc="right", size=9, weight="normal", color=_FAINT)
 
 
 def curves(rows: Sequence[Row]) -> str | None:
@@ -174,7 +243,7 @@ def curves(rows: Sequence[Row]) -> str | None:
     tags = [tag for tag in _TITLES if any(run.curves[tag] for row in rows for run in row.runs)]
     if not tags:
         return None
-    most, lines = max(40, min(_MOST_POINTS, _POINTS_IN_ALL // len(rows))), (len(tags) + 1) // 2
+    lines = (len(tags) + 1) // 2
     last = max(max(run.curves[tag], default=1) for tag in tags for row in rows for run in row.runs)
     with _styled():
         height = 3.1 * lines
@@ -182,28 +251,8 @@ def curves(rows: Sequence[Row]) -> str | None:
         figure.subplots_adjust(0.06, 0.5 / height, 0.99, 1 - 0.35 / height, wspace=0.14, hspace=0.38)
         for number, tag in enumerate(tags, 1):
             axes = figure.add_subplot(lines, 2, number)
-            for index, row in enumerate(rows):
-                steps, mean, low, high = curve(row, tag, most)
-                if not len(steps):
-                    continue
-                colour, dashes = stroke(index)
-                dots: Any = {"marker": "o", "markersize": 4} if len(steps) <= (12 if len(rows) <= _FEW else 1) else {}
-                width = 1.8 if len(rows) <= _FEW else 1.0
-                gid = f"curve{number}-row{index}"
-                axes.add_artist(Line2D(steps, mean, color=colour, ls=(0, dashes), lw=width, gid=gid, **dots))
-                axes.update_datalim([(0, mean.min()), (last, mean.max())])  # `plot` does both, but slowly
-                if len(row.runs) > 1 and len(rows) <= _FEW:
-                    axes.fill_between(
-                        steps, low, high, color=colour, alpha=0.1, linewidth=0, gid=gid.replace("-", "band-")
-                    )
-            axes.set(title=_TITLES[tag], xlabel="optimizer step")
-            axes.autoscale_view()
-            axes.set_xlim(0, 1.03 * last)
+            _draw(axes, rows, tag, number)
+            axes.set(xlabel="optimizer step", xlim=(0, 1.03 * last))
             axes.xaxis.set_major_locator(MaxNLocator(6, integer=True, steps=[1, 2, 5, 10]))
-            bottom, top = axes.get_ylim()
-            if top - bottom < 0.01:  # or rounding noise would fill the chart
-                axes.set_ylim(bottom - 0.005, top + 0.005)
-            if tag.endswith("accuracy"):
-                axes.yaxis.set_major_formatter(PercentFormatter(1))
             axes.grid()
         return _svg(figure)

@@ -10,6 +10,7 @@ from typing import Any
 from balanced.report.findings import warnings
 from balanced.report.rows import Row, Statistic, metric_names
 from balanced.report.runs import RunRecord, shown
+from balanced.report.verdicts import verdicts
 
 FORMAT = 1
 # How the two files begin, by which an earlier report is told from a file of the user's.
@@ -34,6 +35,7 @@ def _row(row: Row) -> dict[str, Any]:
     return {
         "label": row.label,
         "status": row.first.status,
+        "diverged": row.diverged,
         "strategy": row.first.strategy,
         "settings": row.settings,
         "seeds": row.seeds,
@@ -43,11 +45,11 @@ def _row(row: Row) -> dict[str, Any]:
         "from_single": {name: _plain(row.from_single(name)) for name in names if row.single},
         "samples_per_s": _plain(row.speed),
         "peak_bytes": row.peaks or None,
-        "imbalance": row.fullest.summary["imbalance"],
+        "imbalance": row.imbalance,
         "runs": [
             _run(run, row)
             | {"peak_bytes": run.summary["peak_bytes"], "val_metrics": run.metrics}
-            | {"folder": str(run.folder), "error": run.problem}
+            | {"folder": str(run.folder), "error": run.problem, "divergence": run.divergence}
             for run in row.runs
         ],
     }
@@ -56,7 +58,7 @@ def _row(row: Row) -> dict[str, Any]:
 def json_text(rows: Sequence[Row]) -> str:
     """The comparison as JSON, with each row's runs inside it."""
     whole = {"kind": "balanced compare", "format": FORMAT, "warnings": warnings(rows), "rows": list(map(_row, rows))}
-    return json.dumps(whole, indent=2) + "\n"
+    return json.dumps(whole | {"verdicts": list(map(asdict, verdicts(rows)))}, indent=2) + "\n"
 
 
 def _cell(value: Any) -> Any:
@@ -80,9 +82,8 @@ def csv_text(rows: Sequence[Row]) -> str:
                 paired = name in ours and run.seed in theirs[name]
                 line.setdefault(f"val_{name}", ours.get(name))
                 line[f"val_{name}_from_single"] = ours[name] - theirs[name][run.seed] if paired else None
-            lines.append(
-                line | {key: row.settings.get(key) for key in keys if key not in line} | {"error": run.problem}
-            )
+            line |= {key: row.settings.get(key) for key in keys if key not in line}
+            lines.append(line | {"error": run.problem, "diverged": row.diverged})
     text = io.StringIO()
     writer = csv.writer(text)
     writer.writerow(map(_cell, lines[0]))

@@ -1,8 +1,9 @@
 """Which settings tell runs apart."""
 
+import re
 from collections.abc import Mapping, Sequence
 
-from balanced.report.runs import PARTS, RunRecord
+from balanced.report.runs import PARTS, RunRecord, defaults
 from balanced.utils.capabilities import STRATEGIES
 
 # A sweep crosses these settings with every strategy, but they change nothing in those that take no split.
@@ -44,7 +45,22 @@ def differences(runs: Sequence[RunRecord]) -> list[dict[str, str]]:
     return result
 
 
+def without_defaults(run: RunRecord, settings: Mapping[str, str]) -> dict[str, str]:
+    """The `settings` that a label shows. A number given on the command line stays, or a sweep over it has a gap."""
+
+    def needed(key: str, value: str) -> bool:
+        part = key.partition(".")[0]
+        usual = defaults(part, run.settings[part]) if part in PARTS else defaults()
+        return usual.get(key) != value or (key in run.overridden and bool(re.match(r"-?\d", value)))
+
+    return {key: value for key, value in settings.items() if needed(key, value)}
+
+
+def assignments(settings: Mapping[str, str]) -> list[str]:
+    """Settings as a label writes them, such as `gpu0_bsz=2`."""
+    return [f"{key.removeprefix('parallel.').removeprefix('trainer.')}={value}" for key, value in settings.items()]
+
+
 def label(strategy: str | None, settings: Mapping[str, str]) -> str:
     """A row's name, such as `balanced gpu0_bsz=2`."""
-    pairs = (f"{key.removeprefix('parallel.').removeprefix('trainer.')}={value}" for key, value in settings.items())
-    return " ".join([strategy or "unknown", *pairs])
+    return " ".join([strategy or "unknown", *assignments(settings)])

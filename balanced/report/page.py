@@ -3,12 +3,15 @@
 import html
 from collections import Counter
 from collections.abc import Sequence
+from itertools import groupby
 
 from balanced.report import charts
-from balanced.report.findings import VIRTUAL, findings, hardware, memory_source, some, warnings
-from balanced.report.rows import Row
-from balanced.report.table import columns, reason
+from balanced.report.findings import VIRTUAL, hardware, memory_source, omitted_defaults, some, warnings
+from balanced.report.rows import Row, memory_unit
+from balanced.report.runs import reason
+from balanced.report.table import columns, problems
 from balanced.report.terminal import printable
+from balanced.report.verdicts import Verdict, verdicts
 
 _STYLE = """
 body { margin: 0; background: #f1f5f9; color: #1e293b; font: 15px/1.45 system-ui, sans-serif; }
@@ -19,7 +22,9 @@ h1, p, li, summary, .card { overflow-wrap: anywhere; }
 p { margin: 4px 0 0; }
 section, .card { background: #fff; border: 1px solid #e2e8f0; border-radius: 10px; padding: 16px 20px; }
 section, .cards { margin-top: 14px; }
-.cards { display: grid; grid-template-columns: repeat(auto-fit, minmax(220px, 1fr)); gap: 14px; }
+.cards { display: grid; grid-template-columns: repeat(auto-fit, minmax(210px, 1fr)); gap: 14px; }
+.card { max-height: 22em; overflow-y: auto; }
+.card div + div { margin-top: 10px; }
 .card b { display: block; font-size: 26px; }
 .note, .card span, th { color: #5b6b82; font-size: 13px; }
 .warnings { background: #fffbeb; border-color: #f59e0b; }
@@ -32,7 +37,7 @@ td:first-child { overflow-wrap: anywhere; min-width: 14em; font-weight: 600; }
 #results td:last-child { word-spacing: .4em; min-width: 11.5em; }
 .number { text-align: right; }
 .number span { white-space: nowrap; }
-.failed, .damaged { color: #b91c1c; }
+.failed, .damaged, .diverged { color: #b91c1c; }
 .interrupted { color: #b45309; }
 .first { color: #c2410c; }
 pre { white-space: pre-wrap; overflow-wrap: anywhere; color: #1e293b; background: #f8fafc; padding: 10px; }
@@ -55,7 +60,8 @@ def _section(name: str, title: str, body: str, note: str = "") -> str:
 
 def _header(rows: Sequence[Row], title: str) -> str:
     runs = [run for row in rows for run in row.runs]
-    facts = [", ".join(f"{count} {status}" for status, count in Counter(run.status for run in runs).items())]
+    outcomes = Counter("diverged" if run.divergence else run.status for run in runs)
+    facts = [", ".join(f"{count} {outcome}" for outcome, count in outcomes.items())]
     for key in "model", "data", "trainer.batch_size":
         if len(values := {run.settings[key] for run in runs if key in run.settings}) == 1:
             facts.append(f"{key.removeprefix('trainer.')}={values.pop()}")
@@ -67,12 +73,20 @@ def _header(rows: Sequence[Row], title: str) -> str:
     return f"<h1>{_text(title)}</h1><p>{_text(' · '.join(facts))}</p>{virtual}"
 
 
+def _verdict(verdict: Verdict) -> str:
+    title, figure, detail = map(_text, (verdict.title + verdict.qualifier, verdict.figure, verdict.detail))
+    return f"<div><span>{title}</span><b>{figure}</b>{detail}</div>"
+
+
 def _cards(rows: Sequence[Row]) -> str:
-    cards = "".join(
-        f'<div class="card"><span>{_text(found.title)}</span><b>{_text(found.figure)}</b>{_text(found.detail)}</div>'
-        for found in findings(rows)
-    )
+    """A card for each question, with a verdict for each group of rows that may be compared."""
+    kinds = groupby(verdicts(rows), lambda verdict: verdict.title)
+    cards = "".join(f'<div class="card">{"".join(map(_verdict, same))}</div>' for _, same in kinds)
     return f'<div class="cards">{cards}</div>' * bool(cards)
+
+
+def _look(row: Row) -> str:
+    return row.first.status + " diverged" * row.diverged
 
 
 def _cell(look: str, content: object) -> str:
@@ -94,7 +108,7 @@ def _table(heads: Sequence[tuple[str, bool]], lines: Sequence[tuple[str, Sequenc
 
 def _results(rows: Sequence[Row]) -> str:
     found = columns(rows)
-    lines = [(row.first.status, [column.cells[i] for column in found]) for i, row in enumerate(rows)]
+    lines = [(_look(row), [column.cells[i] for column in found]) for i, row in enumerate(rows)]
     notes = ["Results are on the validation data. Imbalance is the largest peak over the mean peak."]
     if any(len(row.seeds) > 1 for row in rows):
         notes.append("± is the standard deviation over seeds.")
@@ -102,6 +116,7 @@ def _results(rows: Sequence[Row]) -> str:
         notes.append("The difference from single is taken seed by seed; pt is percentage points.")
     elif not any(row.first.is_single for row in rows):
         notes.append("Add parallel=single to see each row's difference from one device.")
+    notes.append(_text(omitted_defaults(rows)))
     return _section("results", "", _table([(column.title, column.numeric) for column in found], lines), " ".join(notes))
 
 
@@ -110,17 +125,16 @@ def _overview(rows: Sequence[Row]) -> str:
         return ""
     note = 'A bar for each device, with <b class="first">device 0</b> on top.'
     note += " Dots are seeds; the diamond and its line are their mean and spread." * any(r.seeds[1:] for r in rows)
-    return _section("overview", "", f'<div class="wide">{charts.overview(finished)}</div>', note)
+    return _section("overview", "", f'<div class="wide">{charts.overview(finished, memory_unit(rows))}</div>', note)
 
 
 def _problems(rows: Sequence[Row]) -> str:
     items = [
-        f'<details class="{run.status}"><summary><b>{_text(run.name)}</b> ({run.status}): '
-        f"{_text(reason(run.problem))}</summary><pre>{_text(run.folder)}\n{html.escape(run.problem)}</pre></details>"
-        for run in (row.first for row in rows)
-        if run.problem
+        f'<details class="{_look(row)}"><summary><b>{_text(row.label)}</b> ({row.outcome}): '
+        f"{_text(reason(problem))}</summary><pre>{_text(row.first.folder)}\n{html.escape(problem)}</pre></details>"
+        for row, problem in problems(rows).items()
     ]
-    return _section("problems", "Runs that did not finish", "".join(items)) if items else ""
+    return _section("problems", "Runs that diverged or did not finish", "".join(items)) if items else ""
 
 
 def _curves(rows: Sequence[Row]) -> str:
@@ -132,7 +146,7 @@ def _curves(rows: Sequence[Row]) -> str:
         colour, dashes = charts.stroke(i)
         pattern = " ".join(str(2 * length) for length in dashes) or "none"
         line = f'<path d="M0 5H34" stroke="{colour}" stroke-width="2.5" stroke-dasharray="{pattern}"/>'
-        name = row.label if row.finished else f"{row.label} ({row.first.status})"
+        name = row.label if row.sound else f"{row.label} ({row.outcome})"
         keys.append(f'<span id="key{i}"><svg width="34" height="10">{line}</svg> {_text(name)}</span>')
         rules.append(f'#curves:has(#key{i}:hover) [id$="-row{i}"] {{ opacity: 1; }}')
     body = f'<style>{"".join(rules)}</style><div class="legend">{"".join(keys)}</div><div class="wide">{chart}</div>'
@@ -145,8 +159,8 @@ def _folders(rows: Sequence[Row]) -> str:
     heads = [("folder", False), ("row", False), ("status", False), ("seed", True), ("steps", True)]
     lines = [
         (
-            run.status,
-            ["-" if c is None else c for c in (run.name, row.label, run.status, run.seed, run.summary["steps"])],
+            _look(row),
+            ["-" if c is None else c for c in (run.name, row.label, row.outcome, run.seed, run.summary["steps"])],
         )
         for row in rows
         for run in row.runs

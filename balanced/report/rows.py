@@ -4,15 +4,16 @@ from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
 from statistics import fmean, stdev
 
-from balanced.report.labels import differences, label
+from balanced.report.divergence import mark_diverged
+from balanced.report.figures import MemoryUnit
+from balanced.report.labels import differences, label, without_defaults
 from balanced.report.runs import RunRecord, shown
 
 # Equal settings can still give these other values: `parallel.devices=auto` on two machines, a file that has grown.
 _FACTS = ("hardware", "devices", "split", "virtual", "memory_source", "train_samples", "val_samples", "steps")
+BOOKKEEPING = {f"trainer.{key}" for key in ("log_every", "checkpoint_every", "keep_checkpoints", "check")}
 # With `parallel.*`, the settings in which a run may differ from the `single` that it is held against.
-_SAME_TRAINING = {
-    f"trainer.{key}" for key in ("accumulate", "workers", "log_every", "checkpoint_every", "keep_checkpoints")
-}
+_SAME_TRAINING = BOOKKEEPING | {"trainer.accumulate", "trainer.workers"}
 
 
 @dataclass(frozen=True)
@@ -29,10 +30,11 @@ def _statistic(values: Sequence[float]) -> Statistic | None:
 
 @dataclass(eq=False)
 class Row:
-    """Finished runs of one setup. Any other run has a row to itself, so that it is in no mean."""
+    """Sound runs of one setup. One that diverged or did not finish has a row to itself, so that it is in no mean."""
 
     label: str
-    settings: dict[str, str]
+    settings: dict[str, str]  # those in which it differs from some other row
+    labelled: dict[str, str]  # those of them that its label shows
     runs: list[RunRecord] = field(default_factory=list)
     single: "Row | None" = None
 
@@ -45,6 +47,28 @@ class Row:
     def finished(self) -> bool:
         """Whether its runs finished."""
         return self.first.status == "finished"
+
+    @property
+    def diverged(self) -> bool:
+        """Whether its loss blew up, whether or not that ended the run."""
+        return self.first.divergence is not None
+
+    @property
+    def sound(self) -> bool:
+        """Whether its runs finished without diverging."""
+        return self.finished and not self.diverged
+
+    @property
+    def outcome(self) -> str:
+        """Its status, for people."""
+        if not self.diverged:
+            return self.first.status
+        return "diverged" if self.finished else f"diverged, {self.first.status}"
+
+    @property
+    def devices(self) -> int:
+        """How many devices it used."""
+        return len(self.first.summary["devices"] or self.peaks)
 
     @property
     def virtual(self) -> bool:
@@ -65,6 +89,11 @@ class Row:
     def peaks(self) -> list[int]:
         """Each device's peak bytes in `fullest`."""
         return self.fullest.summary["peak_bytes"] or []
+
+    @property
+    def imbalance(self) -> float | None:
+        """That of `fullest`. One device has none."""
+        return self.fullest.summary["imbalance"] if self.devices > 1 else None
 
     def _by_seed(self, read: Callable[[RunRecord], float | None]) -> dict[int | None, float]:
         """A seed that was run twice counts once, or it would shrink the spread."""
@@ -97,6 +126,11 @@ def metric_names(rows: Sequence[Row]) -> list[str]:
     """The validation metrics that any run has, accuracy and loss first."""
     names = dict.fromkeys(name for row in rows for run in row.runs for name in run.metrics)
     return sorted(names, key=lambda name: (name != "accuracy", name != "loss"))
+
+
+def memory_unit(rows: Sequence[Row]) -> MemoryUnit:
+    """The unit in which all these rows show their peaks."""
+    return MemoryUnit.of(peak for row in rows for peak in row.peaks)
 
 
 def _facts(run: RunRecord) -> dict[str, str]:
@@ -135,15 +169,17 @@ def make_rows(runs: Sequence[RunRecord]) -> list[Row]:
     """Group and label runs, and pair each row with its `single` baseline."""
     rows: dict[object, Row] = {}
     several_seeds = len({run.seed for run in runs} - {None}) > 1
+    mark_diverged(runs)
     for run, settings in zip(runs, differences(runs), strict=True):
         key: object = run.folder
+        labelled = without_defaults(run, settings)
         if not run.settings:
             text = f"{run.strategy} ({run.name})" if run.strategy else run.name
-        elif run.status == "finished":
-            text, key = label(run.strategy, settings), (run.strategy, *settings.items(), *_facts(run).values())
+        elif run.status == "finished" and not run.divergence:
+            text, key = label(run.strategy, labelled), (run.strategy, *settings.items(), *_facts(run).values())
         else:
-            text = label(run.strategy, settings | ({"seed": shown(run.seed)} if several_seeds else {}))
-        rows.setdefault(key, Row(text, settings)).runs.append(run)
+            text = label(run.strategy, labelled | ({"seed": shown(run.seed)} if several_seeds else {}))
+        rows.setdefault(key, Row(text, settings, labelled)).runs.append(run)
     known = [row for row in rows.values() if row.finished and row.first.settings]
     _tell_apart(known)
     _pair_with_single(known)

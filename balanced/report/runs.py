@@ -6,6 +6,8 @@ import re
 from collections.abc import Callable, Iterable, Mapping
 from contextlib import suppress
 from dataclasses import dataclass, field
+from functools import cache
+from importlib import resources
 from pathlib import Path
 from typing import Any
 
@@ -17,6 +19,7 @@ from balanced.utils.run_folder import CHECKPOINTS, CONFIG, HYDRA, SUMMARY, read_
 
 CURVES = ("train/loss", "val/loss", "train/accuracy", "val/accuracy")
 PARTS = ("model", "data", "task", "optimizer", "scheduler")
+_STEP = re.compile(r"\b(?:at|in|of|after) step (\d{1,18})\b")
 _LOADER: Any = getattr(yaml, "CSafeLoader", yaml.SafeLoader)  # the C one is ten times as fast
 
 
@@ -32,6 +35,9 @@ class RunRecord:
     curves: dict[str, Curve] = field(default_factory=dict)
     problem: str | None = None  # why it is not finished
     flaws: list[str] = field(default_factory=list)  # in files that the results do not depend on
+    overridden: set[str] = field(default_factory=set)  # the keys on its command line
+    divergence: str | None = None  # how it diverged, if it did
+    ceiling: float = math.inf  # a training loss above this has blown up
 
     @property
     def strategy(self) -> str | None:
@@ -71,6 +77,25 @@ def shown(value: Any) -> str:
     if isinstance(value, Mapping):
         return "{" + ",".join(f"{key}:{shown(item)}" for key, item in value.items()) + "}"
     return "null" if value is None else str(value).lower() if isinstance(value, bool) else str(value)
+
+
+def reason(problem: str) -> str:
+    """A problem in one line: its first, or a traceback's last. Long lists of samples are cut short."""
+    lines = problem.strip().splitlines() or [""]
+    line = lines[-1] if "Traceback (most recent call last)" in problem else lines[0]
+    return re.sub(r"(samples \d+, \d+, \d+)(, \d+){3,}", r"\1 and others", line)
+
+
+@cache
+def defaults(part: str = "", choice: str = "config") -> dict[str, str]:
+    """The shipped settings of a part such as `model=cnn`, or those under `parallel` and `trainer`."""
+    folder = resources.files("balanced.conf")
+    for file in (folder / part if part else folder).iterdir():
+        if file.name == f"{choice}.yaml":
+            config = yaml.load(file.read_bytes(), _LOADER)
+            nodes = {part: config} if part else {key: config[key] for key in ("parallel", "trainer")}
+            return {key: shown(value) for key, value in flattened(nodes).items()}
+    return {}
 
 
 def _number(value: Any) -> bool:
@@ -114,6 +139,9 @@ def _outcome(folder: Path) -> tuple[str, dict[str, Any], str | None]:
                 raise ValueError(f"its {key} is {shown(value)}")
     except (OSError, ValueError) as error:
         return "damaged", {}, f"{SUMMARY} cannot be read: {error}."
+    # Losses are read some steps late, and a killed run's summary is old: the error knows the step better.
+    if status == "failed" and (named := _STEP.search(reason(summary.get("error") or ""))):
+        summary["steps"] = int(named[1])
     reasons = {"failed": "See its train.log.", "interrupted": "It was stopped or killed, or is still going."}
     return status, summary, None if status == "finished" else summary.get("error") or reasons[status]
 
@@ -126,11 +154,19 @@ def _choices(folder: Path) -> dict[str, Any]:
     return {}
 
 
+def _overridden(folder: Path) -> set[str]:
+    with suppress(OSError, ValueError, TypeError, yaml.YAMLError):
+        overrides = yaml.load((folder / HYDRA / "overrides.yaml").read_bytes(), _LOADER)
+        return {str(override).partition("=")[0].lstrip("+") for override in overrides}
+    return set()
+
+
 def _settings(folder: Path) -> dict[str, str]:
     config = yaml.load((folder / CONFIG).read_bytes(), _LOADER)
     if not isinstance(config, dict):
         raise yaml.YAMLError
     settings = {key: shown(value) for key, value in flattened(config).items() if key != "resume"}
+    settings |= {key: value for key, value in defaults().items() if key not in settings}  # added since it ran
     choices = _choices(folder)
     for part in PARTS:
         target = settings.get(f"{part}._target_") or settings.get(f"{part}.train._target_", "none")
@@ -142,7 +178,7 @@ def _read(folder: Path, name: str) -> RunRecord:
     status, summary, problem = _outcome(folder)
     record = RunRecord(name, folder, status, {key: summary.get(key) for key in _KINDS}, problem=problem)
     try:
-        record.settings = _settings(folder)
+        record.settings, record.overridden = _settings(folder), _overridden(folder)
     except (OSError, ValueError, yaml.YAMLError):
         record.flaws.append(f"{CONFIG} is missing or damaged, so its settings are unknown")
     record.curves, damaged = read_curves(folder, CURVES)

@@ -3,11 +3,14 @@
 import textwrap
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
+from functools import partial
 
-from balanced.report.findings import VIRTUAL, difference, findings
-from balanced.report.rows import Row, Statistic, metric_names
+from balanced.report.figures import difference, imbalance_text, metric_text, speed_text
+from balanced.report.findings import VIRTUAL, omitted_defaults
+from balanced.report.rows import Row, Statistic, memory_unit, metric_names
+from balanced.report.runs import reason
 from balanced.report.terminal import format_table, printable
-from balanced.utils.units import format_bytes
+from balanced.report.verdicts import verdicts
 
 NOTHING = "-"
 _LABEL_WIDTH = 52  # in the console
@@ -22,21 +25,14 @@ class Column:
     numeric: bool = True
 
 
-def _with_spread(figure: Statistic | None, form: str) -> str:
+def _with_spread(figure: Statistic | None, text: Callable[[float], str]) -> str:
     if figure is None:
         return NOTHING
-    return format(figure.mean, form) + ("" if figure.spread is None else f" ± {figure.spread:{form}}")
+    return text(figure.mean) + ("" if figure.spread is None else f" ± {text(figure.spread)}")
 
 
-def memory_unit(rows: Sequence[Row]) -> tuple[str, int]:
-    """The unit, and its bytes, in which all rows show their peaks."""
-    unit = format_bytes(max((peak for row in rows for peak in row.peaks), default=0)).split()[1]
-    return unit, 1024 ** ["B", "KiB", "MiB", "GiB"].index(unit)
-
-
-def amount(value: float) -> str:
-    """A number with at least three digits."""
-    return f"{value:,.{0 if value >= 100 else 1 if value >= 10 else 2}f}"
+def _speed(row: Row) -> str:
+    return _with_spread(speed, partial(speed_text, like=speed.mean)) if (speed := row.speed) else NOTHING
 
 
 def _split(row: Row) -> str:
@@ -45,7 +41,7 @@ def _split(row: Row) -> str:
 
 def _status(row: Row) -> str:
     steps = row.first.summary["steps"]
-    return row.first.status + (f" at step {steps}" if steps and not row.finished else "")
+    return row.outcome + (f" at step {steps}" if steps and not row.finished else "")
 
 
 def columns(rows: Sequence[Row]) -> list[Column]:
@@ -58,28 +54,27 @@ def columns(rows: Sequence[Row]) -> list[Column]:
             found.append(Column(title, cells, numeric))
 
     def add_metric(name: str) -> None:
-        add(name, lambda row: _with_spread(row.metric(name), ".2%" if name == "accuracy" else ".4f"))
+        add(name, lambda row: _with_spread(row.metric(name), partial(metric_text, name)))
         add("vs single", lambda row: difference(name, gap.mean) if (gap := row.from_single(name)) else NOTHING)
 
-    unit, scale = memory_unit(rows)
+    unit = memory_unit(rows)
     add("run", lambda row: row.label, numeric=False)
-    if not all(row.finished for row in rows):
+    if not all(row.sound for row in rows):
         add("status", _status, numeric=False)
     add("split", _split, numeric=False)
     if any(len(row.seeds) > 1 for row in rows):
         add("seeds", lambda row: str(len(row.seeds)) if row.finished and row.seeds else NOTHING)
     for name in metric_names(rows):
         add_metric(name)
-    add("samples/s", lambda row: _with_spread(row.speed, ",.0f" if row.speed and row.speed.mean >= 10 else ".2f"))
-    add("imbalance", lambda row: f"{value:.2f}" if (value := row.fullest.summary["imbalance"]) else NOTHING)
-    add(f"peak {unit} per device", lambda row: " ".join(amount(p / scale) for p in row.peaks) or NOTHING, numeric=False)
+    add("samples/s", _speed)
+    add("imbalance", lambda row: imbalance_text(row.imbalance) if row.imbalance else NOTHING)
+    add(f"peak {unit.name} per device", lambda row: " ".join(map(unit.text, row.peaks)) or NOTHING, numeric=False)
     return found
 
 
-def reason(problem: str) -> str:
-    """A problem in one line: its first, or a traceback's last."""
-    lines = problem.strip().splitlines() or [""]
-    return lines[-1] if "Traceback (most recent call last)" in problem else lines[0]
+def problems(rows: Sequence[Row]) -> dict[Row, str]:
+    """What went wrong, for each row that diverged or did not finish."""
+    return {row: problem for row in rows if (problem := row.first.problem or row.first.divergence)}
 
 
 def console_text(rows: Sequence[Row]) -> str:
@@ -91,9 +86,9 @@ def console_text(rows: Sequence[Row]) -> str:
         first, *more = wrapper.wrap(printable(label)) or [""]
         lines += [[first, *cells], *([line, *[""] * len(cells)] for line in more)]
     table = format_table(lines, right=[i for i, column in enumerate(found) if column.numeric], rule=True)
-    notes = [f"{finding.title}: {finding.figure}, {finding.detail}." for finding in findings(rows)]
-    notes += [VIRTUAL] * any(row.virtual for row in rows)
-    notes += [
-        f"{row.first.name} ({row.first.status}): {reason(row.first.problem)}" for row in rows if row.first.problem
-    ]
+    notes = [f"{each.title}{each.qualifier}: {each.figure}, {each.detail}." for each in verdicts(rows)]
+    notes += filter(None, [omitted_defaults(rows), VIRTUAL * any(row.virtual for row in rows)])
+    for row, problem in problems(rows).items():
+        folder = f" [{row.first.name}]" * (row.first.name not in row.label)
+        notes.append(f"{row.label} ({row.outcome}): {reason(problem)}{folder}")
     return "\n".join([table, "", *map(printable, notes)]).rstrip()

@@ -9,6 +9,7 @@ import sys
 import pytest
 
 from balanced.cli import main
+from tests.report.folders import MIB, NOT_FINITE, make_run
 from tests.support.processes import DEADLINE_S
 
 playwright = pytest.importorskip("playwright.sync_api", reason="needs playwright: pip install playwright")
@@ -92,6 +93,67 @@ def test_the_report(runs, page):
     page.locator("#key1").hover()
     expect(page.locator("#curve1-row0")).to_have_css("opacity", "0.08")
     expect(page.locator("#curve1-row1")).to_have_css("opacity", "1")
+
+
+def open_report(page, folder):
+    assert main(["compare", str(folder)]) == 0
+    page.goto((folder / "report.html").as_uri())
+
+
+def test_diverging_runs_leave_the_healthy_losses_readable(page, tmp_path):
+    for lr, losses in {0.01: [2.3, 2.1, 1.9], 0.1: [2.0, 0.9, 0.3], 10: [2e6, 4e9, 3e12]}.items():
+        make_run(
+            tmp_path / f"{lr:07.2f}",
+            settings={"optimizer.lr": lr},
+            losses=losses,
+            val_loss=losses[-1],
+            val_accuracy=None,
+        )
+    failure = {"status": "failed", "error": NOT_FINITE, "steps": 11, "val_loss": None, "val_accuracy": None}
+    make_run(tmp_path / "1000", settings={"optimizer.lr": 1000}, losses=[5e34], **failure)
+    open_report(page, tmp_path)
+
+    chart = page.locator("#curves .wide svg").bounding_box()
+    slow, fast = (page.locator(f"#curve1-row{i} > path").bounding_box() for i in (0, 1))
+    assert fast["height"] > chart["height"] / 2 and slow["y"] < fast["y"]
+    assert [page.locator(f"#curve1above-row{i} use").count() for i in range(4)] == [0, 0, 3, 1]
+    expect(page.locator("#overview")).to_contain_text("3.00e+12, off the scale")
+    expect(page.locator("#results .diverged td:nth-child(2)")).to_have_text(["diverged", "diverged, failed at step 3"])
+    expect(page.locator("#problems summary b")).to_have_text([f"balanced optimizer.lr={lr}" for lr in (10, 1000)])
+    expect(page.locator("#folders .failed td").last).to_have_text("3")
+    assert not re.search(r"\d{8}", page.locator("#results").inner_text() + page.locator("#problems").inner_text())
+
+
+def test_the_most_even_memory_has_a_card_with_its_ties(page, tmp_path):
+    make_run(tmp_path / "0", "single", peak_bytes=[3 * MIB])
+    make_run(tmp_path / "1", "dp", peak_bytes=[3 * MIB, MIB])
+    for strategy in "balanced", "ddp":
+        make_run(tmp_path / strategy, strategy, peak_bytes=[505 * 1024, 757 * 1024], imbalance=1.2)
+    open_report(page, tmp_path)
+
+    even, lowest = (page.locator(".card", has_text=title) for title in ("Most even memory", "Lowest peak memory"))
+    assert even.inner_text().splitlines() == ["Most even memory (tie)", "imbalance 1.20", "balanced, ddp; dp has 1.50"]
+    assert "1.00" not in page.locator("#results tr", has_text="single").last.inner_text()
+    expect(lowest.locator("b")).to_have_text("0.739 MiB")
+    expect(page.locator("#results tr").last).to_contain_text("0.493 0.739")
+    expect(page.locator("#overview text", has_text="0.739")).to_have_count(2)
+    assert "KiB" not in page.locator("main").text_content()
+
+
+def test_verdicts_do_not_credit_a_strategy_with_a_smaller_model(page, tmp_path):
+    runs = ("Big", "dp", 1000), ("Big", "ddp", 900), ("Small", "dp", 400), ("Small", "balanced", 300)
+    for i, (model, strategy, peak) in enumerate(runs):
+        settings = {"model._target_": f"mine.{model}", "parallel.gpu0_bsz": 2 if model == "Big" else None}
+        make_run(tmp_path / str(i), strategy, settings=settings, peak_bytes=[peak * MIB, MIB])
+    open_report(page, tmp_path)
+
+    expect(page.locator("#warnings")).to_contain_text("differ in their model as well as in their strategy")
+    assert page.locator(".card", has_text="Lowest peak").inner_text().splitlines() == [
+        *("Lowest peak memory for model=Big", "900.0 MiB", "ddp gpu0_bsz=2, 10% below dp"),
+        *("Lowest peak memory for model=Small", "300.0 MiB", "balanced, 25% below dp"),
+    ]
+    labels = ["dp model=Big", "ddp model=Big gpu0_bsz=2", "dp model=Small", "balanced model=Small"]
+    expect(page.locator("#results td:first-child")).to_have_text(labels)
 
 
 def test_the_dashboards(runs, page, tensorboard):

@@ -1,80 +1,18 @@
 """`balanced compare`, and the report that ends a sweep."""
 
-import csv
 import json
 import statistics
 import subprocess
 import sys
 
 import pytest
-import yaml
-from torch.utils.tensorboard import SummaryWriter
 
 from balanced.report.charts import curve, overview
-from balanced.report.rows import make_rows
-from balanced.report.runs import find_runs, read_runs
 from balanced.utils.run_folder import write_summary
+from tests.report.folders import MIB, lines_of, make_run, report, rows_of
 from tests.support import ROOT
 
-MIB = 2**20
 SHORT = "model=mlp", "trainer.max_steps=2", "parallel.devices=[cpu,cpu]", "hydra.sweep.dir=sweep"
-
-
-def make_run(folder, strategy="balanced", seed=0, settings=None, losses=(), **summary):
-    """A run's folder, without the training."""
-    config = {
-        "seed": seed,
-        "parallel": {"strategy": strategy, "gpu0_bsz": 2},
-        "trainer": {"batch_size": 8},
-        "model": {"_target_": "mine.Net", "width": 4},
-        "data": {"train": {"_target_": "mine.Rows"}},
-        "optimizer": {"_target_": "torch.optim.SGD", "lr": 0.1},
-    }
-    for key, value in (settings or {}).items():
-        *path, last = key.split(".")
-        node = config
-        for part in path:
-            node = node[part]
-        node[last] = value
-    count = 1 if strategy == "single" else 2
-    usual = {
-        "status": "finished",
-        "strategy": strategy,
-        "virtual": False,
-        "steps": 10,
-        "accumulate": 1,
-        "devices": ["cuda:0", "cuda:1"][:count],
-        "hardware": ["A100"] * count,
-        "split": [[8], [2, 6]][count - 1],
-        "peak_bytes": [300 * MIB, 100 * MIB][:count],
-        "imbalance": [1, 1.5][count - 1],
-        "samples_per_s": 100.0,
-        "val_loss": 0.5,
-        "val_accuracy": 0.9,
-        "train_samples": 80,
-        "val_samples": 20,
-        "memory_source": "allocator",
-    }
-    write_summary(folder, usual | summary)
-    (folder / "config.yaml").write_text(yaml.safe_dump(config, sort_keys=False))
-    if losses:
-        with SummaryWriter(str(folder)) as writer:
-            for step, loss in enumerate(losses, 1):
-                writer.add_scalar("train/loss", loss, step)
-    return folder
-
-
-def rows_of(folder):
-    return make_rows(read_runs(find_runs(folder)))
-
-
-def report(folder):
-    return json.loads((folder / "report.json").read_text())
-
-
-def lines_of(path):
-    with path.open(newline="", encoding="utf-8") as file:
-        return list(csv.DictReader(file))
 
 
 def test_seeds_give_mean_spread_and_a_paired_difference(cli, tmp_path):
@@ -91,7 +29,7 @@ def test_seeds_give_mean_spread_and_a_paired_difference(cli, tmp_path):
     assert single["val_metrics"]["accuracy"] == pytest.approx({"mean": 0.88, "spread": spread})
     assert ours["from_single"]["accuracy"]["mean"] == pytest.approx(-0.02)  # the means are 0.05 apart
     assert (stopped["label"], stopped["from_single"]) == ("balanced seed=2", {})
-    expected = "balanced finished 2,6 2 83.00% ± 5.66% -2.00 pt 0.5000 ± 0.0000 0 100 ± 0 1.60 400 100"
+    expected = "balanced finished 2,6 2 83.00% ± 5.66% -2.00 pt 0.5000 ± 0.0000 0 100 ± 0 1.60 400.0 100.0"
     assert expected in " ".join(result.out.split())
     assert "interrupted at step 4" in result.out and "within single's spread" in result.out
     line = lines_of(tmp_path / "report.csv")[4]
@@ -288,7 +226,8 @@ def test_a_sweep_with_failed_jobs_reports_and_names_them(cli, tmp_path, launcher
         pytest.importorskip("hydra_plugins.hydra_joblib_launcher", reason="needs hydra-joblib-launcher")
         options = ["hydra/launcher=joblib", "hydra.launcher.n_jobs=2"]
     result = cli("train", "-m", "trainer.accumulate=0,1,-1", *SHORT, *options)
-    assert result.status == 1 and "2 of 3 jobs failed: 0_balanced_even, 2_balanced_even" in result.err
+    assert result.status == 1
+    assert "2 of 3 jobs failed: 0_balanced_even_accumulate-0, 2_balanced_even_accumulate--1" in result.err
     rows = report(tmp_path / "sweep")["rows"]
     assert [row["status"] for row in rows] == ["failed", "finished", "failed"]
     assert rows[2]["label"] == "balanced accumulate=-1" and "accumulate=-1 is not valid" in rows[2]["runs"][0]["error"]
