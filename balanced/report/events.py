@@ -18,8 +18,8 @@ _HEAD, _TAIL = 12, 4  # a record is its length, a checksum, the event and anothe
 
 
 def event_files(folder: Path) -> list[Path]:
-    """A run's event files, oldest first."""
-    return sorted(folder.glob("events.out.tfevents.*"))  # the names start with the time
+    """A run's event files: any that say why it ended, then its log, oldest first."""
+    return sorted(folder.glob("*events.out.tfevents.*"))  # the time comes next in the name
 
 
 def _records(data: bytes) -> Iterator[tuple[bytes, Any]]:

@@ -15,7 +15,6 @@ from balanced.utils.errors import RunError, SettingError
 SUMMARY_FORMAT = 1
 SUMMARY, CONFIG, MODEL, CHECKPOINTS, HYDRA = "summary.json", "config.yaml", "model.pt", "checkpoints", ".hydra"
 _LOCK = ".lock"
-PROBLEM_SUFFIX = ".problem"  # of the event file that says why a run did not finish, which a refused run has too
 SUMMARY_KEYS = (
     *("status", "strategy", "devices", "virtual", "split", "accumulate", "steps", "train_loss", "val_loss"),
     *("val_accuracy", "val_samples", "samples_per_s", "peak_bytes", "memory_source", "imbalance"),
@@ -102,8 +101,7 @@ def mark_ended(folder: Path, status: str, error: str, defaults: Mapping[str, Any
 
 def has_results(folder: Path) -> bool:
     """Whether a run has left weights, a checkpoint or TensorBoard events in it."""
-    logged = any(path.suffix != PROBLEM_SUFFIX for path in folder.glob("events.out.*"))
-    return (folder / MODEL).exists() or any(folder.glob(f"{CHECKPOINTS}/*.pt")) or logged
+    return (folder / MODEL).exists() or any(folder.glob(f"{CHECKPOINTS}/*.pt")) or any(folder.glob("events.out.*"))
 
 
 def check_resumable(folder: Path) -> None:

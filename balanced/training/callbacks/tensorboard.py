@@ -23,7 +23,7 @@ from balanced.training.callbacks.hparams import LARGEST_PEAK, RUN_SPEED
 from balanced.training.callbacks.memory_picture import memory_picture
 from balanced.training.trainer import Trainer
 from balanced.utils.errors import RunError
-from balanced.utils.run_folder import CONFIG, PROBLEM_SUFFIX, read_summary
+from balanced.utils.run_folder import CONFIG, read_summary
 
 _PEAK, _PICTURE = "memory/peak_mib/", "memory/by_device"
 _SETTINGS_AND_STATUS = {*hparams.TAGS, "config/text_summary", "problem/text_summary"}
@@ -57,12 +57,17 @@ def _add_text(writer: Any, tag: str, text: str, step: int) -> None:
 
 
 def _add_settings(
-    writer: Any, config: Mapping[str, Any], facts: Mapping[str, Any], swept: Mapping[str, str], problem: str = ""
+    writer: Any,
+    config: Mapping[str, Any],
+    facts: Mapping[str, Any],
+    swept: Mapping[str, str],
+    step: int,
+    problem: str = "",
 ) -> None:
     config = {key: value for key, value in config.items() if key != "resume"}
     for summary in hparams.session_start(config, facts, swept, problem):
         writer.file_writer.add_summary(summary)
-    _add_text(writer, "config", yaml.safe_dump(config, sort_keys=False, allow_unicode=True), facts["steps"])
+    _add_text(writer, "config", yaml.safe_dump(config, sort_keys=False, allow_unicode=True), step)
 
 
 def log_problem(folder: Path, swept: Mapping[str, str]) -> None:
@@ -77,13 +82,14 @@ def log_problem(folder: Path, swept: Mapping[str, str]) -> None:
         problem = ": ".join(filter(None, (summary["status"], summary.get("error")))).encode(errors="replace").decode()
         rewind(folder, sys.maxsize, _SETTINGS_AND_STATUS)
         with TemporaryDirectory() as scratch, SummaryWriter(scratch) as writer:
-            _add_settings(writer, config, summary, swept, textwrap.shorten(problem, _PROBLEM_WIDTH, placeholder=" …"))
-            _add_text(writer, "problem", problem, summary["steps"])
+            cell = textwrap.shorten(problem, _PROBLEM_WIDTH, placeholder=" …")
+            _add_settings(writer, config, summary, swept, step=0, problem=cell)
+            _add_text(writer, "problem", problem, step=0)  # the log is read after it, and purges later steps
             writer.file_writer.add_summary(hparams.session_end(summary["status"]))
             writer.close()
             (written,) = event_files(Path(scratch))
-            last = max(path.name for path in (written, *event_files(folder)))  # TensorBoard reads in order of name
-            (folder / f"{last}{PROBLEM_SUFFIX}").write_bytes(written.read_bytes())
+            # Under the usual name it would count as results, and a refused run's folder could not be used again.
+            (folder / f"ended.{written.name}").write_bytes(written.read_bytes())
 
 
 class TensorBoardLogger(Callback):
@@ -103,8 +109,8 @@ class TensorBoardLogger(Callback):
         self._present = {(step, tag) for tag in rewind(run.folder, step, _WRITTEN_ONCE)}
         # A TensorBoard that is open has read the points that were just removed: `purge_step` tells it.
         self._writer = SummaryWriter(str(run.folder), purge_step=step + 1)
-        facts = run.facts | {"split": layout.split, "virtual": layout.virtual, "steps": step}
-        _add_settings(self._writer, asdict(run.parts.config), facts, self._swept)
+        facts = run.facts | {"split": layout.split, "virtual": layout.virtual}
+        _add_settings(self._writer, asdict(run.parts.config), facts, self._swept, step)
         self._writer.add_custom_scalars(_charts(layout.on_gpus and not layout.virtual))
         split = [line.lstrip() for line in describe_split(layout, run.facts["hardware"])]
         split += ["These devices are virtual: they share hardware."] * layout.virtual
