@@ -3,6 +3,7 @@
 import re
 from collections.abc import Iterable, Mapping
 from contextlib import suppress
+from typing import Any
 
 from hydra.core.override_parser.overrides_parser import OverridesParser
 from hydra.errors import HydraException
@@ -30,7 +31,7 @@ def announce_swept(config: DictConfig) -> None:
         hydra.overrides.hydra.append(f"++hydra.{_KEYS}={keys}")
 
 
-def swept_settings(hydra: DictConfig, overrides: Iterable[str]) -> dict[str, str]:
+def swept_settings(hydra: Any, overrides: Iterable[str]) -> dict[str, str]:
     """A job's value for each swept key, as it was typed. Empty outside a sweep."""
     typed = {_key(override): override.partition("=")[2].strip("'\"") for override in overrides}
     return {key: typed[key] for key in OmegaConf.select(hydra, _KEYS, default=()) if key in typed}
