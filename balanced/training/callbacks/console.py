@@ -8,6 +8,7 @@ from typing import Any
 
 from tqdm import tqdm
 
+from balanced.report.figures import short
 from balanced.training.callbacks.base import Callback
 from balanced.training.layout import Layout
 from balanced.training.trainer import Trainer
@@ -39,7 +40,7 @@ def _memory_bars(devices: Sequence[str], peaks: Sequence[int]) -> list[str]:
 
 def _format_scalars(scalars: Mapping[str, float]) -> str:
     shown = {tag: value for tag, value in scalars.items() if tag.startswith(("train/", "val/")) and tag != "train/lr"}
-    return "  ".join(f"{tag.removeprefix('train/').replace('/', ' ')} {value:.4f}" for tag, value in shown.items())
+    return "  ".join(f"{tag.removeprefix('train/').replace('/', ' ')} {short(value)}" for tag, value in shown.items())
 
 
 class Console(Callback):
@@ -79,7 +80,7 @@ class Console(Callback):
             self._last_line = time.monotonic()
         log.log(logging.INFO if shown else logging.DEBUG, "step %d/%d  %s", step, self._total, _format_scalars(scalars))
         if self._bar is not None and "train/loss" in scalars:
-            self._bar.set_postfix_str(f"loss {scalars['train/loss']:.4f}", refresh=False)
+            self._bar.set_postfix_str(f"loss {short(scalars['train/loss'])}", refresh=False)
         if self._one_device_speed and self._meters.steady and (speed := self._meters.speed()):
             if self._one_device_speed > _SPEED_MARGIN * speed:
                 log.warning(
@@ -100,7 +101,7 @@ class Console(Callback):
         virtual = " (virtual devices)" if summary["virtual"] else ""
         accuracy = "" if summary["val_accuracy"] is None else f"accuracy {summary['val_accuracy']:.2%}, "
         lines = [
-            f"Finished {summary['steps']} steps: validation {accuracy}loss {summary['val_loss']:.4f} "
+            f"Finished {summary['steps']} steps: validation {accuracy}loss {short(summary['val_loss'])} "
             f"on {summary['val_samples']:,} samples",
             f"Speed: {summary['samples_per_s'] or 0:,.0f} samples/s{virtual}",
             f"Peak memory, from {SOURCES[summary['memory_source']]}{virtual}: imbalance {summary['imbalance']:.2f}",
