@@ -8,6 +8,8 @@ from balanced.utils.errors import RunError, SettingError
 
 COMMANDS = {
     "train": "train a model; with -m, run a sweep",
+    "eval": "a run's best weights on data.test, or else data.val",
+    "predict": "a line of JSON for each of those samples",
     "compare": "a table and a report over runs or sweeps",
     "check": "does the model get the one-device gradient under this strategy?",
     "plan": "predicted memory per device, the best split and the largest batch",
