@@ -76,6 +76,16 @@ class Strategy(ABC):
     def evaluate(self, batch: Any, size: int) -> Sums | None:
         """This process's sums for a batch, in evaluation mode."""
 
+    def replicas(self) -> list[nn.Module]:
+        """The copies of the model that this process keeps between steps, the user's module first."""
+        return [self.module]
+
+    def follow_edits(self, task_changed: bool = False) -> None:
+        """Carry to all devices what was done to device 0's module between steps. Every rank must call it."""
+        if (modules := list(self.module.modules())) != self._modules:
+            self._modules[:] = modules
+            self._backup = BufferBackup(self._modules, self.setup.recover)
+
     def abandon_step(self) -> bool:
         """After an error in the passes, go back to the last step. False if the optimizer may have moved the weights."""
         self._undo()

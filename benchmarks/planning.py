@@ -16,7 +16,7 @@ from balanced.training.build import build_parts
 from balanced.training.config import Config
 from balanced.training.layout import Layout, make_layout
 from balanced.training.planning import planned
-from balanced.training.setup import make_setup
+from balanced.training.strategy_setup import make_setup
 from benchmarks.workloads import FULL, QUICK, Workload
 
 _STEPS, _SLOW_S = 16, 0.1

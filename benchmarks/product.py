@@ -10,7 +10,7 @@ import torch
 
 from balanced.comm.world import World
 from balanced.launch.watchdog import watched
-from balanced.training.callbacks.base import Callback
+from balanced.training.callbacks.base import Callback, Run
 from balanced.training.callbacks.console import Console
 from balanced.training.callbacks.tensorboard import TensorBoardLogger
 from balanced.training.config import Config
@@ -26,11 +26,11 @@ class _Listener(Callback):
     stepped: Callable[[int], None]
     check: Callable[[float], None] = lambda loss: None
 
-    def on_step(self, step: int) -> None:
-        self.stepped(step)
+    def on_step(self, run: Run) -> None:
+        self.stepped(run.step)
 
-    def on_log(self, step: int, scalars: Mapping[str, float]) -> None:
-        if step == CHECKED_STEPS:
+    def on_log(self, run: Run, scalars: Mapping[str, float]) -> None:
+        if run.step == CHECKED_STEPS:
             self.check(scalars["train/loss"])
 
 
@@ -41,7 +41,10 @@ def _run(config: Config, devices: Sequence[torch.device], world: World, listener
         watched(config.parallel.timeout_s, world, "A benchmark", Path(folder), print),
         prepared(config, layout, world, Path(folder)) as run,
     ):
-        run.callbacks = [Console(), TensorBoardLogger(), listener] if world.rank == 0 else [listener]
+        if world.rank == 0:
+            run.callbacks.add("console", Console(run))
+            run.callbacks.add("tensorboard", TensorBoardLogger(run))
+        run.callbacks.add("benchmark", listener)
         with suppress(Finished):
             run.fit()
         run.meters.scalars()

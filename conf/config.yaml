@@ -6,11 +6,16 @@ defaults:
   - task: classification
   - optimizer: adamw
   - scheduler: cosine
+  - logger: null
   - experiment: null
+  - debug: null
   - override hydra/job_logging: none # each run writes its own log, once it holds its folder
 
 seed: 0
 resume: null # a run folder to go on in
+init_from: null # a run folder or a file whose weights to start from
+metrics: {} # torchmetrics objects over the whole validation set, by name
+callbacks: {} # by name
 
 parallel:
   devices: auto # or a count, or a list: [0,1], [cuda:0,cpu]
@@ -36,6 +41,11 @@ trainer:
   shuffle: true
   workers: 0 # loader processes
   log_every: 10
+  eval_every: null # in steps; null is once an epoch
+  monitor: loss # the validation metric for best.pt, patience, scheduler=plateau, sweepers and the report
+  monitor_mode: null # min or max; null is min for loss, and else max
+  patience: null # stop after this many evaluations in a row with no gain
+  ema: null # the decay of a weight average, such as 0.999, which is evaluated and saved
   checkpoint_every: 1000
   keep_checkpoints: 3
   check: true # a short check of the data, model and task before the first step; it only warns

@@ -21,7 +21,7 @@ from balanced.training.build import build_parts
 from balanced.training.config import Config
 from balanced.training.layout import Layout, make_layout
 from balanced.training.planning import limit_setting, make_planner, measure_run
-from balanced.training.setup import make_setup
+from balanced.training.strategy_setup import make_setup
 from balanced.utils.capabilities import STRATEGIES
 from balanced.utils.errors import SettingError, whole_number
 from balanced.utils.units import format_bytes, parse_bytes

@@ -4,7 +4,7 @@ import logging
 import os
 from collections.abc import Iterator
 from contextlib import contextmanager, nullcontext, suppress
-from dataclasses import asdict, dataclass
+from dataclasses import dataclass
 from functools import partial
 from pathlib import Path
 from typing import Any
@@ -40,20 +40,29 @@ class Job:
     swept: dict[str, str]
 
     def write_records(self) -> None:
-        write_settings(self.folder, OmegaConf.to_yaml(asdict(self.config) | {"resume": None}), self.records)
+        write_settings(self.folder, OmegaConf.to_yaml(self.config.settings() | {"resume": None}), self.records)
 
 
 @contextmanager
-def _using_gpus(job: Job, world: World) -> Iterator[None]:
+def using_gpus(config: Config, layout: Layout, world: World) -> Iterator[None]:
     """Check this process's GPUs, and make the first one current: torch's default, GPU 0, may be someone else's."""
-    devices = job.layout.own_devices(world)
+    devices = layout.own_devices(world)
     for device in devices:
         require_kernels(device)
-    if job.config.trainer.precision == "bf16":
+    if config.trainer.precision == "bf16":
         for warning in dict.fromkeys(filter(None, world.gather(emulated_bf16(devices, "trainer.precision")))):
             log.warning("%s", warning)
     with current_gpu(next((device for device in devices if device.type == "cuda"), devices[0])):
         yield
+
+
+def _finished_before(folder: Path, step: int) -> dict[str, Any] | None:
+    """The summary of a run that has finished at this step."""
+    with suppress(ValueError):  # a damaged summary is written anew
+        summary = read_summary(folder)
+        if summary.get("status") == "finished" and summary.get("steps") == step and (folder / MODEL).exists():
+            return summary
+    return None
 
 
 def run_rank(job: Job, world: World, fail: Fail) -> dict[str, Any]:
@@ -64,14 +73,12 @@ def run_rank(job: Job, world: World, fail: Fail) -> dict[str, Any]:
     where = str(devices[0]) if world.size > 1 else f"device 0 ({devices[0]})"
     with (
         watched(job.config.parallel.timeout_s, world, where, folder, fail),
-        _using_gpus(job, world),
+        using_gpus(job.config, layout, world),
         prepared(job.config, layout, world, folder) as run,
     ):
-        if run.progress.step >= run.parts.total_steps and (folder / MODEL).exists():
-            earlier = {}
-            with suppress(ValueError):  # a damaged summary is written anew
-                earlier = read_summary(folder)
-            if world.gather(earlier.get("status") == "finished" and earlier.get("steps") == run.progress.step)[0]:
+        if earlier := world.gather(_finished_before(folder, run.progress.step))[0]:
+            run.callbacks.stopped_by = None  # to resume a run that a callback stopped is to ask for more
+            if run.at_last_step():
                 log.info(
                     "%s has finished its %d steps. For more, raise trainer.epochs or trainer.max_steps.",
                     folder,
@@ -82,9 +89,10 @@ def run_rank(job: Job, world: World, fail: Fail) -> dict[str, Any]:
             if world.rank == 0:
                 job.write_records()
                 checkpoints.set_aside_later(folder, run.progress.step)
-                run.callbacks = Console(), TensorBoardLogger(job.swept)
+                run.callbacks.add("console", Console(run))
+                run.callbacks.add("tensorboard", TensorBoardLogger(run, job.swept))
             if job.config.trainer.profile:
-                run.callbacks = *run.callbacks, Profiler()
+                run.callbacks.add("trainer.profile", Profiler(run))
             summary = run.fit()
             log.debug("Rank %d ended after step %d: %s", world.rank, summary["steps"], summary["status"])
             world.gather(None)  # rank 0 has written everything

@@ -7,8 +7,11 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from balanced.utils import pytree
+
 LossFn = Callable[[Any, Any], tuple[Any, ...]]
 _OWN_COUNT = "/count"
+NO_LOSS = f"loss{_OWN_COUNT}"  # among the sums of a task that gave no loss
 _CONTRACT = "The loss function must return (summed loss, count) or (summed loss, count, {name: sum})"
 
 
@@ -18,11 +21,12 @@ class Sums:
 
     names: tuple[str, ...]
     values: Tensor
+    outputs: tuple[Any, ...] = ()  # of each shard whose result was `WithOutputs`, in the order of the rows
 
     def __add__(self, other: "Sums") -> "Sums":
         if other.names != self.names:
             raise ValueError(f"{_CONTRACT}, with the same names each time: got {self.names[2:]} and {other.names[2:]}.")
-        return Sums(self.names, self.values + other.values)
+        return Sums(self.names, self.values + other.values, self.outputs + other.outputs)
 
     @property
     def count(self) -> Tensor:
@@ -37,6 +41,18 @@ class Sums:
         return dict(zip(self.names, self.values.tolist(), strict=True))
 
 
+class WithOutputs(tuple[Any, ...]):
+    """A loss function's result, with values on the host that are kept shard by shard, such as predictions."""
+
+    outputs: Any
+
+    @classmethod
+    def of(cls, result: Any, outputs: Any) -> "WithOutputs":
+        marked = cls(_checked(result))
+        marked.outputs = outputs
+        return marked
+
+
 def divisor(count: Tensor) -> Tensor:
     """`count`, or 1 for 0: a batch with no counted target has a loss and a gradient of zero, not NaN."""
     return count + (count == 0)
@@ -48,20 +64,30 @@ def total(parts: Iterable[Sums]) -> Sums:
     return sum(rest, first)
 
 
-def score(result: Any) -> tuple[Tensor, Sums]:
-    """What a user's loss function returned, as the loss to differentiate and its detached sums."""
+def _checked(result: Any) -> Sequence[Any]:
     if not isinstance(result, tuple | list) or len(result) not in (2, 3):
         raise TypeError(f"{_CONTRACT}, not a {type(result).__name__}. Use reduction='sum' and count the targets.")
-    loss, count, *rest = result
+    return result
+
+
+def score(result: Any) -> tuple[Tensor, Sums]:
+    """What a user's loss function returned, as the loss to differentiate and its detached sums.
+
+    Without gradients the loss may be None, as a detector gives none in evaluation mode. It then has no mean.
+    """
+    loss, count, *rest = _checked(result)
+    named = {"loss": loss, "count": count}
+    if loss is None and not torch.is_grad_enabled():
+        device = next((tensor.device for tensor in pytree.tensors([count, rest])), None)
+        named |= {"loss": (loss := torch.zeros((), device=device)), NO_LOSS: 0}
     if not isinstance(loss, Tensor):
         raise TypeError(f"{_CONTRACT}, with the loss as a tensor, not a {type(loss).__name__}.")
-    named = {"loss": loss, "count": count}
     for name, value in sorted((rest[0] if rest else {}).items()):
         if name in named:
             raise ValueError(f"A metric cannot be called {name!r}: choose another name.")
         named |= dict(zip((name, name + _OWN_COUNT), value, strict=True)) if isinstance(value, tuple) else {name: value}
     values = torch.stack([_scalar(name, value, loss.device) for name, value in named.items()])
-    return loss.reshape(()), Sums(tuple(named), values)
+    return loss.reshape(()), Sums(tuple(named), values, (result.outputs,) if isinstance(result, WithOutputs) else ())
 
 
 def _scalar(name: str, value: Any, device: torch.device) -> Tensor:

@@ -5,6 +5,7 @@ from contextlib import contextmanager, nullcontext
 from functools import partial
 from typing import Any
 
+from torch import nn
 from torch.optim import Optimizer
 
 from balanced.base_strategy import Setup, Strategy
@@ -61,6 +62,14 @@ class Engine(Strategy):
             self._backup = BufferBackup(self.replica_set.master.modules, self.recovery.enabled)
         if not self.optimizer.is_placed_on(self.replica_set.replicas):
             self.place(self.state_split)
+
+    def replicas(self) -> list[nn.Module]:
+        return [replica.modules[0] for replica in self.replica_set.replicas]
+
+    def follow_edits(self, task_changed: bool = False) -> None:
+        self.refresh(force=True)
+        if task_changed:
+            self.replica_set.forget_graphs()
 
     @contextmanager
     def _stepping(self, training: bool) -> Iterator[None]:

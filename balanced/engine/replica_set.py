@@ -65,6 +65,11 @@ class ReplicaSet:
         if not self.coherence.follow_master(force):
             self._build()
 
+    def forget_graphs(self) -> None:
+        """Have every replica run its Python again, and capture that anew."""
+        for stream in self.graphs:
+            self._forget_graphs(stream)
+
     def _forget_graphs(self, stream: DeviceStream) -> None:
         if stream in self.graphs:
             self.graphs[stream].follow_modes(None)
@@ -98,7 +103,8 @@ class ReplicaSet:
         if any(sums.names != names for _, sums in outcomes):
             total(sums for _, sums in outcomes)  # raises, with the names
         with home.scope():
-            return Sums(names, torch.stack([fetch(sums.values, stream, home) for stream, sums in outcomes]).sum(0))
+            values = torch.stack([fetch(sums.values, stream, home) for stream, sums in outcomes]).sum(0)
+        return Sums(names, values, tuple(each for _, sums in outcomes for each in sums.outputs))
 
     def sync_running_stats(self, passes: Passes) -> None:
         """Pool BatchNorm's running statistics, and give them to every replica. Call it between barriers."""

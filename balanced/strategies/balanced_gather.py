@@ -1,6 +1,7 @@
 """`balanced_gather`: DataParallel's flow with an uneven split, through `BalancedDataParallel`."""
 
 import logging
+from collections.abc import Callable
 from contextlib import suppress
 from functools import partial
 from typing import Any
@@ -60,9 +61,10 @@ def _stop(net: nn.Module, args: Any, kwargs: Any) -> None:
     raise _CalledError(args, kwargs)
 
 
-def _scored(task: LossFn, replica: nn.Module, shard: Any) -> tuple[Tensor, dict[str, Tensor]]:
+def _scored(task: LossFn, replica: nn.Module, shard: Any) -> tuple[Tensor, dict[str, Tensor], Callable[[], Any]]:
+    """The outputs are in a function, which the gather passes on unopened."""
     loss, sums = score(task(replica, shard))
-    return loss, dict(zip(sums.names, sums.values, strict=True))
+    return loss, dict(zip(sums.names, sums.values, strict=True)), lambda: sums.outputs
 
 
 class GatherStrategy(MainDeviceStrategy):
@@ -87,8 +89,9 @@ class GatherStrategy(MainDeviceStrategy):
                     log.info("The model's inputs have no row per sample: each device runs the task on its own samples.")
             if self.task_in_replicas:
                 self._wrapper.shares = shares
-                losses, sums = self._wrapper.call(partial(_scored, self.setup.loss_fn), micro)
-                return losses.sum(), Sums(tuple(sums), torch.stack([each.sum() for each in sums.values()]))
+                losses, sums, held = self._wrapper.call(partial(_scored, self.setup.loss_fn), micro)
+                outputs = tuple(each for read in pytree.leaves(held) for each in read())
+                return losses.sum(), Sums(tuple(sums), torch.stack([each.sum() for each in sums.values()]), outputs)
         try:
             return super()._score(micro, shares)
         except SplitError as error:

@@ -1,75 +1,33 @@
 """Building the data, model, task, optimizer and scheduler that a configuration names."""
 
 import logging
-from collections.abc import Callable
 from dataclasses import dataclass
 from fnmatch import fnmatchcase
 from typing import Any, TypeGuard
 
 import torch
-from hydra.errors import InstantiationException
-from hydra.utils import instantiate
 from torch import Tensor, nn
 from torch.optim import Optimizer
-from torch.utils.data import IterableDataset, default_collate
+from torch.optim.lr_scheduler import ReduceLROnPlateau
 
 from balanced.core.metrics import LossFn
 from balanced.replication.replicate import evaluating, is_lazy
+from balanced.training.callbacks.base import HOOKS
+from balanced.training.checkpoint.frozen import FrozenWeights
 from balanced.training.config import Config, Node
-from balanced.training.loading.order import Order
+from balanced.training.instantiate import build, explained
+from balanced.training.loading.batches import BatchSource
+from balanced.training.loading.datasets import batch_source
 from balanced.training.loading.source import Source
+from balanced.training.whole_set import WholeSetMetrics
 from balanced.utils import pytree
 from balanced.utils.cache import sharing
 from balanced.utils.errors import SettingError
-from balanced.utils.seeding import mix, own_generators, seed_host
+from balanced.utils.seeding import seed_host
 
 FROM_DATA, TOTAL_STEPS = "from_data", "total_steps"
 _HALF = torch.bfloat16, torch.float16
 log = logging.getLogger("balanced")
-
-
-def _explained(setting: str, node: Node, build: Callable[[], Any]) -> Any:
-    """One line for the console. The traceback goes to the log."""
-    try:
-        return build()
-    except (InstantiationException, TypeError, ValueError) as error:
-        log.debug("Building %s failed", setting, exc_info=True)
-        cause: BaseException = error
-        while isinstance(cause, InstantiationException) and cause.__cause__:
-            cause = cause.__cause__
-        reason = " ".join(str(cause).split("\nfull_key")[0].split()).rstrip(".")
-        plain = isinstance(cause, ValueError | TypeError | ImportError | OSError)
-        kind = "" if plain else f"{type(cause).__name__} "
-        raise SettingError(f"{setting} ({node['_target_']}) cannot be built: {kind}{reason}.") from None
-
-
-def _build(setting: str, node: Node, **extra: Any) -> Any:
-    if not isinstance(node, dict) or "_target_" not in node:
-        raise SettingError(f"{setting}={node!r} has no _target_: name a class or a function, as in _target_: mine.Net.")
-    return _explained(setting, node, lambda: instantiate({"_convert_": "all", **node, **extra}))
-
-
-def _source(config: Config, part: str) -> Source:
-    node = config.data[part]
-    seed_host(mix(config.seed, "dataset"))  # the same for both parts and all ranks, for a dataset that splits at random
-    dataset = _build(f"data.{part}", node)
-    if isinstance(dataset, IterableDataset) or not hasattr(dataset, "__len__") or not hasattr(dataset, "__getitem__"):
-        raise SettingError(f"data.{part} ({node['_target_']}) cannot be indexed: give it __len__ and __getitem__.")
-    if len(dataset) == 0:
-        raise SettingError(
-            f"data.{part} ({node['_target_']}) is empty: it needs at least one sample. Check its settings."
-        )
-    collate = getattr(dataset, "collate", default_collate)
-    if config.data.get("collate") is not None:
-        collate = _build("data.collate", config.data["collate"])
-    if kinds := sorted({type(each).__name__ for each in own_generators(dataset, collate)}):
-        log.info(
-            "data.%s has random generators of its own (%s). After its first read they are reseeded from `seed` for "
-            "each batch, so that workers, ranks and a resumed run repeat no draw.",
-            *(part, ", ".join(kinds)),
-        )
-    dtype = torch.float64 if config.trainer.precision == "fp64" else torch.float32
-    return Source(dataset, collate, dtype, f"data.{part}")
 
 
 def _fact(key: str, source: Source) -> Any:
@@ -86,25 +44,29 @@ def _fact(key: str, source: Source) -> Any:
 
 @dataclass(frozen=True)
 class Parts:
-    """The datasets, model and task of a run, and the factories of its optimizer and scheduler."""
+    """The datasets, model, task, metrics and callbacks of a run, and the factories of its optimizer and scheduler."""
 
     config: Config
-    train: Source
-    val: Source
+    train_batches: BatchSource
+    val_batches: BatchSource
     model: nn.Module
     task: LossFn
+    frozen: FrozenWeights
+    metrics: WholeSetMetrics
+    callbacks: dict[str, Any]  # the user's, by their settings, as in `callbacks.mine`
 
     @property
-    def order(self) -> Order:
-        """The order of the training samples."""
-        return Order(len(self.train), self.config.trainer.batch_size, self.config.seed, self.config.trainer.shuffle)
+    def train(self) -> Source:
+        return self.train_batches.source
 
     @property
-    def total_steps(self) -> int:
-        """The run's length in optimizer steps."""
-        trainer = self.config.trainer
-        limits = (trainer.epochs and trainer.epochs * self.order.steps_per_epoch), trainer.max_steps
-        return min(limit for limit in limits if limit)
+    def val(self) -> Source:
+        return self.val_batches.source
+
+    @property
+    def total_steps(self) -> int | None:
+        """The run's length in optimizer steps. None for a stream whose end is yet to be seen."""
+        return self.train_batches.total_steps
 
     @property
     def graph_safe(self) -> bool:
@@ -117,9 +79,9 @@ class Parts:
     def make_optimizer(self, weights: list[nn.Parameter]) -> Optimizer:
         """The optimizer for `weights`: those of the model, or of a copy of it, in the usual order."""
         node = self.config.optimizer
-        make = _build("optimizer", node, _partial_=True)
+        make = build("optimizer", node, _partial_=True)
         groups = self._groups(weights) if self.config.trainer.param_groups else weights
-        optimizer: Optimizer = _explained("optimizer", node, lambda: make(groups))
+        optimizer: Optimizer = explained("optimizer", node, lambda: make(groups))
         for group in self.config.trainer.param_groups:
             if unknown := next((key for key in group if key != "match" and key not in optimizer.defaults), None):
                 raise SettingError(
@@ -145,9 +107,22 @@ class Parts:
         """The learning rate's scheduler, or None."""
         if not self.config.scheduler:
             return None
+        if self.total_steps is None and TOTAL_STEPS in self.config.scheduler.values():
+            raise SettingError(
+                f"scheduler ({self.config.scheduler.get('_target_')}) needs the run's length, and data.train is a "
+                "stream: set trainer.max_steps, or choose scheduler=none."
+            )
         node = {k: self.total_steps if v == TOTAL_STEPS else v for k, v in self.config.scheduler.items()}
-        make = _build("scheduler", node, _partial_=True)
-        return _explained("scheduler", node, lambda: make(optimizer))
+        make = build("scheduler", node, _partial_=True)
+        scheduler, trainer = explained("scheduler", node, lambda: make(optimizer)), self.config.trainer
+        if not isinstance(scheduler, ReduceLROnPlateau) or scheduler.mode == trainer.mode or trainer.by_least_loss:
+            return scheduler
+        if "mode" in node:
+            raise SettingError(
+                f"scheduler.mode={scheduler.mode}, but trainer.monitor={trainer.monitor} is best at its "
+                f"{trainer.mode}: change it or trainer.monitor_mode."
+            )
+        return explained("scheduler", node, lambda: make(optimizer, mode=trainer.mode))
 
 
 def is_stateful(task: Any) -> TypeGuard[Any]:
@@ -193,14 +168,29 @@ def _upcast(model: nn.Module, node: Node) -> None:
             tensor.data = tensor.data.float()
 
 
+def _callback(setting: str, node: Node) -> Any:
+    callback = build(setting, node)
+    methods = [
+        name for name in dir(callback) if name.startswith("on_") and callable(getattr(type(callback), name, None))
+    ]
+    if not any(hasattr(callback, hook) for hook in HOOKS):
+        raise SettingError(f"{setting} ({node['_target_']}) would never be called: give it one of {', '.join(HOOKS)}.")
+    if unknown := [name for name in methods if name not in HOOKS]:
+        log.warning("%s has %s, which no run calls. The hooks are %s.", setting, ", ".join(unknown), ", ".join(HOOKS))
+    if hasattr(callback, "state_dict") != hasattr(callback, "load_state_dict"):
+        raise SettingError(f"{setting} ({node['_target_']}) needs both state_dict and load_state_dict, or neither.")
+    return callback
+
+
 def build_parts(config: Config) -> Parts:
-    """Instantiate the datasets, the task and the model, on the CPU."""
+    """Instantiate the datasets, the task, the model, the metrics and the callbacks, on the CPU."""
     with sharing():
-        train, val = _source(config, "train"), _source(config, "val")
-    task = _build("task", config.task)
+        batches = batch_source(config, "train"), batch_source(config, "val")
+    train = batches[0].source
+    task = build("task", config.task)
     node = {key: _fact(key, train) if value == FROM_DATA else value for key, value in config.model.items()}
     seed_host(config.seed)
-    model = _build("model", node)
+    model = build("model", node)
     if not isinstance(model, nn.Module):
         raise SettingError(f"model ({node['_target_']}) gave a {type(model).__name__}: it must be an nn.Module.")
     if train.dtype == torch.float64:
@@ -212,4 +202,6 @@ def build_parts(config: Config) -> Parts:
             task(model, train.batch([0, 0]))
     if not any(weight.requires_grad for weight in model.parameters()):
         raise SettingError(f"model ({node['_target_']}) has no trainable parameter: unfreeze at least one.")
-    return Parts(config, train, val, model, task)
+    nodes = {f"callbacks.{name}": node for name, node in config.callbacks.items() if node is not None}
+    callbacks = {setting: _callback(setting, node) for setting, node in nodes.items()}
+    return Parts(config, *batches, model, task, FrozenWeights(model), WholeSetMetrics(config.metrics), callbacks)

@@ -2,30 +2,30 @@
 
 import copy
 import math
+from collections.abc import Mapping
 from typing import Any, NamedTuple
 
 from balanced.comm.world import World
 from balanced.core.metrics import PendingSums, Sums, add_up, means
 from balanced.training.checkpoint.state import Progress
-from balanced.training.loading.order import Order
-from balanced.training.loading.source import listed
+from balanced.training.loading.batches import BatchSource
 from balanced.utils.errors import RunError
 
 NOT_FINITE = "Lower optimizer.lr, set trainer.clip_norm or check the data. No such weights were saved."
 
 
-def samples_of(order: Order, step: int) -> str:
-    """The samples of a step's batch, for a message. Steps count from 0."""
-    [(_, indices)] = order.batches(step, step + 1)
-    return listed(indices)
+def task_means(task: Any, sums: Mapping[str, float]) -> dict[str, float]:
+    """The means, and what a task's `derived_metrics` makes of them, such as perplexity."""
+    found = means(sums) if sums else {}
+    return found | task.derived_metrics(dict(found)) if found and hasattr(task, "derived_metrics") else found
 
 
-def loss_not_finite(what: str, part: str, order: Order, step: int) -> RunError:
+def loss_not_finite(what: str, batches: BatchSource, step: int) -> RunError:
     """The error for a loss that is NaN or infinite. It names the samples that may be at fault."""
-    earlier = ""
+    part, earlier = batches.source.name, ""
     if part == "data.train" and step:
-        earlier = f"Or the step before had a gradient that was not finite, on {samples_of(order, step - 1)}. "
-    return RunError(f"{what}, on {part}'s {samples_of(order, step)}. {earlier}{NOT_FINITE}")
+        earlier = f"Or the step before had a gradient that was not finite, on {batches.samples_of(step - 1)}. "
+    return RunError(f"{what}, on {part}'s {batches.samples_of(step)}. {earlier}{NOT_FINITE}")
 
 
 class PendingSteps(NamedTuple):
@@ -39,8 +39,8 @@ class PendingSteps(NamedTuple):
 class MetricBuffer:
     """Holds each step's sums on their device, so that the host waits for them only when it logs."""
 
-    def __init__(self, progress: Progress, world: World, order: Order) -> None:
-        self._progress, self._world, self._order = progress, world, order
+    def __init__(self, progress: Progress, world: World, batches: BatchSource, task: Any) -> None:
+        self._progress, self._world, self._batches, self._task = progress, world, batches, task
         self._unread: list[Sums | None] = []
         self._lr: Any = None
 
@@ -61,12 +61,12 @@ class MetricBuffer:
             sums = add_up(parts)
             if not math.isfinite(sums["loss"]):
                 what = f"The loss is not finite ({sums['loss']}) at step {step + 1}"
-                raise loss_not_finite(what, "data.train", self._order, step)
+                raise loss_not_finite(what, self._batches, step)
             progress.window = add_up([progress.window, sums])
-            progress.epoch = add_up([progress.epoch, sums]) if step % self._order.steps_per_epoch else sums
+            progress.epoch = sums if self._batches.ends_epoch(step) else add_up([progress.epoch, sums])
 
     def scalars(self, pending: PendingSteps) -> dict[str, float]:
         """The means since the last call."""
         window, self._progress.window = self._progress.window, {}
-        scalars = {f"train/{name}": mean for name, mean in means(window).items()}
+        scalars = {f"train/{name}": mean for name, mean in task_means(self._task, window).items()}
         return scalars | ({"train/lr": float(pending.lr)} if window and pending.lr is not None else {})

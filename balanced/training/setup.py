@@ -15,98 +15,61 @@ from balanced.comm.world import World
 from balanced.core.devices import hardware_name
 from balanced.launch.link_test import check_links
 from balanced.memory.meters import make_meter
-from balanced.optim.update import Update
-from balanced.replication.sync_batchnorm.layers import DEVICE0, norm_layers, normalises, scripted_norm
 from balanced.strategies import BUILDERS
 from balanced.training.build import Parts, build_parts
+from balanced.training.callbacks.guarded import GuardedLogger
 from balanced.training.checkpoint import files as checkpoints
 from balanced.training.checkpoint.state import Progress, check_fits, fingerprints, restore
+from balanced.training.checkpoint.weights import init_from
 from balanced.training.config import Config
+from balanced.training.instantiate import build
 from balanced.training.layout import Layout
+from balanced.training.monitor import Monitor, warn_of_mode
 from balanced.training.planning import one_device_speed, planned
 from balanced.training.preflight import check_task, compare_ranks
-from balanced.training.task_wrappers import FixedStatistics, compiled, mean_of_means
+from balanced.training.strategy_setup import make_setup
 from balanced.training.throughput import RunMeters
 from balanced.training.trainer import Trainer
-from balanced.utils import pytree, torch_internals
+from balanced.utils import torch_internals
 from balanced.utils.errors import SettingError
 
 log = logging.getLogger("balanced")
-_TORCHS = "torch.optim.lr_scheduler."
-
-
-def _only_torchs(node: Any) -> bool:
-    """Whether a scheduler is made of torch's classes alone. A user's own may freeze or edit weights."""
-    parts = pytree.children(node)
-    return str(parts.get("_target_", _TORCHS)).startswith(_TORCHS) and all(map(_only_torchs, parts.values()))
-
-
-def wants_graphs(parts: Parts, layout: Layout) -> bool:
-    """Whether the run asks for CUDA graphs and has a GPU."""
-    setting = parts.config.parallel.graphs
-    wanted = parts.graph_safe if setting == "auto" else bool(setting)
-    return wanted and any(device.type == "cuda" for device in layout.devices)
-
-
-def make_setup(parts: Parts, layout: Layout, world: World) -> Setup:
-    """The strategy's `Setup`, with a warning for each setting that cannot hold for this model."""
-    parallel, trainer = parts.config.parallel, parts.config.trainer
-    split, capabilities = sum(share > 0 for share in layout.split) > 1, layout.capabilities
-    overridden = parallel.batchnorm != DEVICE0 and normalises(parts.model)
-    if overridden and split and (why := capabilities.ignores.get("batchnorm")):
-        log.warning("parallel=%s cannot honour parallel.batchnorm=%s: %s.", layout.strategy, parallel.batchnorm, why)
-    if split and (limit := scripted_norm(parts.model)):
-        log.warning("%s", limit)
-    task = parts.task
-    if parallel.reduction == "mean_of_means" and capabilities.honours("reduction"):
-        task = mean_of_means(task)
-    if trainer.compile and not capabilities.gathers_outputs:
-        if overridden and capabilities.overrides_batchnorm(len(layout.devices)):
-            log.warning(
-                "trainer.compile=true may gain nothing: parallel=%s cuts the compiled code at each BatchNorm layer.",
-                layout.strategy,
-            )
-        task = compiled(task, fixed_shapes=parts.graph_safe, replicas=len(layout.own_devices(world)))
-    if norm_layers(list(parts.model.modules())):
-        task = FixedStatistics(task)
-    return Setup(
-        parts.model,
-        task,
-        parts.make_optimizer,
-        layout.devices,
-        layout.splitter,
-        Update(trainer.precision, trainer.clip_norm),
-        world,
-        parallel.batchnorm,
-        wants_graphs(parts, layout),
-        None if parallel.shard_optimizer == "auto" else bool(parallel.shard_optimizer),
-        parallel.recover,
-        left_alone=_only_torchs(parts.config.scheduler),
-    )
 
 
 def _resume(parts: Parts, world: World, folder: Path) -> tuple[dict[str, Any] | None, Progress]:
-    """The checkpoint to go on from, if any, and its progress. The model gets its weights."""
+    """The checkpoint to go on from, if any, and its progress. The model gets its weights, or those of `init_from`."""
     state, asked = None, parts.config.resume is not None
     if asked and (found := checkpoints.newest(folder)):
         check_fits(*found, parts)
-        parts.model.load_state_dict((state := found[1])["model"])
+        parts.model.load_state_dict((state := found[1])["model"], strict="frozen" not in found[1])
     elif asked:
         log.warning("%s has no checkpoint yet: starting it from the beginning.", folder)
+    if state is None and parts.config.init_from is not None:
+        init_from(parts.model, parts.config.init_from, parts.frozen.digests)
     progress = Progress(**state["progress"]) if state else Progress()
     if len(set(world.gather(progress.step))) > 1:
         raise SettingError(f"resume={folder} is not the same on every machine: put it on a shared file system.")
-    if state:
-        best = world.gather(checkpoints.best_loss(folder) if world.rank == 0 else None)[0]
-        if best is None and progress.best_loss is not None:
-            log.warning("%s is missing or damaged: the next evaluation will write a new one.", checkpoints.BEST)
-        progress.best_loss = best
     if world.rank == 0:
         progress.fingerprints = fingerprints(parts)
     return state, progress
 
 
-def _settled(parts: Parts, layout: Layout, setup: Setup, progress: Progress) -> tuple[Layout, Progress]:
+def _monitor(parts: Parts, world: World, folder: Path, progress: Progress) -> Monitor:
+    """The run's monitor. In a resume, best.pt has the value to beat."""
+    trainer = parts.config.trainer
+    monitor = Monitor(trainer.monitored, trainer.mode)
+    warn_of_mode(trainer, parts.metrics.best_at_min(monitor.name))
+    if progress.step:
+        state = checkpoints.best(folder) if world.rank == 0 else None
+        if best := world.gather(state and state["progress"])[0]:
+            monitor.update(best["evaluated_at"], best["val"])
+        elif progress.best_loss is not None:
+            log.warning("%s is missing or damaged: the next evaluation will write a new one.", checkpoints.BEST)
+        progress.best_loss = best and best["best_loss"]
+    return monitor
+
+
+def settled(parts: Parts, layout: Layout, setup: Setup, progress: Progress) -> tuple[Layout, Progress]:
     """A resumed run keeps its plan while the settings are the same. Any other is planned, if that was asked for."""
     asked = f"{layout.strategy} {list(map(str, layout.devices))} {layout.splitter} {layout.auto} {layout.limits}"
     if progress.layout == asked:
@@ -135,8 +98,10 @@ def prepared(config: Config, layout: Layout, world: World, folder: Path) -> Iter
     if config.trainer.check:
         compare_ranks(parts, world)
     state, progress = _resume(parts, world, folder)
+    monitor = _monitor(parts, world, folder, progress)
+    logger = build("logger", config.logger) if config.logger and world.rank == 0 else None
     setup = make_setup(parts, layout, world)
-    layout, progress = _settled(parts, layout, setup, progress)
+    layout, progress = settled(parts, layout, setup, progress)
     setup = replace(setup, splitter=layout.splitter, state_split=progress.room)
     check_links(layout.devices, world)
     # Virtual devices are known to be no faster, and under a limit the whole batch may not be tried on one.
@@ -160,17 +125,25 @@ def prepared(config: Config, layout: Layout, world: World, folder: Path) -> Iter
         scheduler = parts.make_scheduler(strategy.optimizer)
         if state:
             restore(state, parts, strategy.optimizer, scheduler, setup.update)
+    callbacks_state = state.get("callbacks", {}) if state else {}
     del state
     meters = RunMeters(meter, devices, world, separate=layout.on_gpus and not layout.virtual)
     meters.peaks = progress.peaks
     facts = {
         "hardware": [name for names in world.gather([hardware_name(d) for d in devices]) for name in names],
-        "train_samples": len(parts.train),
+        "train_samples": parts.train_batches.samples,
         "graphs": setup.graphs and layout.capabilities.honours("graphs"),
         **({"one_device_samples_per_s": alone} if alone else {}),
         "torch": str(torch.__version__),
     }
     try:
-        yield Trainer(parts, layout, strategy, scheduler, setup.update, meters, world, folder, progress, facts)
+        trainer = Trainer(
+            parts, layout, strategy, scheduler, setup.update, meters, world, folder, progress, monitor, facts
+        )
+        trainer.callbacks.load_state_dict(callbacks_state)
+        del callbacks_state
+        if logger is not None:
+            trainer.callbacks.add("logger", GuardedLogger(logger, config.logger["_target_"]))
+        yield trainer
     finally:
         strategy.close()

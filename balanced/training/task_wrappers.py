@@ -1,15 +1,17 @@
-"""The task as a strategy runs it: compiled, with BatchNorm fixed in validation, or with a wrong reduction."""
+"""The task as a strategy runs it: compiled, with a wrong reduction, or adapted for validation."""
 
 import logging
+from collections.abc import Callable
 from functools import partial
 from typing import Any
 
 import torch
-from torch import nn
+from torch import Tensor, nn
 
-from balanced.core.metrics import LossFn, divisor
+from balanced.core.metrics import LossFn, WithOutputs, divisor
+from balanced.replication.replicate import evaluating
 from balanced.replication.sync_batchnorm.layers import norm_layers
-from balanced.utils import torch_internals
+from balanced.utils import pytree, torch_internals
 
 _SHAPES = 8  # compiled for each replica: torch's own limit for one model
 log = logging.getLogger("balanced")
@@ -41,6 +43,25 @@ class FixedStatistics:
                 log.info("The task calls model.train() in validation: BatchNorm layers stay in evaluation mode there.")
             layer.training = False
         return model
+
+
+def _to_host(tensor: Tensor) -> Tensor:
+    half = tensor.dtype in (torch.bfloat16, torch.float16)
+    return tensor.detach().to("cpu", torch.float32 if half else tensor.dtype, copy=True)
+
+
+def keeping_outputs(task: LossFn, outputs: Callable[[nn.Module, Any], Any]) -> LossFn:
+    """`task`, whose results in evaluation come with `outputs(model, shard)`, on the host."""
+
+    def run(model: nn.Module, shard: Any) -> tuple[Any, ...]:
+        if torch.is_grad_enabled():
+            return task(model, shard)
+        with evaluating(list(model.modules())):  # a detector's task leaves it in training mode
+            own = pytree.map_tensors(lambda tensor: tensor, shard)  # new containers, as either call may pop a key
+            kept = pytree.map_tensors(_to_host, outputs(model, own))
+        return WithOutputs.of(task(model, shard), kept)
+
+    return run
 
 
 def mean_of_means(task: LossFn) -> LossFn:

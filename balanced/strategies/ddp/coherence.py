@@ -58,6 +58,13 @@ class RankCoherence:
             self._before, self._audited = {}, True
             self._compare(Watch(self._state, self._stream, self._rows), 1)
 
+    def follow_rank0(self) -> None:
+        """Give every rank the weights and buffers of rank 0, after edits between steps. Every rank must call it."""
+        if not self._state.unchanged():
+            self._state = ModuleState(self._state.modules[0])
+        if self._world.size > 1:
+            self._broadcast(sorted(self._state.saved & self._state.watched.keys()), 0)
+
     def _compare(self, watch: Watch, passes: int) -> None:
         world, tracker = self._world, self._tracker
         writes = tracker.compare([watch], self._before, lambda own: world.gather(own[0]), passes)

@@ -87,6 +87,10 @@ class Reducer:
         self._ranks = ranks
         self.begin()
 
+    def covers(self, weights: Sequence[Tensor]) -> bool:
+        """Whether those of `weights` that are trained are still the ones that it reduces."""
+        return [id(weight) for weight in weights if weight.requires_grad] == list(map(id, self._weights))
+
     def begin(self) -> None:
         """Drop the gradients, and forget which weights were reached."""
         for weight in self._weights:

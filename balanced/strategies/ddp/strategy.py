@@ -65,6 +65,14 @@ class DdpStrategy(Strategy):
         with torch.no_grad(), evaluating(self._modules):
             return self.recovery.run(attempt, lambda: None, size, training=False)
 
+    def follow_edits(self, task_changed: bool = False) -> None:
+        super().follow_edits()
+        self._layers = norm_layers(self._modules, self.setup.batchnorm)
+        if not self._reducer.covers(self._weights):
+            self._reducer.close()
+            self._reducer, self._usage = Reducer(self.module, self._world.size), None
+        self._coherence.follow_rank0()
+
     def close(self) -> None:
         self._reducer.close()
 

@@ -9,10 +9,12 @@ from typing import Any
 from tqdm import tqdm
 
 from balanced.report.figures import short
-from balanced.training.callbacks.base import Callback
+from balanced.training.callbacks.base import Callback, Run
+from balanced.training.checkpoint.files import BEST
+from balanced.training.config import TrainerConfig
 from balanced.training.layout import Layout
 from balanced.training.trainer import Trainer
-from balanced.utils.run_folder import SOURCES
+from balanced.utils.run_folder import CHECKPOINTS, SOURCES
 from balanced.utils.units import format_bytes
 
 log = logging.getLogger("balanced")
@@ -43,42 +45,68 @@ def _format_scalars(scalars: Mapping[str, float]) -> str:
     return "  ".join(f"{tag.removeprefix('train/').replace('/', ' ')} {short(value)}" for tag, value in shown.items())
 
 
+def _of(run: Run, separator: str) -> str:
+    return "" if run.total_steps is None else f"{separator}{run.total_steps}"
+
+
+def _result(summary: Mapping[str, Any]) -> str:
+    metrics = summary["val_metrics"]
+    names = [name for name in dict.fromkeys(["accuracy", summary["monitor"], "loss"]) if name in metrics]
+    shown = {name: f"{metrics[name]:.2%}" if name == "accuracy" else short(metrics[name]) for name in names or metrics}
+    return ", ".join(f"{name} {value}" for name, value in shown.items())
+
+
+def _ending(summary: Mapping[str, Any], settings: TrainerConfig) -> list[str]:
+    """Why the run ended early, and where its best weights are if they are not its last."""
+    name, lines = summary["monitor"], []
+    if summary["stopped_by"] == "trainer.patience":
+        lines.append(f"Stopped early: trainer.patience={settings.patience} evaluations brought no gain in {name}.")
+    elif summary["stopped_by"]:
+        lines.append(f"Stopped early by {summary['stopped_by']}.")
+    if (step := summary["monitor_best_step"]) not in (None, summary["steps"]):
+        lines.append(f"Best {name}: {short(summary['monitor_best'])} at step {step}, in {CHECKPOINTS}/{BEST}")
+    return lines
+
+
 class Console(Callback):
     """The callback that prints the split, a progress bar or progress lines, and the result."""
 
-    def __init__(self) -> None:
+    def __init__(self, trainer: Trainer) -> None:
+        self._trainer = trainer
         self._bar: Any = None
         self._last_line = 0.0
 
-    def on_start(self, run: Trainer) -> None:
-        layout, self._total, self._folder = run.layout, run.parts.total_steps, run.folder
-        self._meters, self._one_device_speed = run.meters, run.facts.get("one_device_samples_per_s")
-        micro = run.strategy.recovery.training.accumulate
-        names = [name * (d.type == "cuda") for d, name in zip(layout.devices, run.facts["hardware"], strict=True)]
+    def on_start(self, run: Run) -> None:
+        trainer, layout = self._trainer, self._trainer.layout
+        self._meters, self._one_device_speed = trainer.meters, trainer.facts.get("one_device_samples_per_s")
+        micro = trainer.strategy.recovery.training.accumulate
+        names = [name * (d.type == "cuda") for d, name in zip(layout.devices, trainer.facts["hardware"], strict=True)]
         lines = describe_split(layout, names)
-        lines[0] += f", in {micro} micro-batches" * (micro > 1) + f", {run.update.precision}"
-        lines[0] += ", CUDA graphs" if run.facts["graphs"] else ""
+        lines[0] += f", in {micro} micro-batches" * (micro > 1) + f", {trainer.update.precision}"
+        lines[0] += ", CUDA graphs" if trainer.facts["graphs"] else ""
         if layout.virtual:
             lines.append(
                 "These devices are virtual: they share hardware. Results and memory are as on separate devices, "
                 "but speed is not: more of them are no faster than one."
             )
         lines.append(f"Folder: {run.folder}")
-        if run.progress.step:
-            lines.append(f"Going on after step {run.progress.step} of {self._total}.")
+        if run.step:
+            lines.append(f"Going on after step {run.step}{_of(run, ' of ')}.")
         log.info("\n".join(lines))
         if sys.stdout.isatty():
-            self._bar = tqdm(total=self._total, initial=run.progress.step, unit="step", file=sys.stdout, leave=False)
+            self._bar = tqdm(total=run.total_steps, initial=run.step, unit="step", file=sys.stdout, leave=False)
 
-    def on_step(self, step: int) -> None:
+    def on_step(self, run: Run) -> None:
         if self._bar is not None:
             self._bar.update()
 
-    def on_log(self, step: int, scalars: Mapping[str, float]) -> None:
+    def on_log(self, run: Run, scalars: Mapping[str, float]) -> None:
+        if not (figures := _format_scalars(scalars)):
+            return
         due = self._bar is None and time.monotonic() - self._last_line > _QUIET_S
-        if shown := "val/loss" in scalars or due:
+        if shown := any(tag.startswith("val/") for tag in scalars) or due:
             self._last_line = time.monotonic()
-        log.log(logging.INFO if shown else logging.DEBUG, "step %d/%d  %s", step, self._total, _format_scalars(scalars))
+        log.log(logging.INFO if shown else logging.DEBUG, "step %d%s  %s", run.step, _of(run, "/"), figures)
         if self._bar is not None and "train/loss" in scalars:
             self._bar.set_postfix_str(f"loss {short(scalars['train/loss'])}", refresh=False)
         if self._one_device_speed and self._meters.steady and (speed := self._meters.speed()):
@@ -91,18 +119,18 @@ class Console(Callback):
                 )
             self._one_device_speed = None
 
-    def on_end(self, summary: Mapping[str, Any]) -> None:
+    def on_end(self, run: Run) -> None:
+        summary = self._trainer.summary(self._trainer.status)
         if self._bar is not None:
             self._bar.close()
         if summary["status"] == "interrupted":
-            log.info("Interrupted after step %d. Go on with resume=%s", summary["steps"], self._folder)
+            log.info("Interrupted after step %d. Go on with resume=%s", run.step, run.folder)
         if summary["status"] != "finished":
             return
         virtual = " (virtual devices)" if summary["virtual"] else ""
-        accuracy = "" if summary["val_accuracy"] is None else f"accuracy {summary['val_accuracy']:.2%}, "
         lines = [
-            f"Finished {summary['steps']} steps: validation {accuracy}loss {short(summary['val_loss'])} "
-            f"on {summary['val_samples']:,} samples",
+            f"Finished {run.step} steps: validation {_result(summary)} on {summary['val_samples']:,} samples",
+            *_ending(summary, self._trainer.parts.config.trainer),
             f"Speed: {summary['samples_per_s'] or 0:,.0f} samples/s{virtual}",
             f"Peak memory, from {SOURCES[summary['memory_source']]}{virtual}: imbalance {summary['imbalance']:.2f}",
             *_memory_bars(summary["devices"], summary["peak_bytes"]),

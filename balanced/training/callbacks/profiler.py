@@ -1,14 +1,13 @@
 """`trainer.profile=true`: a trace of a few steps, for Perfetto or chrome://tracing."""
 
 import logging
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager
 from pathlib import Path
-from typing import Any
 
 import torch
 
-from balanced.training.callbacks.base import Callback
+from balanced.training.callbacks.base import Callback, Run
 from balanced.training.throughput import RunMeters
 from balanced.training.trainer import Trainer
 from balanced.utils import torch_internals
@@ -36,22 +35,22 @@ def _traced(meters: RunMeters, path: Path) -> Iterator[None]:
 class Profiler(Callback):
     """The callback that runs `torch.profiler` over a few steps after the warm-up."""
 
-    def __init__(self) -> None:
-        self._tracing = ExitStack()
+    def __init__(self, trainer: Trainer) -> None:
+        self._trainer, self._tracing = trainer, ExitStack()
 
-    def on_start(self, run: Trainer) -> None:
-        self._meters = run.meters
-        self._path = run.folder / ("trace.json" if run.world.size == 1 else f"trace_rank{run.world.rank}.json")
-        left = run.parts.total_steps - run.progress.step
-        skipped = _SKIPPED_IF_COMPILED if run.parts.config.trainer.compile else _SKIPPED
-        self._first = run.progress.step + max(0, min(skipped, left - _TRACED))
-        self.on_step(run.progress.step)
+    def on_start(self, run: Run) -> None:
+        world = self._trainer.world
+        self._path = run.folder / ("trace.json" if world.size == 1 else f"trace_rank{world.rank}.json")
+        skipped = _SKIPPED_IF_COMPILED if self._trainer.parts.config.trainer.compile else _SKIPPED
+        spare = skipped if run.total_steps is None else run.total_steps - run.step - _TRACED
+        self._first = run.step + max(0, min(skipped, spare))
+        self.on_step(run)
 
-    def on_step(self, step: int) -> None:
-        if step == self._first:
-            self._tracing.enter_context(_traced(self._meters, self._path))
-        elif step == self._first + _TRACED:
+    def on_step(self, run: Run) -> None:
+        if run.step == self._first:
+            self._tracing.enter_context(_traced(self._trainer.meters, self._path))
+        elif run.step == self._first + _TRACED:
             self._tracing.close()
 
-    def on_end(self, summary: Mapping[str, Any]) -> None:
+    def on_end(self, run: Run) -> None:
         self._tracing.close()

@@ -5,7 +5,6 @@ import textwrap
 import time
 from collections.abc import Mapping, Sequence
 from contextlib import suppress
-from dataclasses import asdict
 from pathlib import Path
 from tempfile import TemporaryDirectory
 from typing import Any
@@ -17,7 +16,7 @@ from torch.utils.tensorboard import SummaryWriter
 
 from balanced.report.events import event_files, rewind
 from balanced.training.callbacks import hparams
-from balanced.training.callbacks.base import Callback
+from balanced.training.callbacks.base import Callback, Run
 from balanced.training.callbacks.console import describe_split
 from balanced.training.callbacks.hparams import LARGEST_PEAK, RUN_SPEED
 from balanced.training.callbacks.memory_picture import memory_picture
@@ -95,24 +94,24 @@ def log_problem(folder: Path, swept: Mapping[str, str]) -> None:
 class TensorBoardLogger(Callback):
     """The callback that writes the run's event file. `swept` has the settings that the run's sweep varies."""
 
-    def __init__(self, swept: Mapping[str, str] | None = None) -> None:
-        self._swept = swept or {}
+    def __init__(self, trainer: Trainer, swept: Mapping[str, str] | None = None) -> None:
+        self._trainer, self._meters, self._swept = trainer, trainer.meters, swept or {}
         self._writer: Any = None
         self._present: set[tuple[int, str]] = set()
         self._speed: float | None = None  # as last logged
         self._drawn: list[int] = []
         self._drawn_at = time.monotonic()
 
-    def on_start(self, run: Trainer) -> None:
-        step, layout, self._folder, self._meters = run.progress.step, run.layout, run.folder, run.meters
+    def on_start(self, run: Run) -> None:
+        step, trainer, layout = run.step, self._trainer, self._trainer.layout
         # A resumed run may log its first step once more, to finish an evaluation. A new one may follow a refused one.
         self._present = {(step, tag) for tag in rewind(run.folder, step, _WRITTEN_ONCE)}
         # A TensorBoard that is open has read the points that were just removed: `purge_step` tells it.
         self._writer = SummaryWriter(str(run.folder), purge_step=step + 1)
-        facts = run.facts | {"split": layout.split, "virtual": layout.virtual}
-        _add_settings(self._writer, asdict(run.parts.config), facts, self._swept, step)
+        facts = trainer.facts | {"split": layout.split, "virtual": layout.virtual}
+        _add_settings(self._writer, trainer.parts.config.settings(), facts, self._swept, step)
         self._writer.add_custom_scalars(_charts(layout.on_gpus and not layout.virtual))
-        split = [line.lstrip() for line in describe_split(layout, run.facts["hardware"])]
+        split = [line.lstrip() for line in describe_split(layout, trainer.facts["hardware"])]
         split += ["These devices are virtual: they share hardware."] * layout.virtual
         _add_text(self._writer, "split", "\n".join(split), step)
         self._writer.flush()
@@ -120,7 +119,7 @@ class TensorBoardLogger(Callback):
     def _add_scalars(self, step: int, scalars: Mapping[str, float]) -> None:
         values = [Summary.Value(tag=t, simple_value=v) for t, v in scalars.items() if (step, t) not in self._present]
         self._writer.file_writer.add_summary(Summary(value=values), step)
-        self._speed = scalars.get(RUN_SPEED)
+        self._speed = scalars.get(RUN_SPEED, self._speed)
 
     def _draw(self, step: int, peaks: Sequence[int]) -> None:
         if peaks and peaks != self._drawn:
@@ -128,23 +127,23 @@ class TensorBoardLogger(Callback):
             self._writer.file_writer.add_summary(Summary(value=[picture]), step)
             self._drawn, self._drawn_at = list(peaks), time.monotonic()
 
-    def on_log(self, step: int, scalars: Mapping[str, float]) -> None:
-        if peaks := [value for tag, value in scalars.items() if tag.startswith(_PEAK)]:
-            scalars = {**scalars, LARGEST_PEAK: max(peaks)}
-        if speed := self._meters.speed():
-            scalars = {**scalars, RUN_SPEED: speed}
-        self._add_scalars(step, scalars)
-        if "val/loss" in scalars or time.monotonic() - self._drawn_at > _PICTURE_EVERY_S:
-            self._draw(step, self._meters.peaks)
+    def on_log(self, run: Run, scalars: Mapping[str, float]) -> None:
+        if peaks := [value for tag, value in scalars.items() if tag.startswith(_PEAK)]:  # `run.log`'s steps have none
+            speed = self._meters.speed()
+            scalars = {**scalars, LARGEST_PEAK: max(peaks)} | ({RUN_SPEED: speed} if speed else {})
+        self._add_scalars(run.step, scalars)
+        if any(tag.startswith("val/") for tag in scalars) or time.monotonic() - self._drawn_at > _PICTURE_EVERY_S:
+            self._draw(run.step, self._meters.peaks)
         self._writer.flush()  # a checkpoint may follow, and the curve must reach it
 
-    def on_end(self, summary: Mapping[str, Any]) -> None:
+    def on_end(self, run: Run) -> None:
         if self._writer is None:
             return
+        summary = self._trainer.summary(self._trainer.status)
         if summary["samples_per_s"] not in (None, self._speed):  # it stopped between two entries, or just resumed
             self._add_scalars(summary["steps"], {RUN_SPEED: summary["samples_per_s"]})
         self._draw(summary["steps"], summary["peak_bytes"] or [])
         self._writer.file_writer.add_summary(hparams.session_end(summary["status"]))
         self._writer.close()
         if summary["status"] == "interrupted":  # a failure is logged by whoever catches its error
-            log_problem(self._folder, self._swept)
+            log_problem(run.folder, self._swept)

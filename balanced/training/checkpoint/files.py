@@ -14,7 +14,7 @@ from balanced.utils import pytree
 from balanced.utils.errors import SettingError
 from balanced.utils.run_folder import CHECKPOINTS, write_whole
 
-FORMAT = 1
+FORMAT = 2  # adds `frozen`, for weights that `model` lacks. A checkpoint that has them all is of format 1.
 BEST = "best.pt"
 log = logging.getLogger("balanced")
 
@@ -40,7 +40,7 @@ def _numbered(folder: Path) -> list[Path]:
 
 def write(folder: Path, state: Mapping[str, Any], *, numbered: bool, best: bool, keep: int) -> Path:
     """Write a checkpoint as the best, as its step's, or as both, and prune old ones. Returns one of the files."""
-    whole = {"format": FORMAT, **state}
+    whole = {"format": 2 if "frozen" in state else 1, **state}
     path = folder / CHECKPOINTS / BEST
     if best:
         save(path, whole)
@@ -97,10 +97,11 @@ def newest(folder: Path) -> tuple[Path, dict[str, Any]] | None:
     return None
 
 
-def best_loss(folder: Path) -> float | None:
-    """The best checkpoint's validation loss, which may be of a later step than the one that a run resumes from."""
-    with suppress(Exception):  # missing or damaged, so there is nothing to protect
-        return float(_read(folder / CHECKPOINTS / BEST, mmap=True)["progress"]["best_loss"])
+def best(folder: Path) -> dict[str, Any] | None:
+    """The best checkpoint, which may be of a later step than the one that a run resumes from."""
+    with suppress(Exception):  # missing or damaged
+        state = _read(folder / CHECKPOINTS / BEST, mmap=True)
+        return state if state["format"] <= FORMAT else None
     return None
 
 

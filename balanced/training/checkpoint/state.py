@@ -20,12 +20,6 @@ from balanced.utils.tensors import to_cpu
 
 log = logging.getLogger("balanced")
 _DATASETS = {"train": "the rest of the run trains on the new data", "val": "best.pt was chosen on other data"}
-_ORDER_SETTINGS = {
-    "seed": "seed",
-    "batch_size": "trainer.batch_size",
-    "shuffle": "trainer.shuffle",
-    "samples": "len(data.train)",
-}
 
 
 @dataclass
@@ -38,7 +32,7 @@ class Progress:
     epoch: dict[str, float] = field(default_factory=dict)  # sums over the current epoch
     val: dict[str, float] = field(default_factory=dict)  # means
     val_samples: int | None = None
-    best_loss: float | None = None
+    best_loss: float | None = None  # the validation loss of best.pt
     # These hold only while the layout is the same.
     layout: str = ""
     split: list[int] = field(default_factory=list)
@@ -53,9 +47,12 @@ class Progress:
 
 
 def _schedule(parts: Parts) -> dict[str, Any]:
-    config = parts.config
-    return {"optimizer": config.optimizer, "scheduler": config.scheduler, "groups": config.trainer.param_groups} | (
-        {"total_steps": parts.total_steps} if TOTAL_STEPS in config.scheduler.values() else {}
+    config, trainer = parts.config, parts.config.trainer
+    follows_monitor = not trainer.by_least_loss and str(config.scheduler.get("_target_")).endswith("ReduceLROnPlateau")
+    return (
+        {"optimizer": config.optimizer, "scheduler": config.scheduler, "groups": trainer.param_groups}
+        | ({"total_steps": parts.total_steps} if TOTAL_STEPS in config.scheduler.values() else {})
+        | ({"monitor": [trainer.monitored, trainer.mode]} if follows_monitor else {})
     )
 
 
@@ -67,10 +64,11 @@ def fingerprints(parts: Parts) -> dict[str, fingerprint.Fingerprint]:
 
 def capture(parts: Parts, optimizer: Optimizer, scheduler: Any, update: Update, progress: Progress) -> dict[str, Any]:
     """A checkpoint's contents. Every rank must call it, as a sharded optimizer is collected. It takes no GPU memory."""
-    fields = asdict(progress)
+    fields, (weights, left_out) = asdict(progress), parts.frozen.leave_out(to_cpu(parts.model.state_dict()))
     return {
         "step": progress.step,
-        "model": to_cpu(parts.model.state_dict()),
+        "model": weights,
+        **({"frozen": left_out} if left_out else {}),
         "model_target": parts.config.model["_target_"],
         "optimizer": plain(to_cpu(optimizer.state_dict())),
         "inner_optimizers": plain(to_cpu(optimizers.inner_states(optimizer))),
@@ -78,7 +76,7 @@ def capture(parts: Parts, optimizer: Optimizer, scheduler: Any, update: Update, 
         "scheduler": None if scheduler is None else plain(scheduler.state_dict()),
         "scaler": update.state_dict(),
         "schedule": _schedule(parts),
-        "order": asdict(parts.order),  # with the step, this is every random state and the place in the data
+        "order": parts.train_batches.state_dict(progress.step),
         "data": fields.pop("fingerprints"),
         "progress": fields,
     }
@@ -88,20 +86,29 @@ def _shapes(state: Mapping[str, Any]) -> dict[str, Any]:
     return {key: list(value.shape) if isinstance(value, Tensor) else None for key, value in state.items()}
 
 
+def check_model(setting: str, path: Path, state: Mapping[str, Any], parts: Parts, way_out: str) -> None:
+    """Refuse a checkpoint whose weights are not of this model."""
+    target, saved, now = parts.config.model["_target_"], _shapes(state["model"]), _shapes(parts.model.state_dict())
+    if state["model_target"] != target:
+        raise SettingError(f"{setting}: {path} is of the model {state['model_target']}, not {target}. {way_out}")
+    for key in saved | now:
+        if saved.get(key, "absent") != now.get(key, "absent") and key not in state.get("frozen", ()):
+            raise SettingError(
+                f"{setting}: {path} is of another model: {key} is {saved.get(key, 'absent')} there "
+                f"and {now.get(key, 'absent')} in {target}. {way_out}"
+            )
+    if key := parts.frozen.differing(state.get("frozen", {})):
+        raise SettingError(
+            f"{setting}: {path} holds adapters for other frozen weights than this model has: {key} differs. "
+            f"Has the base model changed since? {way_out}"
+        )
+
+
 def check_fits(path: Path, state: Mapping[str, Any], parts: Parts) -> None:
     """Refuse a checkpoint of another run, before anything in its folder changes."""
     way_out = "Resume with the settings in the folder's config.yaml, or start a new run."
-    target, saved, now = parts.config.model["_target_"], _shapes(state["model"]), _shapes(parts.model.state_dict())
-    if state["model_target"] != target:
-        raise SettingError(f"resume: {path} is of the model {state['model_target']}, not {target}. {way_out}")
-    for key in saved | now:
-        if saved.get(key, "absent") != now.get(key, "absent"):
-            raise SettingError(
-                f"resume: {path} is of another model: {key} is {saved.get(key, 'absent')} there "
-                f"and {now.get(key, 'absent')} in {target}. {way_out}"
-            )
-    schedule = state["schedule"]
-    pairs = {name: (state["order"][key], getattr(parts.order, key)) for key, name in _ORDER_SETTINGS.items()}
+    check_model("resume", path, state, parts, way_out)
+    schedule, pairs = state["schedule"], parts.train_batches.differences(state["order"])
     pairs["optimizer"] = schedule["optimizer"]["_target_"], parts.config.optimizer.get("_target_")
     pairs["trainer.param_groups"] = tuple(
         [group["match"] for group in groups] for groups in (schedule["groups"], parts.config.trainer.param_groups)
@@ -126,6 +133,7 @@ def _warn_of_changed_data(path: Path, fingerprints: Mapping[str, fingerprint.Fin
 def restore(state: Mapping[str, Any], parts: Parts, optimizer: Optimizer, scheduler: Any, update: Update) -> None:
     """Load all of a checkpoint but the weights, which are loaded before the replicas are made."""
     update.load_state_dict(state["scaler"])
+    parts.train_batches.load_state_dict(state["order"], state["step"])
     if is_stateful(parts.task) and state.get("task") is not None:
         try:
             parts.task.load_state_dict(state["task"])
@@ -139,6 +147,6 @@ def restore(state: Mapping[str, Any], parts: Parts, optimizer: Optimizer, schedu
         if scheduler is not None and not isinstance(scheduler, ReduceLROnPlateau):
             with warnings.catch_warnings():
                 warnings.simplefilter("ignore", UserWarning)  # about stepping without the optimizer
-                for _ in range(min(state["step"], parts.total_steps)):
+                for _ in range(min(state["step"], parts.total_steps or state["step"])):
                     scheduler.step()
     optimizers.load(optimizer, state["optimizer"], state.get("inner_optimizers", ()), keep_settings=not same_schedule)

@@ -26,7 +26,7 @@ from balanced.training.layout import Layout
 from balanced.training.loading.order import Order, seed_step
 from balanced.training.parity.comparison import Difference, Record, RowCount, differences, distance, norm, state_of
 from balanced.training.planning import planned
-from balanced.training.setup import make_setup, wants_graphs
+from balanced.training.strategy_setup import make_setup, wants_graphs
 from balanced.training.tasks import Classification
 from balanced.utils import pytree
 from balanced.utils.errors import RunError

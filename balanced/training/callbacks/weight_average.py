@@ -1,0 +1,96 @@
+"""`trainer.ema`: an exponential moving average of the weights, which is evaluated and saved."""
+
+from collections import defaultdict
+from collections.abc import Iterator, Mapping
+from contextlib import contextmanager
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+from torch.optim.swa_utils import get_ema_multi_avg_fn
+
+from balanced.base_strategy import Strategy
+from balanced.replication.sync_batchnorm.layers import norm_layers
+from balanced.training.callbacks.base import Callback, Run
+from balanced.utils.errors import SettingError
+
+NAME = "trainer.ema"
+_STATISTICS = "running_mean", "running_var"
+
+
+def _averaged(model: nn.Module) -> dict[str, Tensor]:
+    """The parameters, and BatchNorm's statistics. Other buffers may be masks or counters, whose mean is neither."""
+    statistics = {id(getattr(layer, key)) for layer in norm_layers(list(model.modules())) for key in _STATISTICS}
+    return dict(model.named_parameters()) | {name: b for name, b in model.named_buffers() if id(b) in statistics}
+
+
+class WeightAverage(Callback):
+    """The callback that keeps the average. Where devices have replicas, each averages a part of its own.
+
+    As in torch's `AveragedModel`, it starts from the weights after the first step. A weight that was never trained
+    is its own average, and takes no memory.
+    """
+
+    def __init__(self, strategy: Strategy, decay: float) -> None:
+        self._strategy, self._update = strategy, get_ema_multi_avg_fn(decay)
+        self._averages: dict[str, tuple[int, Tensor]] = {}  # each with the index of its replica
+        self._replicas: list[nn.Module] = []
+        self._tensors: list[dict[str, Tensor]] = []
+        for name, weight in strategy.module.named_parameters():
+            if weight.requires_grad and weight.dtype in (torch.bfloat16, torch.float16):
+                raise SettingError(
+                    f"trainer.ema={decay} cannot average {name} in {weight.dtype}, where its updates would be lost to "
+                    "rounding: build the model in fp32, and use trainer.precision for the passes."
+                )
+
+    @torch.no_grad()
+    def on_step(self, run: Run) -> None:
+        tensors, groups = self._current(), defaultdict(list)
+        for name, tensor in tensors[0].items():
+            if name in self._averages:
+                replica, average = self._averages[name]
+                groups[average.device, average.dtype].append((average, tensors[replica][name]))
+            elif tensor.requires_grad or not isinstance(tensor, nn.Parameter):
+                self._keep(name, tensor)
+        for pairs in groups.values():
+            self._update(*map(list, zip(*pairs, strict=True)), run.step)
+
+    @contextmanager
+    def applied(self) -> Iterator[None]:
+        """A block in which the model holds the average, on all devices. Every rank must enter it."""
+        self._swap()
+        try:
+            self._strategy.follow_edits()
+            yield
+        finally:
+            self._swap()
+        self._strategy.follow_edits()
+
+    def state_dict(self) -> dict[str, Any]:
+        return {"weights": {name: average for name, (_, average) in self._averages.items()}}
+
+    def load_state_dict(self, state: Mapping[str, Any]) -> None:
+        for name, average in state["weights"].items():
+            self._keep(name, average)
+
+    def _current(self) -> list[dict[str, Tensor]]:
+        """Each replica's tensors. The replicas are made anew when a callback freezes a layer."""
+        if (replicas := self._strategy.replicas()) != self._replicas:
+            self._replicas, self._tensors = replicas, list(map(_averaged, replicas))
+        return self._tensors
+
+    def _keep(self, name: str, values: Tensor) -> None:
+        tensors = self._current()
+        held = [0] * len(tensors)
+        for replica, average in self._averages.values():
+            held[replica] += average.nbytes
+        replica = min(reversed(range(len(held))), key=held.__getitem__)  # device 0 is the last choice
+        self._averages[name] = replica, values.detach().to(tensors[replica][name], copy=True)
+
+    @torch.no_grad()
+    def _swap(self) -> None:
+        own = self._current()[0]
+        for name, (_, average) in self._averages.items():
+            trained = own[name].clone()
+            own[name].copy_(average)
+            average.copy_(trained)
