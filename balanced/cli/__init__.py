@@ -15,11 +15,22 @@ COMMANDS = {
     "plan": "predicted memory per device, the best split and the largest batch",
     "doctor": "devices, versions, and timed, value-checked copies and all-reduce",
 }
+_COMPLETION = {"-sc", "--shell-completion"}
 
 
 def _usage() -> str:
     lines = [f"  {name:9}{job}" for name, job in COMMANDS.items()]
-    return "\n".join(["usage: balanced COMMAND [arguments]", "", *lines, "", "Each command takes --help."])
+    ending = 'Each command takes --help. For tab completion: eval "$(balanced -sc install=bash)"'
+    return "\n".join(["usage: balanced COMMAND [arguments]", "", *lines, "", ending])
+
+
+def _run(name: str, arguments: Sequence[str]) -> int:
+    if _COMPLETION & {name, *arguments}:
+        from balanced.cli.completion import complete
+
+        return complete(arguments, COMMANDS, name if name in COMMANDS else None)
+    status: int = importlib.import_module(f"balanced.cli.{name}").main(arguments)
+    return status
 
 
 def main(arguments: Sequence[str] | None = None) -> int:
@@ -28,15 +39,14 @@ def main(arguments: Sequence[str] | None = None) -> int:
     if name in ("-h", "--help"):
         print(_usage())
         return 0
-    if name not in COMMANDS:
+    if name not in (*COMMANDS, *_COMPLETION):
         print(f"Error: {name!r} is not a command.\n{_usage()}" if name else _usage(), file=sys.stderr)
         return 2
     try:
-        status: int = importlib.import_module(f"balanced.cli.{name}").main(rest)
+        return _run(name, rest)
     except (SettingError, RunError) as error:
         print(f"Error: {error}", file=sys.stderr)
         return 1
     except KeyboardInterrupt:
         print("Interrupted.", file=sys.stderr)
         return 130
-    return status
