@@ -15,7 +15,8 @@ from matplotlib.lines import Line2D
 from matplotlib.ticker import FuncFormatter, LogLocator, MaxNLocator, NullLocator, PercentFormatter
 
 from balanced.report.figures import MemoryUnit, metric_text, speed_text
-from balanced.report.rows import Row, memory_unit
+from balanced.report.rows import Row, memory_unit, monitors
+from balanced.report.runs import CURVES
 from balanced.report.terminal import printable
 
 _COLOURS = ("#2563eb", "#dc2626", "#059669", "#d97706", "#7c3aed", "#0891b2", "#db2777", "#65a30d", "#78350f")
@@ -25,12 +26,7 @@ _WIDTH = 12.0  # inches, as are all lengths here
 _MOST_POINTS, _POINTS_IN_ALL = 400, 12_000  # on one curve; on one chart
 _FEW = 24  # rows: up to here, each bar has its figure
 _APART = 20  # rows whose losses are this many times apart get a logarithmic axis
-_TITLES = {
-    "train/loss": "Training loss",
-    "val/loss": "Validation loss",
-    "train/accuracy": "Training accuracy",
-    "val/accuracy": "Validation accuracy",
-}
+_PARTS = {"train": "Training", "val": "Validation"}
 _STYLE: Any = {
     "svg.fonttype": "none",  # the browser draws the text, in any script
     "svg.hashsalt": "balanced",
@@ -118,29 +114,44 @@ def _fit(axes: Any, name: str, series: Sequence[Any], room: float, loss: bool) -
     return limits
 
 
+def _metric(tag: str) -> str:
+    return tag.partition("/")[2]
+
+
 def _title(axes: Any, tag: str) -> str:
-    return _TITLES[tag] + " (log scale)" * ("log" in (axes.get_xscale(), axes.get_yscale()))
+    scale = " (log scale)" * ("log" in (axes.get_xscale(), axes.get_yscale()))
+    return f"{_PARTS[tag.partition('/')[0]]} {printable(_metric(tag))}{scale}"
+
+
+def _headline(rows: Sequence[Row]) -> str:
+    """The metric that the overview shows: the monitored one, but accuracy says more than a loss."""
+    names = [*(monitor.name for monitor in monitors(rows) if monitor.name != "loss"), "accuracy"]
+    return next((name for name in names if any(row.metric(name) for row in rows)), "loss")
 
 
 def _quality(axes: Any, rows: Sequence[Row], middles: Sequence[float]) -> None:
-    name = "accuracy" if any(row.metric("accuracy") for row in rows) else "loss"
-    means = {row: (figure, y) for row, y in zip(rows, middles, strict=True) if (figure := row.metric(name))}
+    name = _headline(rows)
+    at_best = all(row.first.has_patience and row.first.monitor.name == name for row in rows)
+    values = {row: (row.scores if at_best else row.values(name)).values() for row in rows}
+    figures = [row.score if at_best else row.metric(name) for row in rows]
+    means = {row: (figure, y) for row, figure, y in zip(rows, figures, middles, strict=True) if figure}
     spans = {row: [(f.mean - (f.spread or 0), y), (f.mean + (f.spread or 0), y)] for row, (f, y) in means.items()}
     scaled = [row for row in means if name == "accuracy" or not row.diverged] or list(means)
-    ends = [np.array([*row.values(name).values(), *(x for x, _ in spans[row])]) for row in scaled]
-    low, high = _fit(axes, "x", ends, room=0.15, loss=name == "loss")
+    ends = [np.array([*values[row], *(x for x, _ in spans[row])]) for row in scaled]
+    low, high = _fit(axes, "x", ends, room=0.15, loss=name != "accuracy")
     for row, (figure, y) in list(means.items()):
         if not low <= figure.mean <= high:
             del means[row]
             text = f"{metric_text(name, figure.mean)}, off the scale"
             axes.text(0.98, y, text, ha="right", va="center", size=8, transform=axes.get_yaxis_transform())
-    seeds = [(value, y) for row, (_, y) in means.items() for value in row.values(name).values()]
+    seeds = [(value, y) for row, (_, y) in means.items() for value in values[row]]
     axes.add_collection(LineCollection([spans[row] for row in means], colors=_INK, linewidths=1.2))
     axes.plot(*zip(*seeds, strict=True), "o", color=_OTHERS, markersize=4, alpha=0.7, markeredgewidth=0)
     axes.plot([f.mean for f, _ in means.values()], [y for _, y in means.values()], "D", color=_INK, markersize=5)
     if name == "accuracy":
         axes.xaxis.set_major_formatter(PercentFormatter(1))
-    axes.set_title(_title(axes, f"val/{name}"))
+    title = _title(axes, f"val/{name}")
+    axes.set_title(title.replace(_PARTS["val"], "Best", 1) if at_best else title)
 
 
 def _speed(axes: Any, rows: Sequence[Row], middles: Sequence[float]) -> None:
@@ -188,7 +199,7 @@ def overview(rows: Sequence[Row], unit: MemoryUnit | None = None) -> str:
 
 def curve(row: Row, tag: str, most: int) -> Any:
     """Steps, and the mean, lowest and highest value over the row's runs. Past `most` points, neighbours are pooled."""
-    curves = [run.curves[tag] for run in row.runs if run.curves[tag]]
+    curves = [run.curves[tag] for run in row.runs if run.curves.get(tag)]
     steps = sorted(set(curves[0]).intersection(*curves[1:])) if curves else []
     if not steps:
         return np.empty((4, 0))
@@ -202,7 +213,7 @@ def curve(row: Row, tag: str, most: int) -> Any:
 def _in_scale(rows: Sequence[Row], points: Sequence[Any], tag: str) -> list[Any]:
     """The values that set a chart's scale. Of losses, none from a diverged run or a spike, while there are others."""
     every = [each[1:] if len(rows) <= _FEW else each[1] for each in points]  # bands are drawn for few rows
-    if tag.endswith("accuracy"):
+    if _metric(tag) == "accuracy":
         return every
     calm = [
         values[values <= row.first.ceiling] if tag == "train/loss" else values
@@ -213,38 +224,43 @@ def _in_scale(rows: Sequence[Row], points: Sequence[Any], tag: str) -> list[Any]
 
 
 def _draw(axes: Any, rows: Sequence[Row], tag: str, number: int) -> None:
-    """One chart's lines. A point above the scale becomes a triangle on the upper edge."""
+    """One chart's lines. A point off the scale becomes a triangle on the edge."""
     few, most = len(rows) <= _FEW, max(40, min(_MOST_POINTS, _POINTS_IN_ALL // len(rows)))
     points = [curve(row, tag, most) for row in rows]
-    bottom, top = _fit(axes, "y", _in_scale(rows, points, tag), room=0.06, loss=tag.endswith("loss"))
+    bottom, top = _fit(axes, "y", _in_scale(rows, points, tag), room=0.06, loss=_metric(tag) != "accuracy")
     for index, (row, each) in enumerate(zip(rows, points, strict=True)):
-        steps, above, (mean, low, high) = each[0], each[1] > top, each[1:].clip(bottom, top)
+        steps, (mean, low, high) = each[0], each[1:].clip(bottom, top)
+        above, below = each[1] > top, each[1] < bottom
         if not len(steps):
             continue
         (colour, dashes), gid = stroke(index), f"curve{number}-row{index}"
-        dots: Any = {"marker": "o", "markersize": 4, "markevery": ~above} if len(steps) <= (12 if few else 1) else {}
+        dots: Any = {"marker": "o", "markersize": 4, "markevery": ~(above | below)}
+        dots = dots if len(steps) <= (12 if few else 1) else {}
         # `plot` would do, but slowly.
         axes.add_artist(Line2D(steps, mean, color=colour, ls=(0, dashes), lw=1.8 if few else 1.0, gid=gid, **dots))
-        if above.any():
-            marked = steps[above][:: 1 + above.sum() // 20]
-            look: Any = {"marker": "^", "ls": "", "clip_on": False, "gid": gid.replace("-", "above-")}
-            axes.add_artist(Line2D(marked, np.full(len(marked), top), color=colour, **look))
+        for off, edge, marker, side in (above, top, "^", "above"), (below, bottom, "v", "below"):
+            if off.any():
+                marked = steps[off][:: 1 + off.sum() // 20]
+                look: Any = {"marker": marker, "ls": "", "clip_on": False, "gid": gid.replace("-", f"{side}-")}
+                axes.add_artist(Line2D(marked, np.full(len(marked), edge), color=colour, **look))
         if len(row.runs) > 1 and few:
             axes.fill_between(steps, low, high, color=colour, alpha=0.1, linewidth=0, gid=gid.replace("-", "band-"))
-    if tag.endswith("accuracy"):
+    if _metric(tag) == "accuracy":
         axes.yaxis.set_major_formatter(PercentFormatter(1))
     axes.set_title(_title(axes, tag))
-    if any((each[1] > top).any() for each in points):
-        axes.set_title("▲ above the scale", loc="right", size=9, weight="normal", color=_FAINT)
+    every = np.concatenate([each[1] for each in points])
+    if sides := [side for side, off in (("▲ above", every > top), ("▼ below", every < bottom)) if off.any()]:
+        axes.set_title(f"{', '.join(sides)} the scale", loc="right", size=9, weight="normal", color=_FAINT)
 
 
 def curves(rows: Sequence[Row]) -> str | None:
-    """The chart of losses and accuracies by step. For the page's CSS, a row's lines have ids that end in `-rowN`."""
-    tags = [tag for tag in _TITLES if any(run.curves[tag] for row in rows for run in row.runs)]
+    """Losses, accuracies and monitored metrics by step. For the page's CSS, a row's lines' ids end in `-rowN`."""
+    wanted = dict.fromkeys([*CURVES, *(f"val/{monitor.name}" for monitor in monitors(rows))])
+    tags = [tag for tag in wanted if any(run.curves.get(tag) for row in rows for run in row.runs)]
     if not tags:
         return None
     lines = (len(tags) + 1) // 2
-    last = max(max(run.curves[tag], default=1) for tag in tags for row in rows for run in row.runs)
+    last = max(max(run.curves.get(tag, ()), default=1) for tag in tags for row in rows for run in row.runs)
     with _styled():
         height = 3.1 * lines
         figure = Figure(figsize=(_WIDTH, height))

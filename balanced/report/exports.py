@@ -19,11 +19,16 @@ _FROM_SUMMARY = (
     *("devices", "hardware", "virtual", "split", "accumulate", "steps", "train_samples", "val_samples"),
     *("train_loss", "val_loss", "val_accuracy", "samples_per_s", "memory_source", "imbalance"),
 )
+_MONITORING = "monitor", "monitor_mode", "monitor_best", "monitor_best_step", "stopped_by"
 
 
 def _run(run: RunRecord, row: Row) -> dict[str, Any]:
     head = {"run": run.name, "label": row.label, "status": run.status, "strategy": run.strategy, "seed": run.seed}
     return head | {key: run.summary[key] for key in _FROM_SUMMARY}
+
+
+def _monitoring(run: RunRecord) -> dict[str, Any]:
+    return {key: run.summary[key] for key in _MONITORING} | {"score": run.score}
 
 
 def _plain(figure: Statistic | None) -> dict[str, Any] | None:
@@ -41,6 +46,7 @@ def _row(row: Row) -> dict[str, Any]:
         "seeds": row.seeds,
         "virtual": row.first.summary["virtual"],
         "val_metrics": {name: _plain(row.metric(name)) for name in names},
+        "score": _plain(row.score),
         "single": row.single.label if row.single else None,
         "from_single": {name: _plain(row.from_single(name)) for name in names if row.single},
         "samples_per_s": _plain(row.speed),
@@ -50,6 +56,7 @@ def _row(row: Row) -> dict[str, Any]:
             _run(run, row)
             | {"peak_bytes": run.summary["peak_bytes"], "val_metrics": run.metrics}
             | {"folder": str(run.folder), "error": run.problem, "divergence": run.divergence}
+            | _monitoring(run)
             for run in row.runs
         ],
     }
@@ -83,7 +90,7 @@ def csv_text(rows: Sequence[Row]) -> str:
                 line.setdefault(f"val_{name}", ours.get(name))
                 line[f"val_{name}_from_single"] = ours[name] - theirs[name][run.seed] if paired else None
             line |= {key: row.settings.get(key) for key in keys if key not in line}
-            lines.append(line | {"error": run.problem, "diverged": row.diverged})
+            lines.append(line | {"error": run.problem, "diverged": row.diverged} | _monitoring(run))
     text = io.StringIO()
     writer = csv.writer(text)
     writer.writerow(map(_cell, lines[0]))

@@ -11,9 +11,10 @@ def short(value: float, form: str = ".4f") -> str:
     return format(value, form if abs(value) < 1e5 else "+" * form.startswith("+") + ".2e")
 
 
-def metric_text(metric: str, value: float) -> str:
-    """A validation metric. Accuracy is a percentage."""
-    return short(value, ".2%" if metric == "accuracy" else ".4f")
+def metric_text(metric: str, value: float, like: float | None = None) -> str:
+    """A validation metric. Accuracy is a percentage. A spread has the form of the mean that it is `like`."""
+    tiny = 0 < abs(value if like is None else like) < 1e-3  # four decimals would make ties of these
+    return short(value, ".2%" if metric == "accuracy" else ".2e" if tiny else ".4f")
 
 
 def difference(metric: str, value: float) -> str:

@@ -55,6 +55,7 @@ def mismatches(rows: Sequence[Row]) -> dict[str, str]:
     checks = {
         "data": ("results, memory and speed", _mixed(known, _data)),
         "task": ("losses", _mixed(known, lambda row: _part(row, "task"))),
+        "trainer.monitor": ("scores", _mixed(rows, lambda row: str(row.first.monitor))),
         "hardware": ("speeds", _mixed(apart, hardware)),
         "kind of device": ("speeds", _mixed(several, lambda row: "virtual" if row.virtual else "separate")),
         "memory source": ("peaks", _mixed(rows, memory_source)),
@@ -70,7 +71,7 @@ def warnings(rows: Sequence[Row]) -> list[str]:
     """Why some rows cannot be compared, and which files are damaged."""
     mixed, finished = mismatches(rows), [row for row in rows if row.finished]
     found = list(mixed.values())
-    if keys := [key for key in confounders(finished) if key.partition(".")[0] not in mixed]:
+    if keys := [key for key in confounders(finished) if not {key, key.partition(".")[0]} & mixed.keys()]:
         found.append(
             f"The runs differ in their {some(keys)} as well as in their strategy or its settings, so a gap in memory "
             "or speed may come from either. Those verdicts compare only runs that are otherwise alike."

@@ -112,6 +112,8 @@ def _results(rows: Sequence[Row]) -> str:
     notes = ["Results are on the validation data. Imbalance is the largest peak over the mean peak."]
     if any(len(row.seeds) > 1 for row in rows):
         notes.append("± is the standard deviation over seeds.")
+    if any(row.first.has_patience for row in rows):
+        notes.append("Columns marked best are from the evaluation that best.pt holds; the others, from the last.")
     if any(row.single for row in rows):
         notes.append("The difference from single is taken seed by seed; pt is percentage points.")
     elif not any(row.first.is_single for row in rows):

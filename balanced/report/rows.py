@@ -7,7 +7,7 @@ from statistics import fmean, stdev
 from balanced.report.divergence import mark_diverged
 from balanced.report.figures import MemoryUnit
 from balanced.report.labels import differences, label, without_defaults
-from balanced.report.runs import RunRecord, shown
+from balanced.report.runs import Monitor, RunRecord, shown
 
 # Equal settings can still give these other values: `parallel.devices=auto` on two machines, a file that has grown.
 _FACTS = ("hardware", "devices", "split", "virtual", "memory_source", "train_samples", "val_samples", "steps")
@@ -112,6 +112,21 @@ class Row:
         return _statistic(list(self.values(metric).values()))
 
     @property
+    def scores(self) -> dict[int | None, float]:
+        """The monitored metric, by seed."""
+        return self._by_seed(lambda run: run.score)
+
+    @property
+    def score(self) -> Statistic | None:
+        """The monitored metric over all seeds."""
+        return _statistic(list(self.scores.values()))
+
+    @property
+    def best_step(self) -> Statistic | None:
+        """The step at which the monitored metric was best."""
+        return _statistic(list(self._by_seed(lambda run: run.summary["monitor_best_step"]).values()))
+
+    @property
     def speed(self) -> Statistic | None:
         """Samples per second."""
         return _statistic(list(self._by_seed(lambda run: run.summary["samples_per_s"]).values()))
@@ -128,6 +143,14 @@ def metric_names(rows: Sequence[Row]) -> list[str]:
     return sorted(names, key=lambda name: (name != "accuracy", name != "loss"))
 
 
+def monitors(rows: Sequence[Row]) -> dict[Monitor, list[Row]]:
+    """The rows, by what they monitored."""
+    found: dict[Monitor, list[Row]] = {}
+    for row in rows:
+        found.setdefault(row.first.monitor, []).append(row)
+    return found
+
+
 def memory_unit(rows: Sequence[Row]) -> MemoryUnit:
     """The unit in which all these rows show their peaks."""
     return MemoryUnit.of(peak for row in rows for peak in row.peaks)
@@ -135,6 +158,8 @@ def memory_unit(rows: Sequence[Row]) -> MemoryUnit:
 
 def _facts(run: RunRecord) -> dict[str, str]:
     facts = {key: run.summary[key] for key in _FACTS} | {"hardware": sorted(set(run.summary["hardware"] or []))}
+    if run.has_patience or run.summary["stopped_by"]:  # each seed stops at a step of its own
+        facts["steps"] = "until stopped"
     return {key: shown(value) for key, value in facts.items()}
 
 
@@ -153,7 +178,7 @@ def _tell_apart(rows: Sequence[Row]) -> None:
 
 def _training(row: Row) -> tuple[object, ...]:
     settings = [(k, v) for k, v in row.settings.items() if not k.startswith("parallel.") and k not in _SAME_TRAINING]
-    return *settings, *(row.first.summary[key] for key in ("train_samples", "val_samples", "steps"))
+    return *settings, *(_facts(row.first)[key] for key in ("train_samples", "val_samples", "steps"))
 
 
 def _pair_with_single(rows: Sequence[Row]) -> None:

@@ -9,7 +9,7 @@ from dataclasses import dataclass, field
 from functools import cache
 from importlib import resources
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 import yaml
 
@@ -21,6 +21,16 @@ CURVES = ("train/loss", "val/loss", "train/accuracy", "val/accuracy")
 PARTS = ("model", "data", "task", "optimizer", "scheduler")
 _STEP = re.compile(r"\b(?:at|in|of|after) step (\d{1,18})\b")
 _LOADER: Any = getattr(yaml, "CSafeLoader", yaml.SafeLoader)  # the C one is ten times as fast
+
+
+class Monitor(NamedTuple):
+    """The validation metric by which a run is judged, and whether it is best at its `min` or its `max`."""
+
+    name: str = "loss"
+    mode: str = "min"
+
+    def __str__(self) -> str:
+        return f"{'lowest' if self.mode == 'min' else 'highest'} {self.name}"
 
 
 @dataclass
@@ -61,6 +71,30 @@ class RunRecord:
         known = {"loss": self.summary["val_loss"], "accuracy": self.summary["val_accuracy"]}
         return {name: v for name, v in ((self.summary["val_metrics"] or {}) | known).items() if v is not None}
 
+    @property
+    def monitor(self) -> Monitor:
+        """What it monitored. Before summaries said so, that was always the loss."""
+        name, mode = self.summary["monitor"], self.summary["monitor_mode"]
+        return Monitor(name, mode) if name and mode else Monitor()
+
+    @property
+    def has_patience(self) -> bool:
+        """Whether it was to stop once it no longer gained, which is some evaluations after its best."""
+        return self.settings.get("trainer.patience", "null") != "null"
+
+    @property
+    def score(self) -> float | None:
+        """The figure by which it is ranked."""
+        return score(self.summary, self.has_patience)
+
+
+def score(summary: Mapping[str, Any], has_patience: bool) -> float | None:
+    """A run's monitored metric, for the report and for sweepers: the last value, or with patience the best."""
+    name = summary.get("monitor") or "loss"
+    last = (summary.get("val_metrics") or {}).get(name, summary.get("val_loss") if name == "loss" else None)
+    value: float | None = summary.get("monitor_best") if has_patience else last
+    return value
+
 
 def flattened(node: Mapping[Any, Any], prefix: str = "") -> dict[str, Any]:
     """Nested settings by dotted key."""
@@ -88,12 +122,12 @@ def reason(problem: str) -> str:
 
 @cache
 def defaults(part: str = "", choice: str = "config") -> dict[str, str]:
-    """The shipped settings of a part such as `model=cnn`, or those under `parallel` and `trainer`."""
+    """The shipped settings of a part such as `model=cnn`, or `init_from` and those under `parallel` and `trainer`."""
     folder = resources.files("balanced.conf")
     for file in (folder / part if part else folder).iterdir():
         if file.name == f"{choice}.yaml":
             config = yaml.load(file.read_bytes(), _LOADER)
-            nodes = {part: config} if part else {key: config[key] for key in ("parallel", "trainer")}
+            nodes = {part: config} if part else {key: config[key] for key in ("init_from", "parallel", "trainer")}
             return {key: shown(value) for key, value in flattened(nodes).items()}
     return {}
 
@@ -115,11 +149,12 @@ def _list_of(fits: Callable[[Any], bool]) -> Callable[[Any], bool]:
 
 
 _KINDS: dict[str, Callable[[Any], bool]] = {
-    **dict.fromkeys(("strategy", "memory_source", "error"), _text),
+    **dict.fromkeys(("strategy", "memory_source", "error", "monitor", "stopped_by"), _text),
     **dict.fromkeys(("devices", "hardware"), _list_of(_text)),
     **dict.fromkeys(("split", "peak_bytes"), _list_of(_count)),
-    **dict.fromkeys(("accumulate", "steps", "train_samples", "val_samples"), _count),
-    **dict.fromkeys(("train_loss", "val_loss", "val_accuracy", "samples_per_s", "imbalance"), _number),
+    **dict.fromkeys(("accumulate", "steps", "train_samples", "val_samples", "monitor_best_step"), _count),
+    **dict.fromkeys(("train_loss", "val_loss", "val_accuracy", "samples_per_s", "imbalance", "monitor_best"), _number),
+    "monitor_mode": lambda value: value in ("min", "max"),
     "virtual": lambda value: isinstance(value, bool),
     "val_metrics": lambda value: isinstance(value, dict) and all(v is None or _number(v) for v in value.values()),
 }
@@ -133,9 +168,10 @@ def _outcome(folder: Path) -> tuple[str, dict[str, Any], str | None]:
         status = summary.get("status")
         if status not in ("finished", "failed", "interrupted"):
             raise ValueError(f"its status is {status!r}")
+        needs_loss = status == "finished" and "monitor" not in summary
         for key, fits in _KINDS.items():
             value = summary.get(key)
-            if not (fits(value) if value is not None else status != "finished" or key != "val_loss"):
+            if not (fits(value) if value is not None else not (needs_loss and key == "val_loss")):
                 raise ValueError(f"its {key} is {shown(value)}")
     except (OSError, ValueError) as error:
         return "damaged", {}, f"{SUMMARY} cannot be read: {error}."
@@ -165,7 +201,8 @@ def _settings(folder: Path) -> dict[str, str]:
     config = yaml.load((folder / CONFIG).read_bytes(), _LOADER)
     if not isinstance(config, dict):
         raise yaml.YAMLError
-    settings = {key: shown(value) for key, value in flattened(config).items() if key != "resume"}
+    training = {key: node for key, node in config.items() if key not in ("resume", "logger")}
+    settings = {key: shown(value) for key, value in flattened(training).items()}
     settings |= {key: value for key, value in defaults().items() if key not in settings}  # added since it ran
     choices = _choices(folder)
     for part in PARTS:
@@ -181,7 +218,7 @@ def _read(folder: Path, name: str) -> RunRecord:
         record.settings, record.overridden = _settings(folder), _overridden(folder)
     except (OSError, ValueError, yaml.YAMLError):
         record.flaws.append(f"{CONFIG} is missing or damaged, so its settings are unknown")
-    record.curves, damaged = read_curves(folder, CURVES)
+    record.curves, damaged = read_curves(folder, {*CURVES, f"val/{record.monitor.name}"})
     record.flaws += [f"{file} is damaged, so its curves may stop short" for file in damaged]
     return record
 

@@ -7,7 +7,7 @@ from functools import partial
 
 from balanced.report.figures import difference, imbalance_text, metric_text, speed_text
 from balanced.report.findings import VIRTUAL, omitted_defaults
-from balanced.report.rows import Row, Statistic, memory_unit, metric_names
+from balanced.report.rows import Row, Statistic, memory_unit, metric_names, monitors
 from balanced.report.runs import reason
 from balanced.report.terminal import format_table, printable
 from balanced.report.verdicts import verdicts
@@ -29,6 +29,10 @@ def _with_spread(figure: Statistic | None, text: Callable[[float], str]) -> str:
     if figure is None:
         return NOTHING
     return text(figure.mean) + ("" if figure.spread is None else f" ± {text(figure.spread)}")
+
+
+def _metric(name: str, figure: Statistic | None) -> str:
+    return _with_spread(figure, partial(metric_text, name, like=figure.mean)) if figure else NOTHING
 
 
 def _speed(row: Row) -> str:
@@ -54,8 +58,12 @@ def columns(rows: Sequence[Row]) -> list[Column]:
             found.append(Column(title, cells, numeric))
 
     def add_metric(name: str) -> None:
-        add(name, lambda row: _with_spread(row.metric(name), partial(metric_text, name)))
+        add(name, lambda row: _metric(name, row.metric(name)))
         add("vs single", lambda row: difference(name, gap.mean) if (gap := row.from_single(name)) else NOTHING)
+
+    def add_best(name: str, among: Sequence[Row]) -> None:
+        add(f"best {name}", lambda row: _metric(name, row.score if row in among else None))
+        add("at step", lambda row: _with_spread(row.best_step if row in among else None, "{:.0f}".format))
 
     unit = memory_unit(rows)
     add("run", lambda row: row.label, numeric=False)
@@ -66,6 +74,8 @@ def columns(rows: Sequence[Row]) -> list[Column]:
         add("seeds", lambda row: str(len(row.seeds)) if row.finished and row.seeds else NOTHING)
     for name in metric_names(rows):
         add_metric(name)
+    for monitor, same in monitors([row for row in rows if row.first.has_patience]).items():
+        add_best(monitor.name, same)
     add("samples/s", _speed)
     add("imbalance", lambda row: imbalance_text(row.imbalance) if row.imbalance else NOTHING)
     add(f"peak {unit.name} per device", lambda row: " ".join(map(unit.text, row.peaks)) or NOTHING, numeric=False)

@@ -2,13 +2,16 @@
 
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, replace
+from functools import partial
 
 from balanced.report.figures import MemoryUnit, difference, imbalance_text, metric_text, speed_text
 from balanced.report.findings import mismatches, some
-from balanced.report.rows import Row, memory_unit
+from balanced.report.rows import Row, Statistic, memory_unit, monitors
+from balanced.report.runs import Monitor
 from balanced.report.workloads import Group, comparable
 
 _TIE = 0.01  # a few bytes or a timer's noise are no reason to choose
+_ACCURACY = Monitor("accuracy", "max")
 _SAME_WORK = ("optimizer.lr", "optimizer.weight_decay", "scheduler", "trainer.epochs", "trainer.max_steps")
 
 
@@ -96,16 +99,38 @@ def _costs(rows: Sequence[Row], unit: MemoryUnit) -> list[Verdict]:
     return found
 
 
-def _accuracy(rows: Sequence[Row]) -> list[Verdict]:
-    scores = {row: score for row in rows if (score := row.metric("accuracy"))}
-    if not scores or len(rows) < 2 or "data" in mismatches(rows):
-        return []
-    values, top = {row: score.mean for row, score in scores.items()}, max(scores.values(), key=lambda s: s.mean)
-    best = _level(values, top.mean, lambda value: metric_text("accuracy", value), room=0)
+def _ranked(title: str, monitor: Monitor, scores: Mapping[Row, Statistic]) -> Verdict:
+    values = {row: score.mean for row, score in scores.items()}
+    top = (min if monitor.mode == "min" else max)(scores.values(), key=lambda score: score.mean)
+    best = _level(values, top.mean, partial(metric_text, monitor.name), room=0)
     detail = _names(best, values, {row: row.label for row in best})
-    if len(best) < len(values) and top.spread is not None and top.mean - min(values.values()) <= top.spread:
+    widest = max(abs(value - top.mean) for value in values.values())
+    if len(best) < len(values) and top.spread is not None and widest <= top.spread:
         detail += "; every row is within its spread over seeds"
-    return [Verdict("Highest accuracy", metric_text("accuracy", top.mean), detail, len(best) > 1)]
+    return Verdict(title, metric_text(monitor.name, top.mean), detail, len(best) > 1)
+
+
+def _best_runs(rows: Sequence[Row]) -> list[Verdict]:
+    """The best of the rows that monitor the same thing."""
+    found, groups = [], monitors(rows)
+    for monitor, same in groups.items():
+        scores = {row: score for row in same if (score := row.score)}
+        obstacles = {"data", "task"} if monitor.name == "loss" else {"data"}
+        if len(scores) > 1 and not obstacles & mismatches(same).keys():
+            verdict = _ranked(f"Best run by {monitor}", monitor, scores)
+            if any(row.first.has_patience for row in scores):
+                verdict = replace(verdict, detail=f"{verdict.detail}; with patience, a run's best evaluation counts")
+            found.append(replace(verdict, scope="the runs that monitor it" * (len(groups) > 1)))
+    return found
+
+
+def _quality(rows: Sequence[Row]) -> list[Verdict]:
+    """The best run, and the highest accuracy unless that says the same."""
+    scores = {row: score for row in rows if (score := row.metric("accuracy"))}
+    if not scores or len(rows) < 2 or "data" in mismatches(rows) or set(monitors(rows)) == {_ACCURACY}:
+        return _best_runs(rows)
+    accuracy = _ranked("Highest accuracy", _ACCURACY, scores)
+    return [*_best_runs(rows), accuracy] if any(row.first.summary["monitor"] for row in rows) else [accuracy]
 
 
 def _furthest(rows: Sequence[Row], metric: str) -> list[Verdict]:
@@ -125,5 +150,6 @@ def _furthest(rows: Sequence[Row], metric: str) -> list[Verdict]:
 def verdicts(rows: Sequence[Row]) -> list[Verdict]:
     """The headlines. Nothing is ranked by a figure that is not comparable."""
     sound = [row for row in rows if row.sound]
-    furthest = _furthest(rows, "accuracy") or _furthest(rows, "loss")
-    return _costs(sound, memory_unit(rows)) + _accuracy(sound) + furthest
+    names = [*(monitor.name for monitor in monitors(sound) if monitor.name != "loss"), "accuracy", "loss"]
+    furthest = next(filter(None, (_furthest(rows, name) for name in names)), [])
+    return _costs(sound, memory_unit(rows)) + _quality(sound) + furthest

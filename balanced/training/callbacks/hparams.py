@@ -12,6 +12,7 @@ from balanced.report.runs import flattened, shown
 
 TAGS = metadata.EXPERIMENT_TAG, metadata.SESSION_START_INFO_TAG, metadata.SESSION_END_INFO_TAG
 LARGEST_PEAK, RUN_SPEED = "memory/largest_peak_mib", "speed/run_samples_per_s"
+BEST = "monitor/best"  # the table shows a tag's last point, and a run with patience ends after its best
 _RESULTS = {
     "val/accuracy": "accuracy",
     LARGEST_PEAK: "largest peak MiB",
@@ -51,6 +52,14 @@ def _columns(
     return leading | {key: value for key, value in (usual | settings).items() if key not in leading}
 
 
+def _results(config: Mapping[str, Any]) -> dict[str, str]:
+    """The names of the columns of results, by tag. The table opens with the first five, so the monitored one leads."""
+    settings = flattened(config)
+    name = str(settings.get("trainer.monitor", "loss")).removeprefix("val/")
+    best = {BEST: f"best {name}"} if settings.get("trainer.patience") else {}
+    return best | ({} if name == "loss" else {f"val/{name}": name}) | _RESULTS
+
+
 def session_start(
     config: Mapping[str, Any], facts: Mapping[str, Any], swept: Mapping[str, str], problem: str = ""
 ) -> list[Summary]:
@@ -64,7 +73,8 @@ def session_start(
         elif type(value) in (int, float) and abs(value) < sys.float_info.max:  # others break the whole table
             start.hparams[key].number_value = value
     results = [
-        api_pb2.MetricInfo(name=api_pb2.MetricName(tag=tag), display_name=name) for tag, name in _RESULTS.items()
+        api_pb2.MetricInfo(name=api_pb2.MetricName(tag=tag), display_name=name)
+        for tag, name in _results(config).items()
     ]
     return [
         _summary(metadata.EXPERIMENT_TAG, experiment=api_pb2.Experiment(hparam_infos=infos, metric_infos=results)),
