@@ -30,7 +30,7 @@ from balanced.utils.capabilities import STRATEGIES
 from balanced.utils.errors import SettingError
 
 STORED = "_stored"  # in a resume, the option of each group that holds the run's own settings
-_FLAGS = "-m", "--multirun", "-r", "--run", "--resolve", "-sc", "--shell-completion", "-h", "--help", "--hydra-help"
+_FLAGS = "-m", "--multirun", "-r", "--run", "--resolve", "-h", "--help", "--hydra-help"
 _HYDRA_ERRORS = HydraException, OmegaConfBaseException, YAMLError
 log = logging.getLogger("balanced")
 
@@ -62,6 +62,8 @@ def _explain(error: Exception) -> str:
         return _unreadable(error.override, text.splitlines()[0])
     if isinstance(error, MissingConfigException) and error.options and error.missing_cfg_file:
         group, _, option = error.missing_cfg_file.rpartition("/")
+        if (group, option) == ("hydra/sweeper", "optuna"):
+            return 'hydra/sweeper=optuna needs hydra-optuna-sweeper: pip install ".[search]" in the clone.'
         options = ", ".join(each for each in error.options if each != STORED)
         return f"{group}={option} does not exist: use one of {options}, or add yours with --config-dir."
     if match := re.match("Ambiguous value for argument '(.*)'", text):

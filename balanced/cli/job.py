@@ -15,10 +15,12 @@ from omegaconf import DictConfig, OmegaConf
 from balanced.cli.compose import drop_if_empty
 from balanced.cli.logs import logging_to_file
 from balanced.cli.rank import Job, run_child, run_lone_child, run_rank
+from balanced.cli.search import check_direction
 from balanced.comm.world import World
 from balanced.launch import torchrun
 from balanced.launch.process_group import joined, run_in_ranks
 from balanced.launch.spawn import Fail, run_in_children
+from balanced.training.callbacks.mlflow_logger import report_problem
 from balanced.training.callbacks.tensorboard import log_problem
 from balanced.training.config import Config, parse
 from balanced.training.layout import make_layout
@@ -43,6 +45,7 @@ class Request:
     swept: dict[str, str]  # the settings that its sweep varies, also when it is resumed alone
     in_sweep: bool
     stop: Callable[[], bool]  # true once the sweep wants its jobs to save and stop
+    direction: str | None = None  # of the search in which it is a trial
 
     @property
     def resuming(self) -> bool:
@@ -64,7 +67,7 @@ def _summary_version(folder: Path) -> tuple[int, int] | None:
 def _recording_failure(
     request: Request, first: Callable[[], bool] = lambda: True, rank: int | None = None
 ) -> Iterator[Fail]:
-    """Show a failure once and put it in the summary and TensorBoard. A refused resume leaves both alone."""
+    """Show a failure once and put it in the summary, TensorBoard and MLflow. A refused resume leaves them alone."""
     folder, before = request.folder, _summary_version(request.folder)
 
     def record(status: str, message: str) -> None:
@@ -72,6 +75,7 @@ def _recording_failure(
             strategy = OmegaConf.select(request.composed, "parallel.strategy", throw_on_resolution_failure=False)
             mark_ended(folder, status, message, {"strategy": strategy})
             log_problem(folder, request.swept)
+            report_problem(folder)
 
     def fail(message: str) -> None:
         if first():
@@ -100,7 +104,9 @@ def run_job(request: Request) -> dict[str, Any]:
     folder = request.folder
     with held(folder, request.resuming), logging_to_file(folder, 0), _recording_failure(request) as fail:
         request.write_settings_if_new()
-        job = _make_job(request, parse(request.composed))
+        config = parse(request.composed)
+        check_direction(request.direction, config.trainer)
+        job = _make_job(request, config)
         summary: dict[str, Any]
         if STRATEGIES[job.layout.strategy].process_per_device:
             summary = run_in_ranks(partial(run_child, job), job.layout.devices, stop=request.stop)

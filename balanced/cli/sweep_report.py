@@ -16,6 +16,7 @@ from hydra.core.override_parser.overrides_parser import OverridesParser
 from hydra.experimental.callback import Callback
 from omegaconf import DictConfig
 
+from balanced.cli.search import conclude, direction
 from balanced.cli.swept import announce_swept
 from balanced.report.runs import find_runs, read_runs
 from balanced.report.terminal import say
@@ -66,7 +67,8 @@ def _report(folders: list[Path], failed: bool) -> None:
 @contextmanager
 def reporting_sweeps(on_start: Callable[[DictConfig], None]) -> Iterator[None]:
     """If Hydra runs a sweep inside this block, tell `on_start`, and report on the sweep however it ends."""
-    _on_start[:] = [on_start]
+    directions: list[str | None] = []
+    _on_start[:] = [on_start, lambda config: directions.append(direction(config.hydra))]
     _set_callbacks(balanced_report={"_target_": f"{__name__}.{SweepStart.__name__}"})
     failed = True
     try:
@@ -77,3 +79,5 @@ def reporting_sweeps(on_start: Callable[[DictConfig], None]) -> Iterator[None]:
         _on_start.clear()
         folders, _folders[:] = list(_folders), []
         _report(folders, failed)
+    if any(directions):
+        conclude(folders[0])

@@ -16,11 +16,13 @@ from balanced.cli.compose import drop_if_empty, quoted, run_hydra, users_parts
 from balanced.cli.job import JobFailedError, Request, run_job, run_worker
 from balanced.cli.logs import logging_to_console
 from balanced.cli.resume import RESUMED, resumed_settings, resuming, working_as
+from balanced.cli.search import direction, lacks_result, worst
 from balanced.cli.stored_run import HYDRA_CONFIG, OVERRIDES, UNRESOLVED, read_stored
 from balanced.cli.sweep_lock import SweepLock
 from balanced.cli.sweep_report import reporting_sweeps
 from balanced.cli.swept import swept_settings
 from balanced.launch import torchrun
+from balanced.report.runs import score
 from balanced.utils.errors import RunError, SettingError
 from balanced.utils.run_folder import CONFIG, check_resumable
 
@@ -50,8 +52,10 @@ def _requested(composed: DictConfig, sweep_lock: SweepLock) -> Iterator[Request]
     else:
         contents = {HYDRA_CONFIG: {"hydra": OmegaConf.to_container(hydra)}, OVERRIDES: list(hydra.overrides.task)}
         records = {name: OmegaConf.to_yaml(content) for name, content in {**contents, UNRESOLVED: composed}.items()}
+    in_sweep = hydra.mode == RunMode.MULTIRUN
+    searching = direction(hydra) if in_sweep else None
     with working_as(stored) if stored else nullcontext():
-        yield Request(composed, folder, records, swept, hydra.mode == RunMode.MULTIRUN, sweep_lock.is_cancelled)
+        yield Request(composed, folder, records, swept, in_sweep, sweep_lock.is_cancelled, searching)
 
 
 def _after_restart(arguments: Sequence[str]) -> Sequence[str]:
@@ -62,8 +66,24 @@ def _after_restart(arguments: Sequence[str]) -> Sequence[str]:
     return [f"resume={quoted(folder)}", *arguments]
 
 
+def _run(request: Request) -> float | None:
+    """Run a job, and return its value for the sweeper."""
+    try:
+        summary = run_worker(request) if torchrun.is_worker() else run_job(request)
+    except JobFailedError:
+        if request.direction and lacks_result(request.folder):
+            return worst(request.direction)
+        raise
+    # A signal that came too late to stop this job is still meant to stop the sweep.
+    if summary["status"] == "interrupted" or (request.in_sweep and summary.get("signalled")):
+        raise SystemExit(130)
+    if request.direction and lacks_result(request.folder):
+        return worst(request.direction)
+    return score(summary, OmegaConf.select(request.composed, "trainer.patience") is not None)
+
+
 def job(composed: DictConfig, sweep_lock: SweepLock) -> float | None:
-    """Hydra calls this once per job, perhaps in another process. The validation loss is for its sweepers."""
+    """Hydra calls this once per job, perhaps in another process. The monitored metric is for its sweepers."""
     in_sweep = HydraConfig.get().mode == RunMode.MULTIRUN
     with logging_to_console(logging.ERROR if _is_later_rank() else logging.INFO), users_parts():
         try:
@@ -73,7 +93,7 @@ def job(composed: DictConfig, sweep_lock: SweepLock) -> float | None:
             if sweep_lock.is_cancelled():
                 raise JobFailedError
             with _requested(composed, sweep_lock) as request:
-                summary = run_worker(request) if torchrun.is_worker() else run_job(request)
+                return _run(request)
         except (JobFailedError, SettingError, RunError) as error:
             if not isinstance(error, JobFailedError):
                 log.error("%s", error)
@@ -83,11 +103,6 @@ def job(composed: DictConfig, sweep_lock: SweepLock) -> float | None:
             drop_if_empty(Path(HydraConfig.get().runtime.output_dir))
             if in_sweep:
                 gc.collect()  # configurations are cycles, and beside torch's many objects Python seldom looks for any
-    # A signal that came too late to stop this job is still meant to stop the sweep.
-    if summary["status"] == "interrupted" or (in_sweep and summary.get("signalled")):
-        raise SystemExit(130)
-    loss: float | None = summary["val_loss"]
-    return loss
 
 
 def main(arguments: Sequence[str]) -> int:

@@ -56,9 +56,14 @@ def without_defaults(run: RunRecord, settings: Mapping[str, str]) -> dict[str, s
     return {key: value for key, value in settings.items() if needed(key, value)}
 
 
+def _rounded(value: str) -> str:
+    """A setting's value, cut to six digits if it is a number such as a sweeper draws."""
+    return f"{float(value):g}" if re.fullmatch(r"-?\d+\.\d{10,}(e[+-]?\d+)?", value) else value
+
+
 def assignments(settings: Mapping[str, str]) -> list[str]:
     """Settings as a label writes them, such as `gpu0_bsz=2`."""
-    return [f"{key.removeprefix('parallel.').removeprefix('trainer.')}={value}" for key, value in settings.items()]
+    return [f"{key.removeprefix('parallel.').removeprefix('trainer.')}={_rounded(v)}" for key, v in settings.items()]
 
 
 def label(strategy: str | None, settings: Mapping[str, str]) -> str:

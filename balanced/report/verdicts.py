@@ -148,8 +148,10 @@ def _furthest(rows: Sequence[Row], metric: str) -> list[Verdict]:
 
 
 def verdicts(rows: Sequence[Row]) -> list[Verdict]:
-    """The headlines. Nothing is ranked by a figure that is not comparable."""
+    """The headlines, with memory first where strategies are compared. Nothing is ranked that is not comparable."""
     sound = [row for row in rows if row.sound]
     names = [*(monitor.name for monitor in monitors(sound) if monitor.name != "loss"), "accuracy", "loss"]
     furthest = next(filter(None, (_furthest(rows, name) for name in names)), [])
-    return _costs(sound, memory_unit(rows)) + _quality(sound) + furthest
+    costs, quality = _costs(sound, memory_unit(rows)), _quality(sound)
+    asks_for_the_best = len({row.first.strategy for row in rows}) == 1 and any(r.first.summary["monitor"] for r in rows)
+    return (quality + costs if asks_for_the_best else costs + quality) + furthest
