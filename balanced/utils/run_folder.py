@@ -41,12 +41,13 @@ def write_whole(path: Path, write: Callable[[IO[bytes]], object]) -> None:
             os.fsync(file.fileno())
         partial.replace(path)
     except (OSError, RuntimeError) as error:  # torch.save reports a failed write as a RuntimeError
-        with suppress(OSError):
-            partial.unlink()
         cause = error if isinstance(error, OSError) else error.__context__
         if not isinstance(cause, OSError):
             raise
         raise cannot_write(path, cause) from None
+    finally:
+        with suppress(OSError):
+            partial.unlink()
     with suppress(OSError):  # not every system can sync a folder
         handle = os.open(path.parent, os.O_RDONLY)
         try:
