@@ -5,9 +5,11 @@ That makes strategies comparable step by step, and lets a run resume on other de
 
 from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
+from functools import cached_property
 
 import torch
 
+from balanced.training.loading.permutation import Permutation
 from balanced.utils.seeding import mix, seed_gpu, seed_host
 
 
@@ -34,12 +36,21 @@ class Order:
 
     def batches(self, start: int, stop: int) -> Iterator[tuple[int, list[int]]]:
         """Each step from `start` to before `stop`, with the indices of its samples."""
-        indices = None
         for step in range(start, stop):
-            epoch, position = divmod(step, self.steps_per_epoch)
-            if indices is None or position == 0:
-                generator = torch.Generator().manual_seed(mix(self.seed, "epoch", epoch))
-                indices = (
-                    torch.randperm(self.samples, generator=generator) if self.shuffle else torch.arange(self.samples)
-                )
-            yield step, indices[position * self.batch_size : (position + 1) * self.batch_size].tolist()
+            yield step, self.indices(step, ahead=True)
+
+    def indices(self, step: int, ahead: bool = False) -> list[int]:
+        """The samples of the batch after `step` steps. `ahead` prepares those of the next steps."""
+        epoch, position = divmod(step, self.steps_per_epoch)
+        start, stop = position * self.batch_size, min((position + 1) * self.batch_size, self.samples)
+        if not self.shuffle:
+            return list(range(start, stop))
+        if epoch not in self._permutations:
+            self._permutations.clear()
+            self._permutations[epoch] = Permutation(self.samples, mix(self.seed, "epoch", epoch))
+        return self._permutations[epoch].part(start, stop, ahead)
+
+    @cached_property
+    def _permutations(self) -> dict[int, Permutation]:
+        """That of the epoch last asked for. It is no field, as checkpoints store those."""
+        return {}
