@@ -162,7 +162,7 @@ class Config:
     def settings(self) -> dict[str, Any]:
         """All of it, laid out as in conf/config.yaml."""
         values = asdict(self)
-        own = values.pop("own")
+        own: Node = values.pop("own")
         return {key: value for key, value in values.items() if value or key not in ("logger", "debug")} | own
 
     def data_part(self, name: str) -> Node | None:

@@ -65,7 +65,7 @@ def _monitor(parts: Parts, world: World, folder: Path, progress: Progress) -> Mo
             monitor.update(best["evaluated_at"], best["val"])
         elif progress.best_loss is not None:
             log.warning("%s is missing or damaged: the next evaluation will write a new one.", checkpoints.BEST)
-        progress.best_loss = best and best["best_loss"]
+        progress.best_loss = best["best_loss"] if best else None
     return monitor
 
 

@@ -196,6 +196,7 @@ class Trainer:
             self._metrics.add(pending)
             self.meters.reached(stamp, just_now=awaited)
             self.callbacks.log(pending.step, self._metrics.scalars(pending) | self.meters.scalars())
+            self.callbacks.call_queued(pending.step)
 
     def _log_evaluate_save(self) -> None:
         """Log, evaluate and save, as far as each is due. Only the last two leave the devices without work."""
@@ -218,7 +219,14 @@ class Trainer:
                 if evaluate and self._evaluate():
                     scalars |= {f"val/{name}": mean for name, mean in progress.val.items()}
                     best = self._judge(again)
+                    if trainer.patience and self.monitor.best is not None:  # what an early-stopped run is ranked by
+                        scalars["monitor/best"] = self.monitor.best
                 self.callbacks.log(progress.step, scalars | self.meters.scalars(), again)
+            if best and self.callbacks.has_queued:  # they may edit the weights that were evaluated
+                self._save(numbered=False, best=True)
+                best = False
+            self.callbacks.call_queued(progress.step)
+            self.callbacks.flush(progress.step)
             if (save := save or self.at_last_step()) or best:
                 self._save(numbered=save, best=best)
             self._write_summary("interrupted")

@@ -18,22 +18,30 @@ _HELD_BYTES = 2**28
 Inputs = tuple[Any, ...]  # of a metric's `update`
 
 
+def inputs_and_targets(batch: Any) -> tuple[Any, Any] | None:
+    """The two parts of a batch that is (input, target) or a dict with `labels`. None for any other."""
+    if isinstance(batch, Mapping) and "labels" in batch:
+        return {key: value for key, value in batch.items() if key != "labels"}, batch["labels"]
+    return (batch[0], batch[1]) if isinstance(batch, tuple | list) and len(batch) == 2 else None
+
+
+def model_output(model: nn.Module, inputs: Any) -> Any:
+    """The model's output, or its `logits`. A dict's entries are keyword arguments."""
+    output = model(**inputs) if isinstance(inputs, Mapping) else model(inputs)
+    return getattr(output, "logits", output)
+
+
 def metric_inputs(task: Any, model: nn.Module, batch: Any) -> Inputs:
     """What the task's method of this name returns. Without one, the model's output and the targets."""
     if hasattr(task, "metric_inputs"):
         inputs = task.metric_inputs(model, batch)
         return inputs if isinstance(inputs, tuple) else (inputs,)
-    if isinstance(batch, Mapping) and "labels" in batch:
-        inputs, targets = {key: value for key, value in batch.items() if key != "labels"}, batch["labels"]
-    elif isinstance(batch, tuple | list) and len(batch) == 2:
-        inputs, targets = batch
-    else:
+    if (pair := inputs_and_targets(batch)) is None:
         raise RunError(
             "The batch is neither (input, target) nor a dict with `labels`, so nothing says what to give the metrics: "
             "give the task a method metric_inputs(model, batch) that returns (predictions, targets)."
         )
-    output = model(**inputs) if isinstance(inputs, Mapping) else model(inputs)
-    return getattr(output, "logits", output), targets
+    return model_output(model, pair[0]), pair[1]
 
 
 def _form(inputs: Inputs) -> list[Any]:

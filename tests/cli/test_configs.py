@@ -8,6 +8,7 @@ import yaml
 
 from tests.support import ROOT
 from tests.support.data_files import (
+    REVIEWS,
     needs_torchvision,
     write_cifar,
     write_encoder,
@@ -15,6 +16,7 @@ from tests.support.data_files import (
     write_images,
     write_reviews,
 )
+from tests.support.language import write_causal_lm, write_chats
 
 CONF = ROOT / "conf"
 DEFAULTS = yaml.safe_load((CONF / "config.yaml").read_bytes())["defaults"]
@@ -42,6 +44,25 @@ def table(folder):
     return ["data=table", "model=encoder", f"data.path={reviews}", f"model.name={write_encoder(folder / 'bert')}"]
 
 
+def chats(folder):
+    files = f"data.path={write_chats(folder / 'a.jsonl')}", f"model.name={write_causal_lm(folder / 'gpt2')}"
+    return ["data=chat", "model=causal_lm", "task=causal_lm", *files]
+
+
+def scored(folder, label_type, label):
+    rows = [(text, label(i)) for i, (text, _) in enumerate(REVIEWS)]
+    settings = [*table(folder), f"data.label_type={label_type}"]
+    write_reviews(folder / "a.tsv", rows)
+    return settings
+
+
+def reversal(folder):
+    parts = [f"data.{part}={{_target_:tests.support.language.reversals}}" for part in ("train", "val")]
+    (folder / "model").mkdir()
+    (folder / "model/t5.yaml").write_text("_target_: tests.support.language.tiny_t5")
+    return [f"hydra.searchpath=[file://{folder}]", "model=t5", "~data.train", "~data.val", *(f"+{p}" for p in parts)]
+
+
 def torchvision(folder):
     needs_torchvision()
     return ["data=cifar10", *cifar(folder)]
@@ -49,6 +70,7 @@ def torchvision(folder):
 
 # What an option needs beside it: files, or a model or data that suits it.
 COMPANIONS = {
+    "data=chat": chats,
     "data=cifar10": cifar,
     "data=fashion_mnist": idx,
     "data=images": lambda folder: [f"data.root={write_images(folder)}"],
@@ -58,10 +80,16 @@ COMPANIONS = {
     "data=text": text,
     "experiment=fashion": idx,
     "experiment=finetune": table,
+    "experiment=sft": chats,
+    "model=causal_lm": chats,
     "model=encoder": table,
     "model=lstm": lambda folder: ["data=text", text(folder)[0]],
     "model=torchvision": torchvision,
     "model=transformer": lambda folder: ["data=text", text(folder)[0]],
+    "task=causal_lm": lambda folder: ["data=text", *text(folder)],
+    "task=multilabel": lambda folder: scored(folder, "list", lambda i: ["a|b", "b", ""][i % 3]),
+    "task=regression": lambda folder: scored(folder, "number", lambda i: i / 7),
+    "task=seq2seq": reversal,
 }
 
 
@@ -92,10 +120,14 @@ def test_the_accuracy_sweep_names_each_folder_after_its_variant(cli, tmp_path):
         ("torchvision", ["model=torchvision"], "vision"),
         ("transformers", ["model=encoder"], "text"),
         ("transformers", ["experiment=finetune", "data.path=a.tsv"], "text"),
+        ("transformers", ["model=causal_lm"], "text"),
+        ("transformers", ["experiment=sft", "data.path=a.jsonl"], "text"),
+        ("peft", ["model=causal_lm", "model.lora=4"], "lora"),
     ],
 )
 def test_a_missing_extra_gives_the_install_command(train, tmp_path, monkeypatch, module, overrides, extra):
     write_reviews(tmp_path / "a.tsv")
+    write_chats(tmp_path / "a.jsonl")
     monkeypatch.setitem(sys.modules, module, None)
     monkeypatch.delitem(sys.modules, "balanced.data.pictures", raising=False)
     train(*overrides, ok=False).refused(f'pip install ".[{extra}]"')

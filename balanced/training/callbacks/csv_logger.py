@@ -28,6 +28,10 @@ def _read(path: Path) -> list[dict[str, str]]:
 class CsvLogger(Callback):
     """The logger that writes metrics.csv, with a row for each logged step and a column for each tag."""
 
+    _last: Row
+    _last_start: int  # in bytes, as is `_end`
+    _end: int
+
     def on_start(self, run: Run) -> None:
         self._path = run.folder / METRICS
         self._rewrite([row for row in _read(self._path) if int(row["step"]) <= run.step])  # the rest are taken again

@@ -45,7 +45,7 @@ class Callbacks:
         self._having = {hook: [name for name, each in users.items() if hasattr(each, hook)] for hook in HOOKS}
         self._edits, self._weights = Edits(parts.model, parts.task), list(map(id, parts.model.parameters()))
         self._runs = {name: self._new_run() for name in users}
-        self._pending: list[Call] = []  # after a failure, the calls that a resume has to make
+        self._pending: list[Call] = []
         self._resumed: Mapping[str, Any] = {}
         self._logged: dict[int, dict[str, Any]] = defaultdict(dict)  # by step
         self._started: list[str] = []
@@ -80,23 +80,34 @@ class Callbacks:
             self._edits.apply(resumed["edits"])
             self._strategy.follow_edits(task_changed=True)
         self._call_users([(name, "on_start", ()) for name in self._having["on_start"] if name not in known], step)
-        self._pending = self._call_users([call for call in resumed.get("pending", ()) if call[0] in self._users], step)
+        self._pending = [call for call in resumed.get("pending", ()) if call[0] in self._having[call[1]]]
+        self.call_queued(step)
 
     def step(self, step: int) -> None:
         """`on_step`."""
-        self._call_all("on_step", step)
+        self._queue("on_step")
+        self.call_queued(step)
+        self._call_built_in("on_step", step)
 
     def evaluation(self, step: int, metrics: Mapping[str, float]) -> None:
-        """`on_evaluation`."""
-        self._call_all("on_evaluation", step, dict(metrics))
+        """`on_evaluation`. The users' calls are queued."""
+        self._queue("on_evaluation", dict(metrics))
+        self._call_built_in("on_evaluation", step, metrics)
 
     def log(self, step: int, scalars: Mapping[str, float], again: bool = False) -> None:
-        """`on_log`, with what `run.log` was given. `again`: the users' callbacks saw this step before a resume."""
-        if self._having["on_log"] and not again:
-            own = {**scalars, **{name: float(value) for name, value in self._logged.get(step, {}).items()}}
-            self._pending += self._call_users([(name, "on_log", (own,)) for name in self._having["on_log"]], step)
-        self._logged[step] = {**scalars, **self._logged[step]}
+        """`on_log`, with what `run.log` was given. The users' calls are queued, unless they would be made `again`."""
+        self._logged[step] = {**scalars, **{name: float(value) for name, value in self._logged[step].items()}}
+        if not again:
+            self._queue("on_log", self._logged[step])
         self.flush(step)
+
+    @property
+    def has_queued(self) -> bool:
+        return bool(self._pending)
+
+    def call_queued(self, step: int) -> None:
+        """Make the queued calls. A checkpoint holds any that have not been made, for a resume to make."""
+        self._pending = self._call_users(self._pending, step)
 
     def flush(self, step: int) -> None:
         """Write what was logged up to `step`."""
@@ -106,7 +117,7 @@ class Callbacks:
 
     def end_users(self, step: int) -> RunError | None:
         """`on_end` of the users' callbacks, once. It waits for no other rank. Returns the first failure."""
-        started, self._started, errors = self._started, [], []
+        started, self._started, errors = self._started, [], list[RunError]()
         for name in self._having["on_end"]:
             errors += filter(None, [self._call_user(name, "on_end", (), step)] if name in started else [])
         heartbeat.beat(None)
@@ -119,7 +130,7 @@ class Callbacks:
 
     def state_dict(self) -> dict[str, Any]:
         """This rank's callbacks' states, and what they did that the model's state dict lacks."""
-        states = {}
+        states: dict[str, Any] = {}
         for name, callback in (*self._users.items(), *self._built_in.items()):
             try:
                 states |= {name: plain(to_cpu(callback.state_dict()))} if is_stateful(callback) else {}
@@ -140,10 +151,8 @@ class Callbacks:
         run.step, run.epoch, run.total_steps = step, batches.epoch(step), batches.total_steps
         return run
 
-    def _call_all(self, hook: str, step: int, *arguments: Any) -> None:
-        if names := self._having[hook]:
-            self._pending += self._call_users([(name, hook, arguments) for name in names], step)
-        self._call_built_in(hook, step, *arguments)
+    def _queue(self, hook: str, *arguments: Any) -> None:
+        self._pending += [(name, hook, arguments) for name in self._having[hook]]
 
     def _call_built_in(self, hook: str, step: int, *arguments: Any) -> None:
         for name, callback in self._built_in.items():

@@ -97,9 +97,9 @@ def check_model(setting: str, path: Path, state: Mapping[str, Any], parts: Parts
                 f"{setting}: {path} is of another model: {key} is {saved.get(key, 'absent')} there "
                 f"and {now.get(key, 'absent')} in {target}. {way_out}"
             )
-    if key := parts.frozen.differing(state.get("frozen", {})):
+    if changed := parts.frozen.differing(state.get("frozen", {})):
         raise SettingError(
-            f"{setting}: {path} holds adapters for other frozen weights than this model has: {key} differs. "
+            f"{setting}: {path} holds adapters for other frozen weights than this model has: {changed} differs. "
             f"Has the base model changed since? {way_out}"
         )
 
