@@ -10,7 +10,7 @@ from charset_normalizer import from_bytes, is_binary
 MAX_BYTES = 256 * 2**20
 _HEAD = 16384
 _UNICODE = ["utf_8", "utf_16", "utf_16_le", "utf_16_be", "utf_32", "utf_32_le", "utf_32_be"]
-_HALF_CHARACTER = re.compile("[\ud800-\udfff]")
+HALF_CHARACTER = re.compile("[\ud800-\udfff]")
 
 
 def check_size(path: Path, size: int) -> None:
@@ -69,6 +69,6 @@ def tidy(text: str) -> str:
     """One spelling for what looks the same: composed accents and ordinary spaces."""
     if not text.isascii():
         # JSON can hold half an emoji, which tokenizers refuse.
-        text = _HALF_CHARACTER.sub("\ufffd", unicodedata.normalize("NFC", text))
+        text = HALF_CHARACTER.sub("\ufffd", unicodedata.normalize("NFC", text))
         text = text.replace("\xa0", " ").replace("\u202f", " ")
     return _line_feeds(text).replace("\0", "")  # JSON keeps both as escapes until it is parsed

@@ -5,6 +5,7 @@ import re
 from collections.abc import Iterator, Sequence
 from functools import lru_cache
 from pathlib import Path
+from typing import Any
 
 from .folders import some
 from .records import SETTINGS, Column, Record, position
@@ -13,9 +14,24 @@ from .records import SETTINGS, Column, Record, position
 _BETWEEN = re.compile(r"[\s,\[\]]*(?:(?://|```|#).*[\s,\[\]]*)*")
 
 
+def read_objects(path: Path, content: str, example: str) -> Iterator[tuple[int, dict[str, Any]]]:
+    """The objects of a file, each with the line on which it starts. `example` shows one, in a message."""
+    decoder, start, end, line = json.JSONDecoder(), 0, 0, 1
+    while (gap := _BETWEEN.match(content, end)) and gap.end() < len(content):
+        line, start = line + content.count("\n", start, gap.end()), gap.end()
+        try:
+            value, end = decoder.raw_decode(content, start)
+        except json.JSONDecodeError as error:
+            raise ValueError(
+                f"{path}, line {line}: the record that starts here is not valid JSON ({error}): mend or remove it"
+            ) from None
+        if not isinstance(value, dict):
+            raise ValueError(f"{path}, line {line}: a record must be an object, as in {example}")
+        yield line, value
+
+
 def read_json_lines(path: Path, content: str, columns: Sequence[Column]) -> Iterator[Record]:
     """The records of a file, with the values of the two keys in `columns`."""
-    decoder, start, end, line = json.JSONDecoder(), 0, 0, 1
 
     @lru_cache(maxsize=64)  # most records have the same keys
     def chosen(keys: tuple[str, ...]) -> list[str]:
@@ -29,15 +45,6 @@ def read_json_lines(path: Path, content: str, columns: Sequence[Column]) -> Iter
             found.append(keys[index])
         return found
 
-    while (gap := _BETWEEN.match(content, end)) and gap.end() < len(content):
-        line, start = line + content.count("\n", start, gap.end()), gap.end()
-        try:
-            value, end = decoder.raw_decode(content, start)
-        except json.JSONDecodeError as error:
-            raise ValueError(
-                f"{path}, line {line}: the record that starts here is not valid JSON ({error}): mend or remove it"
-            ) from None
-        if not isinstance(value, dict):
-            raise ValueError(f'{path}, line {line}: a record must be an object, as in {{"text": "Fine", "label": 1}}')
+    for line, value in read_objects(path, content, '{"text": "Fine", "label": 1}'):
         text, label = chosen(tuple(value))
         yield Record(line, value[text], value[label])

@@ -10,19 +10,20 @@ from torch.utils.data import Dataset
 
 from balanced.utils.cache import once
 from balanced.utils.errors import whole_number
+from balanced.utils.hugging_face import load_tokenizer
 
 from .folders import some
 from .holdout import held_out
 from .records import Column
 from .settings import check_part, existing
-from .table import class_names, read_table
+from .table import Table, class_names, listed_classes, read_table
 
 _WANTED = "a CSV, TSV or JSON Lines file of texts and labels"
 log = logging.getLogger(__name__)
 
 
-class Sentences(Dataset[tuple[str, int]]):
-    """Samples of (text, label). `classes` holds the labels' names in order."""
+class Sentences(Dataset[tuple[str, Any]]):
+    """Samples of (text, label). `classes` holds the labels' names in order, or for a number its column's name."""
 
     def __init__(
         self,
@@ -35,35 +36,52 @@ class Sentences(Dataset[tuple[str, int]]):
         max_length: int = 256,
         separator: str | None = None,
         encoding: str | None = None,
+        label_type: str = "class",
     ) -> None:
         check_part(part)
         whole_number("data.max_length", max_length, 3)  # a token between the two special ones
-        table = once(read_table, existing("data.path", path, _WANTED), text, label, separator, encoding)
-        self.classes = class_names(table, report=part == "train")
-        numbers = {name: number for number, name in enumerate(self.classes)}
+        reading = text, label, separator, encoding, label_type
+        table = once(read_table, existing("data.path", path, _WANTED), *reading)
+        if label_type == "number":
+            self.classes = [str(label)]
+        else:
+            self.classes = (listed_classes if label_type == "list" else class_names)(table, report=part == "train")
         if part == "val" and val_path is not None:
-            table = read_table(existing("data.val_path", val_path, _WANTED), text, label, separator, encoding)
-            for line, name in zip(table.lines, table.labels, strict=True):
-                if name not in numbers:
-                    raise ValueError(
-                        f"{table.path}, line {line}: the label {name!r} is not among those of data.path "
-                        f"({some(self.classes, 10)}): correct it, or remove the row"
-                    )
-        labels = [numbers[name] for name in table.labels]
+            table = read_table(existing("data.val_path", val_path, _WANTED), *reading)
+        labels = _targets(table, self.classes, label_type)
         self.samples = list(zip(table.texts, labels, strict=True))
         if val_path is None:
-            chosen = held_out(table.texts, labels)
+            chosen = held_out(table.texts, labels if label_type == "class" else [0] * len(labels))
             self.samples = [s for s, in_val in zip(self.samples, chosen, strict=True) if in_val == (part == "val")]
         self.collate = once(_PaddingCollator, tokenizer, max_length)
+        self.tokenizer = self.collate.tokenizer
         if part == "train":
-            log.info("Classes, from label 0: %s", some(self.classes, 20))
+            if label_type != "number":
+                log.info("Classes, from label 0: %s", some(self.classes, 20))
             self.collate.report([text for text, _ in self.samples[:: len(self.samples) // 200 + 1]])
 
     def __len__(self) -> int:
         return len(self.samples)
 
-    def __getitem__(self, index: int) -> tuple[str, int]:
+    def __getitem__(self, index: int) -> tuple[str, Any]:
         return self.samples[index]
+
+
+def _targets(table: Table, classes: list[str], label_type: str) -> list[Any]:
+    """Each row's number, the index of its class, or for a list of classes a 1 or 0 for each."""
+    if label_type == "number":
+        return [float(cell) for cell in table.labels]
+    numbers = {name: number for number, name in enumerate(classes)}
+    rows = [cell.splitlines() for cell in table.labels]
+    for line, names in zip(table.lines, rows, strict=True):
+        if unknown := next((name for name in names if name not in numbers), None):
+            raise ValueError(
+                f"{table.path}, line {line}: the label {unknown!r} is not among those of data.path "
+                f"({some(classes, 10)}): correct it, or remove the row"
+            )
+    if label_type == "list":
+        return [[int(name in names) for name in classes] for names in rows]
+    return [numbers[name] for name in table.labels]
 
 
 class _PaddingCollator:
@@ -72,28 +90,20 @@ class _PaddingCollator:
     def __init__(self, name: str | None, max_length: int) -> None:
         if name is None:
             raise ValueError("data=table needs a tokenizer: use model=encoder, or name one with data.tokenizer")
-        try:
-            from transformers import AutoTokenizer
-        except ImportError:
-            raise ValueError('data=table needs transformers: run pip install ".[text]" in the clone') from None
-        for client in "httpx", "httpx2":  # Hydra would print each of the hub's requests
-            logging.getLogger(client).setLevel(logging.WARNING)
-        try:
-            self.tokenizer = AutoTokenizer.from_pretrained(str(name), trust_remote_code=False)
-        except (OSError, ValueError) as error:
-            raise ValueError(
-                f"the tokenizer of {name} cannot be loaded ({str(error).strip().splitlines()[0]}): set model.name to "
-                "a model on huggingface.co or, without a network, to a folder that holds one"
-            ) from None
+        self.tokenizer = load_tokenizer(name, "data=table")
         if self.tokenizer.pad_token is None:
             raise ValueError(f"{name} has no padding token: set model.name to an encoder such as BERT or RoBERTa")
         if max_length > (most := self.tokenizer.model_max_length):
             raise ValueError(f"data.max_length={max_length} is more than {name} takes: use {most} or less")
         self.name, self.max_length = name, max_length
 
-    def __call__(self, samples: Sequence[tuple[str, int]]) -> dict[str, Tensor]:
+    def __call__(self, samples: Sequence[tuple[str, Any]]) -> dict[str, Tensor]:
         texts, labels = zip(*samples, strict=True)
-        return {**self._encode(list(texts), padding=True, return_tensors="pt"), "labels": torch.tensor(labels)}
+        dtype = torch.float64 if isinstance(labels[0], float) else None  # the trainer casts it to the model's
+        return {
+            **self._encode(list(texts), padding=True, return_tensors="pt"),
+            "labels": torch.tensor(labels, dtype=dtype),
+        }
 
     def _encode(self, texts: list[str], **options: Any) -> Any:
         return self.tokenizer(texts, truncation=True, max_length=self.max_length, **options)

@@ -1,12 +1,16 @@
 """A file of texts and labels, read and checked."""
 
 import logging
+import math
 import re
 import unicodedata
 from collections import Counter
 from dataclasses import dataclass
 from functools import cache
 from pathlib import Path
+from typing import Any
+
+from balanced.utils.errors import one_of
 
 from .decoding import read_text, tidy
 from .delimited import read_delimited
@@ -18,12 +22,18 @@ _NO_VALUE = re.compile(r"|nan|-?inf|#?n/a|null|#(div/0|value|ref|num|null)!|#nam
 # pandas writes 1 as 1.0 once a column has had a gap, and NumPy as 1.0e+00. 1.000 may be a thousand, and 1.10 a code.
 _FLOAT = re.compile(r"-?[0-9]{1,15}[.,](0{1,2}|0{4,})|-?[0-9](\.[0-9]+)?e\+[01][0-9]", re.IGNORECASE)
 _WHOLE = re.compile(r"-?[0-9]{1,18}")
+_NUMBER = re.compile(r"[-+]?([0-9]+\.?[0-9]*|\.[0-9]+|[0-9]+,([0-9]{1,2}|[0-9]{4,})|0,[0-9]{3})(e[-+]?[0-9]+)?", re.I)
+_WANTED = {
+    "class": "not one class. Name its class",
+    "number": "not one number without a unit or a thousands separator. Give it one",
+    "list": "not a list of classes. List them, as in a|b,",
+}
 log = logging.getLogger(__name__)
 
 
 @dataclass(frozen=True)
 class Table:
-    """A file's texts and labels, with the line on which each row starts."""
+    """A file's texts and labels, with the line on which each row starts. A list of classes has a line for each."""
 
     path: Path
     lines: list[int]
@@ -37,8 +47,10 @@ def read_table(
     label: Column = "label",
     separator: str | None = None,
     encoding: str | None = None,
+    label_type: str = "class",
 ) -> Table:
     """Read a CSV, TSV or JSON Lines file, and refuse rows without a text or a label."""
+    one_of("data.label_type", label_type, tuple(_WANTED))
     columns = text, label
     for setting, column in zip(SETTINGS, columns, strict=True):
         if type(column) not in (str, int):
@@ -52,11 +64,14 @@ def read_table(
         raise ValueError(f"{path} is empty: give a file of texts and labels")
     is_json = path.suffix.lower() in (".jsonl", ".ndjson", ".json") or re.match(r'[\s\[]*\{\s*"', content)
     records = read_json_lines(path, content, columns) if is_json else read_delimited(path, content, columns, separator)
-    table, name_of = Table(path, [], [], []), cache(_label_name)
+    table, name_of = Table(path, [], [], []), cache(_number if label_type == "number" else _label_name)
     gaps: list[str] = []
     for record in records:
         words = tidy(str(record.text)).strip() if type(record.text) in (str, int) else ""
-        name = name_of(str(record.label)) if isinstance(record.label, str | int | float) else None
+        if label_type == "list":
+            name = _listed(record.label)
+        else:
+            name = name_of(str(record.label)) if isinstance(record.label, str | int | float) else None
         if words and name is not None:
             table.lines.append(record.line)
             table.texts.append(words)
@@ -64,8 +79,8 @@ def read_table(
             continue
         if not gaps:
             cause = (
-                f"data.label={label} holds {some([repr(record.label)])}, not one class. "
-                "Name its class or remove the row, or set data.label to another column"
+                f"data.label={label} holds {some([repr(record.label)])}, {_WANTED[label_type]} "
+                "or remove the row, or set data.label to another column"
                 if words
                 else f"data.text={text} holds {some([repr(record.text)])}, not a text. "
                 "Fill it in or remove the row, or set data.text to another column"
@@ -76,7 +91,7 @@ def read_table(
         raise ValueError(f"{path}, line {gaps[0]}: {cause}{more}")
     if not table.lines:
         raise ValueError(f"{path} has no rows of data: give a file of texts and labels")
-    if isinstance(label, int) and table.labels.count(table.labels[0]) == 1 and not is_json:
+    if label_type == "class" and isinstance(label, int) and table.labels.count(table.labels[0]) == 1 and not is_json:
         raise ValueError(
             f"{path}, line {table.lines[0]}: no other row has the label {some([repr(table.labels[0])])}, so this looks "
             "like a header. Set data.text and data.label to the columns' names; if it is data, move the row down"
@@ -93,6 +108,30 @@ def _label_name(cell: str) -> str | None:
     if _FLOAT.fullmatch(name) and (number := float(name.replace(",", "."))).is_integer():
         return str(int(number))
     return name
+
+
+def _number(cell: str) -> str | None:
+    """A comma is a decimal one, except in 1,234, which may be a thousand."""
+    cell = cell.strip().replace("\u2212", "-")
+    return str(number) if _NUMBER.fullmatch(cell) and math.isfinite(number := float(cell.replace(",", "."))) else None
+
+
+def _listed(cell: Any) -> str | None:
+    """The classes of a JSON array, or of a cell such as a|b or ['a', 'b']. An empty one has none."""
+    if isinstance(cell, str | int):
+        cell = [part.strip(" '\"") for part in re.split("[,;|]", str(cell).strip(" []")) if part.strip()]
+    if not isinstance(cell, list) or not all(isinstance(each, str | int) for each in cell):
+        return None
+    names = [_label_name(str(each)) for each in cell]
+    if None in names or len(set(names)) < len(names):  # [0, 1, 0] is a row of flags, and no list of classes
+        return None
+    return "\n".join(map(str, names))
+
+
+def listed_classes(table: Table, report: bool = False) -> list[str]:
+    """`class_names` for a table with a list of classes in each row."""
+    rows = [(line, name) for line, names in zip(table.lines, table.labels, strict=True) for name in names.splitlines()]
+    return class_names(Table(table.path, [line for line, _ in rows], [], [name for _, name in rows]), report)
 
 
 def class_names(table: Table, report: bool = False) -> list[str]:

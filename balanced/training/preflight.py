@@ -16,6 +16,7 @@ from balanced.core.batch import cut
 from balanced.optim.update import Update
 from balanced.training.build import Parts, is_stateful
 from balanced.training.checkpoint.fingerprint import content
+from balanced.training.language_tasks import labels_are_shifted
 from balanced.training.layout import Layout
 from balanced.training.loading.source import Source
 from balanced.training.tasks import labels_are_inputs
@@ -131,11 +132,16 @@ def check_task(parts: Parts, layout: Layout, update: Update) -> None:
         heartbeat.beat(TASK)
         with source.trial(indices, seed):
             batch = source.divisible(indices, seed)
-            if labels_are_inputs(parts.task, cut(batch, slice(0, size), size)):
+            if labels_are_inputs(parts.task, rows := cut(batch, slice(0, size), size)):
                 log.warning(
                     "The labels equal the input tokens, and task=classification does not shift them: the model will "
-                    "learn to copy its input. To predict the next token, give tokens[:-1] as the input and "
-                    "tokens[1:] as the labels, or use a task of your own that shifts them."
+                    "learn to copy its input. To predict the next token, use task=causal_lm, which shifts them."
+                )
+            elif labels_are_shifted(parts.task, rows):
+                log.warning(
+                    "The labels are the next tokens already, and task=causal_lm shifts them again: the model will "
+                    "learn to skip a token. Give each label at its own token, as transformers expects, or use "
+                    "task=classification, which does not shift."
                 )
         heartbeat.beat(None)
         parts.model.to(layout.devices[0])

@@ -6,9 +6,10 @@ from typing import Any, TypeVar
 
 import torch
 import torch.nn.functional as F
-from torch import Tensor
+from torch import Tensor, nn
 
 from balanced.replication.sync_batchnorm.functional import wide_dtype
+from balanced.strategies.dp import Recast
 from balanced.utils.errors import RunError
 
 IGNORED = -100
@@ -16,7 +17,7 @@ _Class = TypeVar("_Class", bound=type)
 
 
 def settable(task: _Class) -> _Class:
-    """Let callbacks set the attributes of a frozen dataclass. It stays one, as only those may have frozen subclasses."""
+    """Let callbacks set a frozen dataclass's attributes. It stays one, as only those may have frozen subclasses."""
     for guard in "__setattr__", "__delattr__":
         delattr(task, guard)
     return task
@@ -45,6 +46,13 @@ def labelled(batch: Any, key: str, task: str) -> tuple[Any, Tensor]:
 def call(model: Any, inputs: Any) -> Any:
     """The model's output. A dict becomes keyword arguments."""
     return model(**inputs) if isinstance(inputs, Mapping) else model(inputs)
+
+
+def bare(model: Any) -> Any:
+    """The user's model, without the wrapper in which `dp` and `balanced_gather` give it to a task."""
+    while isinstance(model, nn.DataParallel | Recast):
+        model = model.module
+    return model
 
 
 def logits_of(output: Any) -> Any:

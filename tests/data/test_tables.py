@@ -250,3 +250,16 @@ def test_an_encoder_trains_the_same_in_replicas(encoder, train, tmp_path):
     for strategy, workers in ("balanced", 2), ("balanced_gather", 0):
         run = train(*settings, f"parallel={strategy}", "parallel.gpu0_bsz=2", f"trainer.workers={workers}")
         torch.testing.assert_close(run.weights, single, rtol=0, atol=1e-9)
+
+
+def test_labels_may_be_numbers_or_lists_of_classes(encoder, tmp_path):
+    def labels(cells, label_type):
+        path = write_reviews(tmp_path / "a.tsv", [("dull", cell) for cell in cells])
+        data = Sentences("train", encoder, path, path, label_type=label_type)
+        return data.classes, data.collate(data.samples)["labels"].tolist()
+
+    assert labels(["0.1", "-2", "3,5", "1e-3"], "number") == (["label"], [0.1, -2, 3.5, 0.001])
+    assert labels(["b|a", "", "['a', 'b']", "b"], "list") == (["a", "b"], [[1, 1], [0, 0], [1, 1], [0, 1]])
+    for label_type, cell in ("number", "1,234"), ("number", "nan"), ("number", "3 kg"), ("list", "[0, 1, 0]"):
+        with pytest.raises(ValueError, match="line 3"):
+            labels(["1", cell], label_type)
