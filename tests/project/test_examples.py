@@ -12,6 +12,7 @@ from tests.support import ROOT
 
 # What each must reach, by the last figure that it prints.
 GOALS = {"wrapper": lambda x: x > 0.9, "language_model": lambda x: x < 1.2, "step": lambda x: x > 0.9}
+CALLBACKS = ["generate_text"]  # run by tests/training/test_finetuning.py
 
 
 @pytest.fixture(autouse=True)
@@ -22,7 +23,7 @@ def fp64():
 
 
 def test_no_example_is_left_out():
-    assert {path.stem for path in (ROOT / "examples").glob("*.py")} == set(GOALS)
+    assert {path.stem for path in (ROOT / "examples").glob("*.py")} == {*GOALS, *CALLBACKS}
 
 
 @pytest.mark.parametrize("name", GOALS)
