@@ -109,7 +109,9 @@ def _table(heads: Sequence[tuple[str, bool]], lines: Sequence[tuple[str, Sequenc
 def _results(rows: Sequence[Row]) -> str:
     found = columns(rows)
     lines = [(_look(row), [column.cells[i] for column in found]) for i, row in enumerate(rows)]
-    notes = ["Results are on the validation data. Imbalance is the largest peak over the mean peak."]
+    notes = ["Results are on the validation data."]
+    if any(row.imbalance for row in rows):
+        notes.append("Imbalance is the largest peak over the mean peak.")
     if any(len(row.seeds) > 1 for row in rows):
         notes.append("± is the standard deviation over seeds.")
     if any(row.first.has_patience for row in rows):
@@ -154,6 +156,8 @@ def _curves(rows: Sequence[Row]) -> str:
     body = f'<style>{"".join(rules)}</style><div class="legend">{"".join(keys)}</div><div class="wide">{chart}</div>'
     note = "Runs that agree lie on one another: point at a name to see its curves alone."
     note += " A line is the mean over seeds, and a band their range." * any(row.seeds[1:] for row in rows)
+    if any(len({run.summary["steps"] for run in row.runs}) > 1 for row in rows):
+        note += " It ends where its first seed stopped."
     return _section("curves", "Curves", body, f"{note} Long curves are averaged over neighbouring steps.")
 
 
