@@ -1,4 +1,4 @@
-"""What the first release made public or stored. Its own code wrote the fixtures: never rewrite them."""
+"""What the releases made public or stored. Their own code wrote the fixtures: never rewrite them."""
 
 import copy
 import importlib
@@ -21,6 +21,7 @@ from tests.support import FIXTURES, ROOT
 from tests.support.scenarios import assert_same_state
 
 TARGETS = [
+    "balanced.data.chat.Chats",
     "balanced.data.cifar.cifar10",
     "balanced.data.digits.Digits",
     "balanced.data.idx.fashion_mnist",
@@ -29,6 +30,7 @@ TARGETS = [
     "balanced.data.sentences.Sentences",
     "balanced.data.text.corpus",
     "balanced.data.text.pydoc",
+    "balanced.models.causal_lm.causal_lm",
     "balanced.models.cnn.CNN",
     "balanced.models.encoder.encoder",
     "balanced.models.lstm.LSTM",
@@ -36,6 +38,14 @@ TARGETS = [
     "balanced.models.resnet.ResNet",
     "balanced.models.transformer.Transformer",
     "balanced.models.vision.classifier",
+    "balanced.optim.schedules.warmup_cosine",
+    "balanced.training.callbacks.csv_logger.CsvLogger",
+    "balanced.training.callbacks.mlflow_logger.MlflowLogger",
+    "balanced.training.callbacks.wandb_logger.WandbLogger",
+    "balanced.training.language_tasks.CausalLM",
+    "balanced.training.language_tasks.Seq2Seq",
+    "balanced.training.numeric_tasks.Multilabel",
+    "balanced.training.numeric_tasks.Regression",
     "balanced.training.tasks.Classification",
     "torch.optim.AdamW",
     "torch.optim.SGD",
@@ -64,6 +74,16 @@ def test_a_stored_run_takes_a_setting_that_was_added_since(train, tmp_path):
     folder = shutil.copytree(FIXTURES / "planned", tmp_path / "planned")
     train(f"resume={folder}", "trainer.check=false", folder=folder)
     assert yaml.safe_load((folder / "config.yaml").read_text())["trainer"]["check"] is False
+
+
+def test_a_checkpoint_without_its_frozen_weights_resumes_with_its_average_on_that_base_alone(train, tmp_path):
+    stored = FIXTURES.with_name("format2")
+    folder = shutil.copytree(stored / "adapted", tmp_path / "adapted")
+    state = torch.load(folder / "checkpoints/step_00000003.pt", weights_only=True)
+    assert (state["format"], list(state["model"]), list(state["frozen"])) == (2, ["down", "up"], ["base"])
+    train(f"resume={folder}", "+model.scale=2.0", folder=folder, ok=False).refused("base differs")
+    run = train(f"resume={folder}", folder=folder)
+    assert_same_state(run.weights, torch.load(stored / "adapted_model.pt", weights_only=True))
 
 
 def test_a_pickled_wrapper_loads_and_trains_as_its_module():
