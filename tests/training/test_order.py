@@ -22,7 +22,7 @@ def flat(batches):
 @pytest.mark.parametrize("traced", [False, True])
 def test_every_epoch_is_in_the_released_order(monkeypatch, samples, traced):
     if traced:  # as for a large set, in many blocks and windows
-        for name, value in {"_SMALL": 0, "_BLOCK": 256, "_FIRST_WINDOW": 32, "_FILTER": 64}.items():
+        for name, value in {"_SMALL": 0, "_BLOCK": 256, "_FIRST_WINDOW": 32}.items():
             monkeypatch.setattr(permutation, name, value)
     order, expected = Order(samples, 48, 7, True), released(samples, 0) + released(samples, 1)
     steps = order.steps_per_epoch

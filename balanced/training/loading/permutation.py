@@ -13,7 +13,7 @@ _SMALL = 2**21  # torch's whole permutation is as quick
 _LARGE = (2**32 - 1) // 20  # from this size on torch shuffles inside out, which settles nothing before the end
 _BLOCK = 2**20  # swaps that are drawn at a time
 _FIRST_WINDOW, _WINDOWS = 2**14, 32
-_FILTER = 2**20
+_LOW_HALF = 2**32 - 1
 
 
 class Permutation:
@@ -37,7 +37,7 @@ class Permutation:
             elif not ahead:
                 return list(self._traced(start, stop).tolist())
             else:  # each window takes a pass over all earlier swaps, so they grow
-                length = min(max(_FIRST_WINDOW, 3 * len(self._window)), max(_BLOCK, self._size // _WINDOWS))
+                length = min(max(_FIRST_WINDOW, start), max(_BLOCK, self._size // _WINDOWS))
                 self._start, self._window = start, self._traced(start, min(max(stop, start + length), self._size))
         return list(self._window[start - self._start : stop - self._start].tolist())
 
@@ -56,37 +56,51 @@ class Permutation:
         return draws
 
     def _traced(self, start: int, stop: int) -> NDArray[np.uint32]:
-        positions = self._partners(start, stop)
-        followed = np.zeros(self._size // 8 + 1, np.uint8)  # a bit for each position
-        _set_bits(followed, positions)
-        for low in reversed(range(0, stop, _BLOCK)):
-            high = min(low + _BLOCK, stop)
-            partners = self._partners(low, high)
-            swaps = np.flatnonzero(_bits(followed, partners) | (partners < high))
-            # By partner and then by number, after a key that matches nothing.
-            keys = np.sort(np.append(partners[swaps].astype(np.int64) << 32 | swaps + low, -1))
-            moving = _perhaps_among(positions, partners[swaps])
-            before = moving + start
-            while len(moving):
-                at = positions[moving].astype(np.int64)
-                latest = keys[np.searchsorted(keys, at << 32 | before) - 1]
-                moved = latest >> 32 == at
-                moving, before = moving[moved], latest[moved] & 0xFFFFFFFF
-                positions[moving] = before
-                _set_bits(followed, before)
+        """The values that these swaps settle."""
+        positions = _positions_before(self._partners(start, stop), start)
+        bits = np.zeros(self._size // 8 + 1, np.uint8)  # one for each position: whether it is being followed
+        _flip(bits, positions)
+        followed = _sorted_pairs(positions, np.arange(len(positions), dtype=np.uint32))  # each with its row
+        for low in reversed(range(0, start, _BLOCK)):
+            partners = self._partners(low, min(low + _BLOCK, start))
+            swaps = np.flatnonzero((bits.take(partners >> 3) >> (partners.astype(np.uint8) & 7) & 1).view(np.bool_))
+            hits = _sorted_pairs(partners[swaps], swaps)
+            hits = hits[np.diff(hits >> 32, append=-1) != 0]  # the last swap with each position
+            moved = np.searchsorted(followed, hits >> 32 << 32)
+            earlier = _origins(partners, low)[hits & _LOW_HALF] + low
+            _flip(bits, np.concatenate([hits >> 32, earlier]))
+            # All others lie beyond this block, so the whole stays sorted.
+            followed = np.concatenate([_sorted_pairs(earlier, followed[moved] & _LOW_HALF), np.delete(followed, moved)])
+        positions[followed.astype(np.uint32)] = followed >> 32
         return positions
 
 
-def _set_bits(bits: NDArray[np.uint8], numbers: Indices) -> None:
-    np.bitwise_or.at(bits, numbers >> 3, np.uint8(1) << (numbers.astype(np.uint8) & 7))
+def _origins(partners: NDArray[np.uint32], start: int) -> NDArray[np.uint32]:
+    """For consecutive swaps: where the value that each sends to its partner was before all of them, less `start`."""
+    origins, swaps = np.arange(len(partners), dtype=np.uint32), np.flatnonzero(partners < start + len(partners))
+    swaps = swaps[partners[swaps] != swaps + start]
+    origins[written := partners[swaps] - start] = swaps  # of several, the last counts
+    while len(written := written[origins[origins[written]] != origins[written]]):
+        origins[written] = origins[origins[written]]
+    return origins
 
 
-def _bits(bits: NDArray[np.uint8], numbers: Indices) -> NDArray[np.bool_]:
-    return (bits.take(numbers >> 3) >> (numbers.astype(np.uint8) & 7) & 1).view(np.bool_)
+def _positions_before(partners: NDArray[np.uint32], start: int) -> NDArray[np.uint32]:
+    """For consecutive swaps: where the value that each settles was before all of them. It overwrites `partners`."""
+    origins, pairs = _origins(partners, start), _sorted_pairs(partners, np.arange(len(partners), dtype=np.uint32))
+    again = np.flatnonzero(np.diff((pairs >> 32).astype(np.uint32)) == 0)  # the next swap takes what this one left
+    partners[pairs[again + 1] & _LOW_HALF] = origins[pairs[again] & _LOW_HALF] + start
+    return partners
 
 
-def _perhaps_among(values: Indices, members: Indices) -> NDArray[np.intp]:
-    """The indices of all `values` that are `members`, and of a few others."""
-    table = np.zeros(_FILTER, np.bool_)
-    table[members % _FILTER] = True
-    return np.flatnonzero(table[values & (_FILTER - 1)])
+def _sorted_pairs(high: Indices, low: Indices) -> NDArray[np.int64]:
+    """Pairs of numbers, each in the two halves of an int64."""
+    pairs = high.astype(np.int64)
+    pairs <<= 32
+    pairs |= low
+    pairs.sort()
+    return pairs
+
+
+def _flip(bits: NDArray[np.uint8], numbers: Indices) -> None:
+    np.bitwise_xor.at(bits, numbers >> 3, np.uint8(1) << (numbers.astype(np.uint8) & 7))
