@@ -69,6 +69,11 @@ class Images(Dataset[tuple[Tensor, int]]):
     def __len__(self) -> int:
         return len(self.samples)
 
+    @property
+    def targets(self) -> list[int]:
+        """Each image's class, which a sampler can read without decoding it."""
+        return [label for _, label in self.samples]
+
     def __getitem__(self, index: int) -> tuple[Tensor, int]:
         file, label = self.samples[index]
         return scaled(_pictures().read_square(file, self.size, self.augment)), label

@@ -37,7 +37,7 @@ def _fact(key: str, source: Source) -> Any:
     if key == "shape" and (inputs := pytree.tensors(source.batch([0]))):
         return list(inputs[0].shape[1:])
     raise SettingError(
-        f"model.{key}={FROM_DATA}, but the training data ({type(source.dataset).__name__}) has no attribute "
+        f"model.{key}={FROM_DATA}, but the training data ({source.kind}) has no attribute "
         f"{key!r}: set model.{key} yourself, or choose a model that suits the data."
     )
 
@@ -65,7 +65,7 @@ class Parts:
 
     @property
     def total_steps(self) -> int | None:
-        """The run's length in optimizer steps. None for a stream whose end is yet to be seen."""
+        """The run's length in optimizer steps. None for a stream with no length and no `trainer.max_steps`."""
         return self.train_batches.total_steps
 
     @property

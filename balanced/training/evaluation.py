@@ -44,6 +44,7 @@ class Evaluator:
     def close(self) -> None:
         """End the loader's workers."""
         self._loader.close()
+        self.batches.close()
 
     def passes(self, activity: str) -> Iterator[tuple[Sums | None, int]]:
         """This rank's sums of each batch, with the whole batch's size, until a signal or an error on any rank."""

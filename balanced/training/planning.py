@@ -19,6 +19,7 @@ from balanced.planning.profiler import MemoryProfiler, Workload, profiling
 from balanced.replication.sync_batchnorm.layers import DEVICE0
 from balanced.training.build import Parts
 from balanced.training.layout import Layout
+from balanced.training.loading.batches import BatchSource
 from balanced.training.loading.source import Source
 from balanced.utils import pytree, torch_internals
 from balanced.utils.heartbeat import heartbeat
@@ -26,6 +27,7 @@ from balanced.utils.seeding import untouched_randomness
 
 log = logging.getLogger("balanced")
 _SCAN_S = 2.0
+_STREAM_SAMPLES, _STREAM_BYTES = 1024, 2**28  # the search in a stream ends at whichever comes first
 
 
 def _sizes(sample: Any) -> tuple[int, ...]:
@@ -73,14 +75,16 @@ def make_planner(parts: Parts, layout: Layout, setup: Setup) -> Planner:
 
 def measure_run(parts: Parts, layout: Layout, planner: Planner, gathered: bool = False) -> Measurements:
     """What the run's longest samples cost. With `gathered`, in DataParallel's flow too, whatever the strategy."""
-    batches = _longest_batches(parts.train), _longest_batches(parts.val)
+    batches = _longest_batches(parts.train_batches), _longest_batches(parts.val_batches)
     found = planner.measure(layout.batch_size, *batches, allocator=layout.on_gpus, gathered=gathered)
     torch_internals.clear_blas_workspaces()  # the profiler's would otherwise count as device 0's
     return found
 
 
-def _longest_batches(source: Source) -> Callable[[int], Any]:
-    indices = longest(source)
+def _longest_batches(batches: BatchSource) -> Callable[[int], Any]:
+    indices = longest(source := batches.first(_STREAM_SAMPLES, _STREAM_BYTES))
+    if source is not batches.source:
+        log.info("%s is a stream: the plan is for the longest of its first %d samples.", source.name, len(source))
     return lambda rows: source.batch((indices * rows)[:rows])
 
 

@@ -146,4 +146,5 @@ def prepared(config: Config, layout: Layout, world: World, folder: Path) -> Iter
             trainer.callbacks.add("logger", GuardedLogger(logger, config.logger["_target_"]))
         yield trainer
     finally:
+        parts.train_batches.close()
         strategy.close()

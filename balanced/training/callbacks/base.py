@@ -16,7 +16,7 @@ class Run:
     Attributes:
         step: The optimizer steps taken.
         epoch: The epochs completed.
-        total_steps: The run's length. None for a stream whose end is yet to be seen.
+        total_steps: The run's length. None for a stream with no length and no `trainer.max_steps`.
         folder: The run's folder.
         is_main: Whether this process is rank 0. Only that one should write files.
     """

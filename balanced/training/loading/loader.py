@@ -4,11 +4,10 @@ import logging
 import multiprocessing
 import os
 import time
-import traceback
 from collections import deque
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, replace
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, Protocol
 
 import torch
 from torch import Tensor
@@ -18,17 +17,28 @@ from balanced.comm.world import World
 from balanced.core.batch import Span
 from balanced.core.split import Splitter, spans
 from balanced.launch import signals
-from balanced.training.loading.order import Order
-from balanced.training.loading.source import Shards, Source, WithLists, listed
+from balanced.training.loading.packed import Packed
+from balanced.training.loading.source import Failure, Shards, Source, WithLists, listed
 from balanced.utils import pytree
 from balanced.utils.errors import SampleError
 from balanced.utils.seeding import mix
 
+PREFETCH = 2  # batches for each worker
 _PER_SHARE = (
     "%s: each share is collated from its own samples, not cut from the collation of the whole batch. "
     "Padding, and whatever else the collate function takes from several samples, follows the share."
 )
 log = logging.getLogger("balanced")
+
+
+class Batching(Protocol):
+    """What says which samples each step has."""
+
+    @property
+    def seed(self) -> int: ...
+
+    def batches(self, start: int, stop: int) -> Iterator[tuple[int, list[int] | Packed]]:
+        """Each step from `start` to before `stop`, with its samples' indices or, from a stream, the samples."""
 
 
 class _Request(NamedTuple):
@@ -38,13 +48,7 @@ class _Request(NamedTuple):
     size: int  # of the whole batch
     indices: list[int]  # of this rank's samples
     spans: list[Span]  # the shards to collate, should the batch have no row per sample
-
-
-class _Failure(NamedTuple):
-    """A bad sample. It is returned, as a worker would bury an exception in its own traceback."""
-
-    message: str
-    traceback: str
+    samples: Packed | None  # of a stream
 
 
 @dataclass(frozen=True)
@@ -55,10 +59,11 @@ class _Batches(Dataset[Any]):
     reading: Tensor | None = None  # in shared memory: each worker's process id, and the sample that it is reading
 
     def __getitem__(self, request: _Request) -> Any:
+        source = self.source.over(request.samples)
         try:
-            return self.source.load(request.indices, request.seed, request.spans) if request.indices else None
+            return source.load(request.indices, request.seed, request.spans) if request.indices else None
         except SampleError as error:
-            return _Failure(str(error), "".join(traceback.format_exception(error.__cause__)))
+            return Failure.of(error)
 
 
 def _identity(value: Any) -> Any:
@@ -91,12 +96,13 @@ class Loader:
     """An iterable of this rank's part of each step's batch (None if it has none), with the whole batch's size."""
 
     def __init__(
-        self, source: Source, order: Order, steps: range, world: World, splitter: Splitter, workers: int, pin: bool
+        self, source: Source, order: Batching, steps: range, world: World, splitter: Splitter, workers: int, pin: bool
     ) -> None:
         self._source, self._order, self._steps, self._pin = source, order, steps, pin
         self._world, self._splitter, self._workers = world, splitter, workers
         self._pending: deque[_Request] = deque()  # asked for and not yet handed over
         self._served = 0
+        self._failure: Failure | None = None  # of a stream or a sampler; raised after the batches before it
         self._plans: dict[int, tuple[list[slice], list[Span]]] = {}
         self._cuts: dict[int, list[Span]] = {}  # by batch size: how the strategy cut the last such batch
         self._batches = _Batches(source, torch.full((workers, 2), -1).share_memory_() if workers else None)
@@ -104,21 +110,22 @@ class Loader:
 
     def __iter__(self) -> Iterator[tuple[Any, int]]:
         self._pending.clear()
-        self._served = 0
+        self._served, self._failure = 0, None
         for batch in self._from_workers() if self._workers else self._in_process():
             request, self._served = self._pending.popleft(), self._served + 1
-            if isinstance(batch, _Failure):
-                log.debug("%s", batch.traceback)
-                raise SampleError(f"{batch.message} The log has the traceback.")
+            if isinstance(batch, Failure):
+                raise batch.error()
             if not self._source.state.logged and self._is_per_share(batch):
                 self._source.state.logged = True
                 log.info(_PER_SHARE, self._source.name)
             if isinstance(batch, WithLists):
                 batch = batch.as_samples(len(request.indices))
             elif isinstance(batch, Shards):
-                batch = self._source.deferred(request.indices, request.seed, batch.ready)
+                batch = self._source.over(request.samples).deferred(request.indices, request.seed, batch.ready)
                 batch = replace(batch, asked=self._cuts.setdefault(request.size, []))
             yield batch, request.size
+        if self._failure:
+            raise self._failure.error()
 
     def _is_per_share(self, batch: Any) -> bool:
         by_rank = self._world.size > 1 and self._source.collate is not default_collate
@@ -129,14 +136,20 @@ class Loader:
         self._data_loader = None
 
     def _requests(self) -> Iterator[_Request]:
-        world, order = self._world, self._order
-        for step, indices in order.batches(self._steps.start, self._steps.stop):
-            size = len(indices)
-            own, shards = self._plan(size)
-            indices = indices if world.size == 1 else [index for rows in own for index in indices[rows]]
-            request = _Request(mix(order.seed, "data", step, world.rank), size, indices, self._spans(size, shards))
-            self._pending.append(request)
-            yield request
+        try:
+            for step, chosen in self._order.batches(self._steps.start, self._steps.stop):
+                self._pending.append(request := self._request(step, chosen))
+                yield request
+        except SampleError as error:
+            self._failure = Failure.of(error)
+
+    def _request(self, step: int, chosen: list[int] | Packed) -> _Request:
+        indices, samples = (list(chosen.positions), chosen) if isinstance(chosen, Packed) else (chosen, None)
+        world, size = self._world, len(indices)
+        own, shards = self._plan(size)
+        indices = indices if world.size == 1 else [index for rows in own for index in indices[rows]]
+        seed = mix(self._order.seed, "data", step, world.rank)
+        return _Request(seed, size, indices, self._spans(size, shards), samples)
 
     def _spans(self, size: int, planned: list[Span]) -> list[Span]:
         """The shards to collate: as the strategy last cut, since an OOM retry or dp may depart from the plan."""
@@ -167,6 +180,7 @@ class Loader:
                 collate_fn=_identity,
                 num_workers=self._workers,
                 pin_memory=self._pin,
+                prefetch_factor=PREFETCH,
                 persistent_workers=True,
                 worker_init_fn=_start_worker,
                 generator=torch.Generator(),  # or it would draw from the global one

@@ -3,9 +3,10 @@
 That makes strategies comparable step by step, and lets a run resume on other devices.
 """
 
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable, Iterator, Mapping
 from dataclasses import dataclass
 from functools import cached_property
+from typing import Any
 
 import torch
 
@@ -22,7 +23,7 @@ def seed_step(seed: int, step: int, rank: int, gpus: Iterable[torch.device]) -> 
 
 @dataclass(frozen=True)
 class Order:
-    """The order of the samples in every epoch. Checkpoints store its fields by name."""
+    """The order of the samples in every epoch."""
 
     samples: int
     batch_size: int
@@ -50,7 +51,14 @@ class Order:
             self._permutations[epoch] = Permutation(self.samples, mix(self.seed, "epoch", epoch))
         return self._permutations[epoch].part(start, stop, ahead)
 
+    def state_dict(self, step: int) -> dict[str, Any]:
+        """What a checkpoint stores after `step` steps."""
+        return {"samples": self.samples, "batch_size": self.batch_size, "seed": self.seed, "shuffle": self.shuffle}
+
+    def check(self, state: Mapping[str, Any], step: int) -> None:
+        """Warn if a checkpoint with the same settings had other samples. These settings leave no room for that."""
+
     @cached_property
     def _permutations(self) -> dict[int, Permutation]:
-        """That of the epoch last asked for. It is no field, as checkpoints store those."""
+        """That of the epoch last asked for."""
         return {}

@@ -18,6 +18,7 @@ from balanced.checks.rollback import Rollback
 from balanced.core.batch import Samples, Span, along, cut, take
 from balanced.core.collation import Place, has_rows, is_count, map_at, number_lists, outline, rows_per_sample, scalars
 from balanced.core.devices import CPU
+from balanced.training.loading.packed import Head, Packed
 from balanced.utils import pytree
 from balanced.utils.errors import SampleError
 from balanced.utils.seeding import mix, own_generators, reseed, seed_host, untouched_randomness
@@ -73,6 +74,32 @@ def listed(indices: Sequence[int]) -> str:
     return f"sample{'s' * (len(distinct) > 1)} {', '.join(map(str, distinct))}"
 
 
+def sample_error(name: str, indices: Sequence[int], verb: str, error: BaseException) -> SampleError:
+    """The error for samples of the dataset `name` that cannot be loaded, or collated."""
+    reason = " ".join(f"{type(error).__name__}: {error}".split()).rstrip(".:")
+    way_out = "or return another sample in its place" if verb == "loaded" else "or give a data.collate that takes it"
+    return SampleError(f"{name}: {listed(indices)} cannot be {verb} ({reason}). Mend it, {way_out}.")
+
+
+class Failure(NamedTuple):
+    """A bad sample. It is returned, as a worker would bury an exception in its own traceback."""
+
+    message: str
+    traceback: str
+
+    @classmethod
+    def of(cls, error: Exception) -> "Failure":
+        """With the traceback of the error's cause, if it has one."""
+        return cls(str(error), "".join(traceback.format_exception(error.__cause__)) if error.__cause__ else "")
+
+    def error(self) -> SampleError:
+        """The error to raise. The traceback goes to the log."""
+        if not self.traceback:
+            return SampleError(self.message)
+        log.debug("%s", self.traceback)
+        return SampleError(f"{self.message} The log has the traceback.")
+
+
 def _copied(sample: Any) -> Any:
     """A collate function may change its samples. A deep copy of a view would copy all the data behind it."""
     return copy.deepcopy(sample, {id(tensor): tensor.clone() for tensor in pytree.tensors(sample)})
@@ -99,6 +126,18 @@ class Source:
     def __len__(self) -> int:
         return len(self.dataset)
 
+    @property
+    def kind(self) -> str:
+        """The name of the user's class, for a message."""
+        return type(self.dataset.stream if isinstance(self.dataset, Head) else self.dataset).__name__
+
+    def over(self, samples: Packed | None) -> "Source":
+        """For a stream, this source with one batch's `samples` as its dataset. What it has learnt is shared."""
+        if samples is None:
+            return self
+        vars(source := copy.copy(self))["dataset"] = samples
+        return source
+
     def batch(self, indices: Sequence[int]) -> Any:
         """The collation of these samples. It may not be cut: `divisible` is for that."""
         return self._join(self._fetch(indices), indices)
@@ -112,7 +151,7 @@ class Source:
                     on_sample(index)
                 samples.append(self.dataset[index])
         except (Exception, SystemExit) as error:
-            raise self._error([index], "loaded", error) from error
+            raise sample_error(self.name, [index], "loaded", error) from error
         finally:
             if on_sample:
                 on_sample(-1)
@@ -195,13 +234,13 @@ class Source:
             return many(list(indices))
         except (Exception, SystemExit) as error:
             bad = next(([index] for index in indices if _fails(many, [index])), indices)
-            raise self._error(bad, "loaded", error) from error
+            raise sample_error(self.name, bad, "loaded", error) from error
 
     def _join(self, samples: Any, indices: Sequence[int]) -> Any:
         try:
             return self.join(samples)
         except (Exception, SystemExit) as error:
-            raise self._error(self._bad_samples(indices), "collated", error) from error
+            raise sample_error(self.name, self._bad_samples(indices), "collated", error) from error
 
     def _bad_samples(self, indices: Sequence[int]) -> Sequence[int]:
         """The samples that spoil a collation: those that fail alone, or else beside most others."""
@@ -212,15 +251,9 @@ class Source:
         if alone := [index for index in indices if fail(index, index)]:
             return alone
         # A shard may be too small to show what most samples are like.
-        others = list(dict.fromkeys([*indices[:3], *range(0, len(self), len(self) // 4 + 1)]))
+        known = self.dataset.positions if isinstance(self.dataset, Packed) else range(len(self))
+        others = list(dict.fromkeys([*indices[:3], *known[:: len(known) // 4 + 1]]))
         return [i for i in indices if 2 * sum(fail(i, other) for other in others) > len(others)] or indices
-
-    def _error(self, indices: Sequence[int], verb: str, error: BaseException) -> SampleError:
-        reason = " ".join(f"{type(error).__name__}: {error}".split()).rstrip(".:")
-        way_out = (
-            "or return another sample in its place" if verb == "loaded" else "or give a data.collate that takes it"
-        )
-        return SampleError(f"{self.name}: {listed(indices)} cannot be {verb} ({reason}). Mend it, {way_out}.")
 
     def _is_prebatched(self, samples: Any, indices: Sequence[int]) -> bool:
         if self.state.prebatched is None:

@@ -83,11 +83,12 @@ class ParityCheck:
         self.setup = make_setup(replace(self.parts, task=self._rows.task(self.parts.task)), layout, world)
         self.setup = replace(self.setup, graphs=wants_graphs(self.parts, layout))
         self.layout = planned(self.parts, layout, self.setup) if layout.auto else layout
-        order = Order(len(self.parts.train), layout.batch_size, config.seed, shuffle=True)
+        source = self.parts.train_batches.first(self.steps * layout.batch_size)
+        order = Order(len(source), layout.batch_size, config.seed, shuffle=True)
         self._samples = []
         for step, indices in order.batches(0, self.steps):
             seed_step(config.seed, step, 0, [])
-            self._samples.append(self.parts.train.samples(indices))
+            self._samples.append(source.samples(indices))
         self.batches = [(self._divisible(samples), len(samples)) for samples in self._samples]
         self._pristine = _copied(self.parts.model)
 
