@@ -24,15 +24,13 @@ from balanced.utils import pytree
 from balanced.utils.errors import RunError
 from balanced.utils.heartbeat import heartbeat
 from balanced.utils.seeding import mix
+from balanced.whole_batch.loss import WholeBatchLoss
 
 log = logging.getLogger("balanced")
 _COMPARED = 16  # samples, between ranks
 _LOADS = 4  # of those, to tell a field that is random from one that differs between ranks
 _SAME_EVERYWHERE = (
     "Build it alike in every process: sort what comes from a set or a folder's listing, and do not shard it by rank."
-)
-_NEEDS_WHOLE_BATCH = (
-    "A loss that needs the whole batch works under parallel=balanced_gather with trainer.accumulate=1. "
 )
 _COLLATE_COUPLES = (
     "The collate function couples samples, and under parallel=ddp each rank collates only its own, so training will "
@@ -91,11 +89,17 @@ def _data_difference(parts: Parts, world: World) -> str | None:
     return "the same indices of data.train give another {} on rank {} than on rank 0".format(*differing[0])
 
 
+def _order_difference(parts: Parts, world: World) -> str | None:
+    first, *_ = signatures = world.gather(parts.train_batches.signature())
+    rank = next((rank for rank, signature in enumerate(signatures) if signature != first), None)
+    return None if rank is None else f"the first batch of data.train has other samples on rank {rank} than on rank 0"
+
+
 def compare_ranks(parts: Parts, world: World) -> None:
     """Warn if the ranks built different data or models. Every rank must call it."""
     if world.size == 1:
         return
-    if difference := _data_difference(parts, world):
+    if difference := _data_difference(parts, world) or _order_difference(parts, world):
         log.warning("The ranks disagree on the data: %s. %s", difference, _SAME_EVERYWHERE)
     heartbeat.beat(None)
     tensors = *parts.model.named_parameters(), *parts.model.named_buffers()
@@ -153,12 +157,12 @@ def check_task(parts: Parts, layout: Layout, update: Update) -> None:
                 apart = source.deferred(indices, seed, {})  # as each rank collates its own samples
                 fault = find_fault(parts.model, parts.task, apart, size, shares, update) and _COLLATE_COUPLES
             if fault:
-                remedy = _NEEDS_WHOLE_BATCH * ("in-batch negatives" in fault)
-                log.warning(
-                    "%s %s`balanced check` tells more, and trainer.check=false skips this check.", fault, remedy
-                )
+                log.warning("%s `balanced check` tells more, and trainer.check=false skips this check.", fault)
             calls = len(shares) if gathered else sum(rows > 0 for micro in shares for rows in micro)
-            _name_state(find_written_state(parts.model, parts.task, batch, size, update), parts, calls)
+            written = find_written_state(parts.model, parts.task, batch, size, update)
+            if isinstance(parts.task, WholeBatchLoss) and not any(x.startswith("task.forward") for x in written.task):
+                calls = 1  # of its `loss`
+            _name_state(written, parts, calls)
     except Exception as error:
         log.debug("The check before the first step failed", exc_info=True)
         reason = str(error) if isinstance(error, RunError) else f"{type(error).__name__}: {error}"

@@ -379,12 +379,24 @@ class Tokens(list):
         super().__init__({"input": x, "labels": y} for x, y in zip(*forms[labels], strict=True))
 
 
+def token_ids(labels):
+    return [{"input_ids": sample["input"], "labels": sample["labels"]} for sample in Tokens(16, labels)]
+
+
 @pytest.mark.parametrize("labels", ["same", "padded", "shifted", "masked"])
 def test_labels_that_equal_the_inputs_are_named(train, labels):
     data = [f"data.{part}._target_=tests.checks.test_preflight.Tokens" for part in ("train", "val")]
     data += [f"+data.{part}.labels={labels}" for part in ("train", "val")]
     model = "~model", "+model={_target_:torch.nn.Embedding,num_embeddings:30,embedding_dim:30}"
     assert ("does not shift" in log_of(train(*short(*data, *model)))) == (labels in ("same", "padded"))
+
+
+@pytest.mark.parametrize("labels", ["same", "shifted"])
+def test_labels_that_would_be_shifted_twice_are_named(train, labels):
+    data = [f"++data.{part}={{_target_:{__name__}.token_ids,labels:{labels}}}" for part in ("train", "val")]
+    model = "~model", "+model={_target_:torch.nn.Embedding,num_embeddings:30,embedding_dim:30}"
+    result = train("task=causal_lm", "trainer.max_steps=1", "~data", *data, *model)
+    assert ("shifts them again" in log_of(result)) == (labels == "shifted")
 
 
 class ByRank(Rows):

@@ -112,6 +112,14 @@ def weighted(dataset):
     return WeightedRandomSampler(1.0 + 3 * dataset.y, 40)
 
 
+def sharded(dataset):
+    return torch.utils.data.DistributedSampler(dataset, num_replicas=2, rank=0)
+
+
+def own_rank():
+    return [dist.get_rank()] * 4
+
+
 class Curriculum:
     """Counts its own epochs, and has a generator with no seed."""
 
