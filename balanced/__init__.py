@@ -7,10 +7,17 @@ from typing import TYPE_CHECKING, Any
 if TYPE_CHECKING:
     from balanced.core.batch import along, whole
     from balanced.step import BalancedStep
+    from balanced.whole_batch.loss import WholeBatchLoss
     from balanced.wrapper import BalancedDataParallel
 
-__all__ = ["BalancedDataParallel", "BalancedStep", "along", "whole"]
-_HOMES = {"BalancedDataParallel": "wrapper", "BalancedStep": "step", "along": "core.batch", "whole": "core.batch"}
+__all__ = ["BalancedDataParallel", "BalancedStep", "WholeBatchLoss", "along", "whole"]
+_HOMES = {
+    "BalancedDataParallel": "wrapper",
+    "BalancedStep": "step",
+    "WholeBatchLoss": "whole_batch.loss",
+    "along": "core.batch",
+    "whole": "core.batch",
+}
 
 # A wheel holds conf/, models/ and data/ inside this package. In a clone they stand beside it.
 if not (Path(__file__).parent / "conf" / "config.yaml").exists():

@@ -20,6 +20,8 @@ from balanced.optim.fused_adam import QuickAdam
 from balanced.optim.update import MakeOptimizer, Update, fuse, needs_closure, take_step
 from balanced.replication.sync_batchnorm.layers import norm_layers
 from balanced.utils.errors import SettingError
+from balanced.whole_batch.loss import WholeBatchLoss
+from balanced.whole_batch.schedule import Schedule
 
 
 @dataclass(frozen=True)
@@ -57,7 +59,10 @@ class Strategy(ABC):
         self._modules, self._weights = list(self.module.modules()), list(self.module.parameters())
         devices = [stream.device for stream in streams]
         self.recovery = OomRetry(setup.splitter, devices, setup.recover, bool(norm_layers(self._modules)))
-        self._backup = BufferBackup(self._modules, setup.recover)
+        self._schedule: Schedule | None = None  # of a `WholeBatchLoss`
+        if isinstance(setup.loss_fn, WholeBatchLoss):
+            self._schedule = Schedule(setup.loss_fn, self.module, devices, setup.update.precision in ("bf16", "fp16"))
+        self._back_up(self._modules)
         optimizer = setup.make_optimizer(list(self._weights))
         if not isinstance(optimizer, Optimizer):
             raise SettingError(f"optimizer returned {optimizer!r}: give a function such as partial(AdamW, lr=1e-3).")
@@ -84,7 +89,7 @@ class Strategy(ABC):
         """Carry to all devices what was done to device 0's module between steps. Every rank must call it."""
         if (modules := list(self.module.modules())) != self._modules:
             self._modules[:] = modules
-            self._backup = BufferBackup(self._modules, self.setup.recover)
+            self._back_up(self._modules)
 
     def abandon_step(self) -> bool:
         """After an error in the passes, go back to the last step. False if the optimizer may have moved the weights."""
@@ -93,6 +98,10 @@ class Strategy(ABC):
 
     def close(self) -> None:  # noqa: B027
         """Release any threads, hooks and graphs."""
+
+    def _back_up(self, modules: Sequence[nn.Module]) -> None:
+        """Copy these modules' buffers before each step, if a forward pass may have to be run again."""
+        self._backup = BufferBackup(modules, self.setup.recover or self._schedule is not None)
 
     def _gradient(self, batch: Any, size: int) -> tuple[Sums, bool]:
         """Back up the buffers, attempt the passes until they fit in memory, and finish. L-BFGS calls it many times."""

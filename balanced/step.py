@@ -1,8 +1,10 @@
 """`BalancedStep`: the `balanced` strategy, for a loop of one's own."""
 
+import logging
 import warnings
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import replace
+from functools import partial
 from typing import Any, cast
 
 import torch
@@ -25,8 +27,10 @@ from balanced.utils import pytree, torch_internals
 from balanced.utils.errors import RunError, SettingError, one_of, whole_number
 from balanced.utils.tensors import to_cpu
 from balanced.utils.units import parse_limits
+from balanced.whole_batch.loss import RUNS_EAGERLY, WholeBatchLoss, around_forward
 
 STATE_FORMAT = 1
+log = logging.getLogger("balanced")
 
 
 class _OwnWeightsOnly:
@@ -68,6 +72,7 @@ class BalancedStep:
         module: The model. It is moved to the first device, and always holds the trained weights.
         loss_fn: `loss_fn(model, shard)` runs on each device. It returns the shard's summed loss and the count
             of its targets, and optionally a dict of metrics: each a sum over that count, or a (sum, count) pair.
+            A loss that couples samples is a `WholeBatchLoss`.
         optimizer: Makes an optimizer from the module's parameters, such as `partial(AdamW, lr=1e-3)`.
         devices: `auto`, a count, or a list of indices, strings and `torch.device`s.
         gpu0_bsz: The most rows that device 0 takes per step. None is an even split, and `auto` plans it.
@@ -122,6 +127,9 @@ class BalancedStep:
             whole_number("gpu0_bsz", gpu0_bsz, 0, ", 'auto' to plan it, or None for an even split")
         splitter = make_splitter(len(resolved), None if auto else gpu0_bsz, split, accumulate)
         limits = parse_limits("memory_limit", memory_limit, len(resolved))
+        if isinstance(loss_fn, WholeBatchLoss) and str(graphs) == "auto":
+            log.info(RUNS_EAGERLY)
+            graphs = False
         setup = Setup(
             module,
             loss_fn,
@@ -134,7 +142,8 @@ class BalancedStep:
             shard_optimizer=bool(shard_optimizer),
             recover=recover,
         )
-        self._engine = Engine(replace(setup, loss_fn=_OwnWeightsOnly(loss_fn, module)), dim)
+        checked = around_forward(loss_fn, partial(_OwnWeightsOnly, master=module))
+        self._engine = Engine(replace(setup, loss_fn=checked), dim)
         self._replanner = Replanner(self._engine, setup, limits, auto, dim) if auto or limits else None
         self._setup, self._dim = setup, dim
         self._last: Sums | None = None
@@ -190,6 +199,7 @@ class BalancedStep:
                 raise ValueError("evaluate() takes many batches, but got the tensors of one: pass [batch].")
             size = self._rows(batch)
             most = sum(self._engine.recovery.evaluation.split or [size])  # a split is for batches of its own size
+            most = size if isinstance(self._setup.loss_fn, WholeBatchLoss) else most
             for start in range(0, size, most):
                 rows = slice(start, min(start + most, size))
                 part = narrow(batch, rows, size, self._dim) if most < size else batch

@@ -10,7 +10,7 @@ from torch import Tensor, nn
 
 from balanced.core.ambiguity import Proven
 from balanced.core.batch import count_rows, cut, unmark
-from balanced.core.devices import DeviceLike, all_gpus, parse_device, resolve_devices
+from balanced.core.devices import DeviceLike, DeviceStream, all_gpus, parse_device, resolve_devices
 from balanced.core.metrics import divisor, score
 from balanced.core.split import make_splitter
 from balanced.data_parallel.scatter_gather import ScatterGather
@@ -18,6 +18,8 @@ from balanced.replication.replicate import evaluating, is_lazy, refuse_nested
 from balanced.replication.sync_batchnorm.layers import POLICIES, scripted_norm
 from balanced.utils import pytree
 from balanced.utils.errors import ReplicaWarning, SettingError, one_of
+from balanced.whole_batch.features import Features
+from balanced.whole_batch.loss import WholeBatchLoss
 
 _TRAINER = (
     "The Trainer of transformers is not supported with uneven shares: with num_items_in_batch each replica returns a "
@@ -118,8 +120,12 @@ class BalancedDataParallel(nn.DataParallel[nn.Module]):
     def loss(self, loss_fn: Callable[..., tuple[Any, ...]], /, *args: Any, **kwargs: Any) -> Tensor:
         """The batch's mean loss, taken inside the replicas, so that no output is gathered.
 
-        `loss_fn(module, *args, **kwargs)` returns a share's summed loss and the count of its targets.
+        `loss_fn(module, *args, **kwargs)` returns a share's summed loss and the count of its targets. Of a
+        `WholeBatchLoss`, `forward` is called so, and `loss` gets the gathered features on the first device.
         """
+        if isinstance(loss_fn, WholeBatchLoss):
+            total, sums = score(loss_fn.loss(self.module, self._run(loss_fn.forward, args, kwargs, None, True)))
+            return (total / divisor(sums.count)).to(self._output, total.dtype)
 
         def summed(module: nn.Module, /, *args: Any, **kwargs: Any) -> tuple[Tensor, Tensor]:
             loss, sums = score(loss_fn(module, *args, **kwargs))
@@ -137,10 +143,13 @@ class BalancedDataParallel(nn.DataParallel[nn.Module]):
             self._scatter_gather = ScatterGather(self._devices, self._batchnorm, self.dim)
         return self._scatter_gather
 
-    def _run(self, function: str | Callable[..., Any], args: Any, kwargs: Any, output_dim: Any) -> Any:
+    def _run(
+        self, function: str | Callable[..., Any], args: Any, kwargs: Any, output_dim: Any, features: bool = False
+    ) -> Any:
+        """With `features`, the outputs are those of a `WholeBatchLoss`'s `forward`, and stay on the first device."""
         # torch.compile cannot trace the making of replicas. As a decorator, this would load it on import.
         if len(self._devices) > 1 and torch.compiler.is_compiling():
-            return torch.compiler.disable(self._run)(function, args, kwargs, output_dim)
+            return torch.compiler.disable(self._run)(function, args, kwargs, output_dim, features)
 
         def apply(module: nn.Module, shard: Any) -> Any:
             bound = getattr(module, function) if isinstance(function, str) else partial(function, module)
@@ -151,13 +160,21 @@ class BalancedDataParallel(nn.DataParallel[nn.Module]):
         if size is None and len(self._devices) > 1 and count_rows(batch, 0, "inputs"):
             raise ValueError(f"No input has an axis {self.dim} to split: set dim to the batch axis.")
         if not size:
-            return _moved(apply(self.module, _moved(unmark(batch), next(iter(self._devices), None))), self._output)
+            first = next(iter(self._devices), None)
+            return _moved(apply(self.module, _moved(unmark(batch), first)), first if features else self._output)
         if "num_items_in_batch" in kwargs and len(set(self._shares(size))) > 1:
             warnings.warn(_TRAINER, ReplicaWarning, stacklevel=2)
         if is_lazy(self.module):
             with torch.no_grad(), evaluating(list(self.module.modules())):
                 apply(self.module, _moved(cut(batch, slice(0, min(size, 2)), size, self.dim), self._devices[0]))
-        return self._flow()(apply, self.module, batch, self._shares(size), self._output, output_dim)
+        shares = self._shares(size)
+        if not features:
+            return self._flow()(apply, self.module, batch, shares, self._output, output_dim)
+
+        def extract(replica: nn.Module, shard: Any, stream: DeviceStream) -> Features:
+            return Features.of(apply(replica, shard), shares[stream.index], stream)
+
+        return self._flow().features(extract, self.module, batch, shares).value()
 
     def extra_repr(self) -> str:
         return f"gpu0_bsz={self.gpu0_bsz}, device_ids={self.device_ids}, dim={self.dim}"

@@ -24,6 +24,7 @@ from balanced.replication.sync_batchnorm.layers import norm_layers, scripted_nor
 from balanced.utils import pytree, torch_internals
 from balanced.utils.errors import RunError
 from balanced.utils.heartbeat import heartbeat
+from balanced.whole_batch.loss import WholeBatchLoss
 
 TASK = "the check before the first step"  # for the watchdog
 ROWS = 8  # of a batch, at most
@@ -36,6 +37,10 @@ _DROPOUTS = (nn.Dropout, nn.Dropout1d, nn.Dropout2d, nn.Dropout3d, nn.AlphaDropo
 MEAN_LOSS = (
     "The loss is a mean where a sum is due: the loss or its count does not grow with the batch, so samples "
     "get the wrong weight. Return the summed loss (reduction='sum') and the count of its targets."
+)
+_FORWARD_COUPLES = (
+    "The forward of the WholeBatchLoss couples samples: its features for one depend on the others in the shard, so "
+    "training will differ from one pass over the batch. Move that part into its loss."
 )
 Rows = tuple[int, ...]
 
@@ -239,9 +244,16 @@ def _fault(passes: Passes, identities: list[_Identity], split: bool, gathered: b
         return (
             f"The loss or the model couples samples: the losses of a batch's parts miss the whole batch's by "
             f"{abs(gap):.2%}, so training will differ from one pass over the batch. Usual causes are in-batch "
-            "negatives, a statistic of the batch, a mean over tokens times the rows, and a penalty added once per call."
+            "negatives, a statistic of the batch, a mean over tokens times the rows, and a penalty added once per "
+            "call. Give a loss that needs the whole batch as a balanced.WholeBatchLoss: see docs/contrastive.md."
         )
     return None
+
+
+def _feature_sums(task: WholeBatchLoss, model: nn.Module, shard: Any) -> tuple[Tensor, int]:
+    """A loss that is a sum over samples if each row of the features is its own sample's."""
+    tensors = [t.detach().abs().double().nan_to_num(0, 0, 0) for t in pytree.tensors(task.forward(model, shard))]
+    return torch.stack([tensor.log1p().sum() for tensor in tensors]).sum(), 1
 
 
 def _unmarked(calls: list[Any], module: nn.Module, args: Any, kwargs: Any) -> Any:
@@ -285,6 +297,8 @@ def find_fault(
     """
     if size < 2:
         raise RunError("The check of the loss needs a batch of at least two rows.")
+    whole = loss_fn if isinstance(loss_fn, WholeBatchLoss) else None  # whose `loss` may be anything
+    loss_fn, gathered = (partial(_feature_sums, whole), False) if whole else (loss_fn, gathered)
     passes, shares = Passes(module, loss_fn, batch, size, dim), [n for micro in micro_batches for n in micro if n]
     split = len(shares) > 1 and not scripted_norm(module)  # which couples, and has a warning of its own
     with traceless(passes.device):
@@ -302,6 +316,8 @@ def find_fault(
                 except RuntimeError:
                     passes.autocast = partial(update.autocast, passes.device)
                     passes.run(first)
+                if whole:
+                    return _FORWARD_COUPLES if split and any(passes.gap(x, "loss") for x in identities) else None
                 if calls and isinstance(batch, Samples) and unmark(calls[0]) is calls[0]:
                     gathered = has_rows(calls[0], len(first))  # if not, the strategy runs the task on each device
                 return _fault(passes, identities, split, gathered and len(micro_batches) == 1)

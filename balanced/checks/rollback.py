@@ -18,7 +18,7 @@ from torch import Tensor, nn
 
 from balanced.core.devices import CPU
 from balanced.utils import torch_internals
-from balanced.utils.seeding import own_generators, reseed
+from balanced.utils.seeding import keep_generator, own_generators, reseed
 
 _ATOMS = frozenset({bool, int, float, str, bytes, type(None)})
 _CONTAINERS = dict, list, set, deque
@@ -111,14 +111,6 @@ def _keep_tensor(tensor: Tensor) -> Callable[[], None]:
     return restore
 
 
-def _keep_generator(generator: Any) -> Callable[[], None]:
-    if isinstance(generator, np.random.Generator):
-        return functools.partial(setattr, generator.bit_generator, "state", generator.bit_generator.state)
-    if hasattr(generator, "getstate"):
-        return functools.partial(generator.setstate, generator.getstate())
-    return functools.partial(generator.set_state, generator.get_state())
-
-
 def _is_dense(value: Any) -> bool:
     return type(value) in (Tensor, nn.Parameter) and value.layout == torch.strided and not value.is_nested
 
@@ -178,7 +170,7 @@ class Rollback:
             *(functools.partial(np.copyto, array, array.copy()) for array in arrays),
             *map(_keep_class, classes),
             *map(_keep_tensor, tensors),
-            *map(_keep_generator, self._generators),
+            *map(keep_generator, self._generators),
             self._writes.restore,
         ]
 

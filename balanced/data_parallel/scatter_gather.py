@@ -9,7 +9,7 @@ from torch import Tensor, nn
 
 from balanced.comm.collectives import broadcast
 from balanced.core.batch import cut
-from balanced.core.devices import DeviceStream, barrier, caller_stream, make_streams
+from balanced.core.devices import DeviceStream, active_stream, barrier, caller_stream, make_streams
 from balanced.core.split import spans
 from balanced.data_parallel.gather_outputs import OutputGatherer
 from balanced.data_parallel.returned_losses import ReturnedLosses
@@ -30,6 +30,7 @@ from balanced.replication.writes.reconcile import copy_tensors, follow, mover
 from balanced.replication.writes.tracker import Watch, WriteTracker
 from balanced.utils import pytree
 from balanced.utils.errors import DeviceError
+from balanced.whole_batch.features import Features, concatenate
 
 
 class ScatterGather:
@@ -116,6 +117,27 @@ class ScatterGather:
         barrier(streams)
         self._tracker.warn()
         return joined
+
+    def features(
+        self,
+        extract: Callable[[nn.Module, Any, DeviceStream], Features],
+        module: nn.Module,
+        batch: Any,
+        shares: Sequence[int],
+    ) -> Features:
+        """The features that `extract(replica, shard, stream)` gives for a `WholeBatchLoss`, on the first device."""
+        found: dict[int, Features] = {}
+
+        def keep(replica: nn.Module, shard: Any) -> None:
+            stream = active_stream()
+            assert stream is not None
+            found[stream.index] = extract(replica, shard, stream)
+
+        self(keep, module, batch, shares)
+        streams = self._streams_now()
+        whole = concatenate([found[index] for index in sorted(found)], streams[0])
+        barrier(streams)
+        return whole
 
     def _keep_writes(self, watches: list[Watch], master: Watch, before: dict[str, Checksum] | None) -> None:
         """Give the user's module what the forward pass wrote to the replicas."""

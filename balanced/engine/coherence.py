@@ -129,12 +129,15 @@ class Coherence:
             return sum(watch.look() for watch in watches) > 0
         return False
 
-    def reconcile(self, watches: Sequence[Watch], shares: Sequence[int], replayed: bool) -> None:
-        """Copy a micro-batch's writes to all. A `replayed` graph leaves no trace, but writes what its capture did."""
-        tracker, entries = self.tracker, list[Entry]()
+    def reconcile(self, watches: Sequence[Watch], shares: Sequence[int], replayed: bool) -> bool:
+        """Copy a micro-batch's writes to all, and say whether it found any.
+
+        A `replayed` graph leaves no trace, but writes what its capture did.
+        """
+        tracker, entries, found = self.tracker, list[Entry](), False
         if self._wrote(watches) or self.auditing:
             writes = tracker.compare(watches, self._checksums if self.auditing else None)
-            lead, entries = watches[writes.lead], writes.entries
+            lead, entries, found = watches[writes.lead], writes.entries, bool(writes.entries or writes.tensors)
             others = [watch for watch in watches if watch is not lead]
             follow(writes, lead, others, tracker.named)
             for watch in others if entries else ():
@@ -148,3 +151,4 @@ class Coherence:
             self._copy(tracker.written, self._replicas[shares.index(max(shares))])
             barrier(self._streams)
         self._renew([r for r, w in zip(self._replicas, watches, strict=False) if entries or w.outdated], entries)
+        return found

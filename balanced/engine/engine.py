@@ -18,9 +18,9 @@ from balanced.engine.microbatches import MicroBatchRunner
 from balanced.engine.replica_set import Passes, ReplicaSet
 from balanced.engine.sharded_optimizer import ShardedOptimizer
 from balanced.engine.state_placement import StatePlacer
-from balanced.memory.oom_retry import BufferBackup
 from balanced.replication.replicate import is_lazy
 from balanced.utils.errors import SettingError
+from balanced.whole_batch.loss import WholeBatchLoss, refuse_graphs
 
 
 class Engine(Strategy):
@@ -31,6 +31,8 @@ class Engine(Strategy):
     def __init__(self, setup: Setup, dim: int = 0) -> None:
         if is_lazy(setup.module):
             raise SettingError("The module has lazy parameters with no shape yet: run one forward pass first.")
+        if setup.graphs and isinstance(setup.loss_fn, WholeBatchLoss):
+            raise refuse_graphs("graphs=True", "graphs=False")
         streams, update = make_streams(setup.devices, own_streams=True), setup.update
         setup.module.to(setup.devices[0])
         self.replica_set = ReplicaSet(setup.module, setup.loss_fn, streams, update, setup.batchnorm, setup.graphs)
@@ -59,7 +61,7 @@ class Engine(Strategy):
         modules = self.replica_set.master.modules
         self.replica_set.follow_master(force)
         if self.replica_set.master.modules is not modules:
-            self._backup = BufferBackup(self.replica_set.master.modules, self.recovery.enabled)
+            self._back_up(self.replica_set.master.modules)
         if not self.optimizer.is_placed_on(self.replica_set.replicas):
             self.place(self.state_split)
 
@@ -114,7 +116,10 @@ class Engine(Strategy):
     def _attempt(self, batch: Any, size: int, splitter: Splitter) -> Passes:
         fork(self.streams)
         with nullcontext() if self.state_split or self.optimizer.whole else self._placing_state(size):
-            passes = self._runner.train(batch, size, splitter)
+            if self._schedule:
+                passes = self._runner.whole_batch(self._schedule, self._restore_buffers, batch, size, splitter)
+            else:
+                passes = self._runner.train(batch, size, splitter)
         for device in self.replica_set.grown() if self.recovery.enabled else ():
             check_headroom(self.optimizer, device)
         return passes
@@ -139,13 +144,20 @@ class Engine(Strategy):
         self.replica_set.drop_graphs()
         self.replica_set.release_grads()
         if training:
-            self._backup.restore()
-            self.replica_set.coherence.realign()
+            self._restore_buffers()
+
+    def _restore_buffers(self) -> None:
+        barrier(self.streams)
+        self._backup.restore()
+        self.replica_set.coherence.realign()
 
     def evaluate(self, batch: Any, size: int) -> Sums:
         with self._stepping(training=False):
             fork(self.streams)
             attempt = partial(self._runner.evaluate, batch, size)
+            if self._schedule:
+                attempt = partial(self._runner.whole_batch, self._schedule, None, batch, size)
+                size = min(size, sum(self.recovery.evaluation.split or [size]))
             passes = self.recovery.run(attempt, partial(self._undo, training=False), size, training=False)
             barrier(self.streams)
             return self.replica_set.add_up(passes)

@@ -1,21 +1,24 @@
 """Running a batch on the replicas, one micro-batch after another."""
 
+from collections.abc import Callable
 from contextlib import ExitStack, nullcontext
 from dataclasses import dataclass
 from typing import Any
 
 from balanced.core.batch import cut
 from balanced.core.devices import DeviceStream
-from balanced.core.split import Splitter
+from balanced.core.split import Splitter, spans
 from balanced.engine.cuda_graphs.cache import Graph, Key, no_collection
 from balanced.engine.cuda_graphs.segments import replay_together
 from balanced.engine.replica import Outcome, Replica
 from balanced.engine.replica_set import Passes, ReplicaSet
+from balanced.engine.whole_batch import ReplicaPasses
 from balanced.replication.parallel_apply import ReplicaContext, ReplicaThreads
 from balanced.replication.replicate import evaluating
 from balanced.replication.sync_batchnorm.functional import Exchange, sync_per_replica
 from balanced.replication.sync_batchnorm.layers import uses_batch_statistics
 from balanced.utils import pytree
+from balanced.whole_batch.schedule import Schedule
 
 
 @dataclass(frozen=True)
@@ -53,6 +56,25 @@ class MicroBatchRunner:
             for replica in self._set.replicas:
                 stack.enter_context(evaluating(replica.modules))
             return self._run(batch, size, splitter, training=False)
+
+    def whole_batch(
+        self, schedule: Schedule, restore: Callable[[], None] | None, batch: Any, size: int, splitter: Splitter
+    ) -> Passes:
+        """`train` for a `WholeBatchLoss`, or without `restore`, which puts the buffers back, `evaluate`."""
+        # A validation batch may be larger than a split is for. Its loss is still taken at once.
+        most = size if restore else sum(splitter.split or [size])
+        micros = [m for start in range(0, size, most) for m in splitter.micro_batches(min(most, size - start))]
+        rows = [spans(micro, span.start) for micro, span in zip(micros, spans(list(map(sum, micros))), strict=True)]
+        passes = ReplicaPasses(schedule.task, self._set, self._threads, batch, rows, self._dim, restore)
+        with ExitStack() as stack:
+            for replica in self._set.replicas:
+                if restore:
+                    replica.follow_scale()
+                    replica.drop_grads()
+                else:
+                    stack.enter_context(evaluating(replica.modules))
+            schedule.run(passes)
+        return passes.outcomes
 
     def _run(self, batch: Any, size: int, splitter: Splitter, training: bool) -> Passes:
         passes: Passes = []

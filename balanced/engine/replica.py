@@ -1,7 +1,7 @@
 """A copy of the model that stays on its device."""
 
-from collections.abc import Sequence
-from typing import Any, NamedTuple
+from collections.abc import Callable, Sequence
+from typing import Any, NamedTuple, TypeVar
 
 import torch
 from torch import Tensor, nn
@@ -18,6 +18,7 @@ from balanced.replication.sync_batchnorm.functional import Normalise
 from balanced.replication.sync_batchnorm.layers import BatchNormOverride, PassMoments, norm_layers
 from balanced.replication.thread_safety import sharing_cpu_generator
 
+T = TypeVar("T")
 Grads = list[Tensor | None]
 
 
@@ -73,8 +74,15 @@ class Replica:
             with self.stream.scope():
                 self._scale.fill_(self._scale_value)
 
-    def train(self, shard: Any, sync: Normalise | None, shares: Sequence[int], cache_casts: bool = True) -> Outcome:
-        """Add the gradient of `shard`'s summed loss to `grads`."""
+    def train(
+        self,
+        shard: Any,
+        sync: Normalise | None,
+        shares: Sequence[int],
+        cache_casts: bool = True,
+        loss_fn: LossFn | None = None,
+    ) -> Outcome:
+        """Add the gradient of `shard`'s summed loss to `grads`. `loss_fn` replaces the replica's own."""
         self.derived.clear()
         for weight, grad in zip(self.weights, self.grads, strict=True):
             weight.grad = grad
@@ -83,7 +91,7 @@ class Replica:
             # Autograd has one thread per GPU: replicas that all-reduced in it would wait on each other for ever.
             with norms.installed(), torch.enable_grad(), torch.autograd.set_multithreading_enabled(False):
                 with self._update.autocast(self.stream.device, cache_casts):
-                    loss, sums = score(self._loss_fn(self.modules[0], shard))
+                    loss, sums = score((loss_fn or self._loss_fn)(self.modules[0], shard))
                 recording = recording_ready_events(self.weights, self.layer_groups, self.stream)
                 with recording as ready, sharing_cpu_generator():
                     self._update.backward(loss, self._scale)
@@ -94,8 +102,19 @@ class Replica:
                 weight.grad = None
         return Outcome(sums, norms.take_moments(), ready)
 
-    def evaluate(self, shard: Any, sync: Normalise | None, shares: Sequence[int]) -> Outcome:
+    def forward(
+        self, run: Callable[[nn.Module], T], sync: Normalise | None, shares: Sequence[int]
+    ) -> tuple[T, PassMoments]:
+        """`run(model)` as a forward pass with no backward pass, in the caller's grad mode."""
+        norms = BatchNormOverride(self.layers, sync, shares)
+        with norms.installed(), self._update.autocast(self.stream.device):
+            result = run(self.modules[0])
+        return result, norms.take_moments()
+
+    def evaluate(
+        self, shard: Any, sync: Normalise | None, shares: Sequence[int], loss_fn: LossFn | None = None
+    ) -> Outcome:
         """The sums of `shard`, without gradients."""
         norms = BatchNormOverride([layer for layer in self.layers if layer.running_mean is None], sync, shares)
         with norms.installed(), torch.no_grad(), self._update.autocast(self.stream.device):
-            return Outcome(score(self._loss_fn(self.modules[0], shard))[1], PassMoments(), {})
+            return Outcome(score((loss_fn or self._loss_fn)(self.modules[0], shard))[1], PassMoments(), {})

@@ -98,7 +98,7 @@ class ReplicaSet:
 
     def add_up(self, passes: Passes) -> Sums:
         """The sums of all passes, on device 0. Call it between barriers."""
-        outcomes = [(replica.stream, outcome.sums) for micro in passes for replica, outcome in micro.items()]
+        outcomes = [(r.stream, outcome.sums) for micro in passes for r, outcome in micro.items() if outcome.sums.names]
         home, names = self.master.stream, outcomes[0][1].names
         if any(sums.names != names for _, sums in outcomes):
             total(sums for _, sums in outcomes)  # raises, with the names

@@ -55,13 +55,13 @@ class CostModel:
     def _movable_state(self) -> float:
         return self.costs[0].state.total if self._spread else 0.0
 
-    def devices(self, micro_batch: int) -> list[Device]:
+    def devices(self, micro_batch: int, batch: int) -> list[Device]:
         """The solver's devices. `micro_batch` is the rows of all devices, which matters if outputs are gathered."""
         made: dict[tuple[int, bool, tuple[int, ...]], Device] = {}
         devices = []
         for index, (costs, budget, owned) in enumerate(zip(self.costs, self.budgets, self._owned(), strict=True)):
             if (key := (id(costs), index == 0, owned)) not in made:
-                made[key] = self._device(costs, index == 0, owned, micro_batch)
+                made[key] = _with_loss(self._device(costs, index == 0, owned, micro_batch), costs, index == 0, batch)
             devices.append(replace(made[key], budget=budget, **self._timing(index)))
         return devices
 
@@ -136,7 +136,7 @@ class CostModel:
 
     def assess(self, splitter: Splitter, batch: int) -> Plan:
         """What a given split would take."""
-        devices, shares = self.devices(-(-batch // splitter.accumulate)), splitter.shares(batch)
+        devices, shares = self.devices(-(-batch // splitter.accumulate), batch), splitter.shares(batch)
 
         def fitting(devices: Sequence[Device], state: float) -> Plan | None:
             found = solver.assess(devices, shares, splitter.accumulate, state)
@@ -145,13 +145,13 @@ class CostModel:
         plan = self._exact(solver.assess(devices, shares, splitter.accumulate, self._movable_state))
         if self.fits(plan) or not self.costs[0].state.forms:
             return plan
-        return self._search(devices, fitting) or plan
+        return self._search(devices, batch, fitting) or plan
 
-    def _holding(self, state_split: Sequence[int]) -> list[Device]:
+    def _holding(self, state_split: Sequence[int], batch: int) -> list[Device]:
         """Once the state has its place, each device's largest tensor is known, and with it the step's spike."""
         state, devices = self.costs[0].state, []
         owned = state.owned(state_split, self._apart)
-        for device, costs, held, parts in zip(self.devices(0), self.costs, state_split, owned, strict=True):
+        for device, costs, held, parts in zip(self.devices(0, batch), self.costs, state_split, owned, strict=True):
             device = replace(device, spike=costs.state.spike_of(parts))
             devices.append(device.holding(state.total * sum(parts) / sum(state.sizes) if state.forms else held))
         return devices
@@ -159,16 +159,17 @@ class CostModel:
     def _exact(self, plan: Plan) -> Plan:
         if not any(plan.state):
             return plan
-        return replace(plan, peaks=solver.assess(self._holding(plan.state), plan.split, plan.accumulate, 0).peaks)
+        devices = self._holding(plan.state, sum(plan.split))
+        return replace(plan, peaks=solver.assess(devices, plan.split, plan.accumulate, 0).peaks)
 
-    def _search(self, devices: list[Device], search: Search) -> Plan | None:
+    def _search(self, devices: list[Device], batch: int, search: Search) -> Plan | None:
         """The solver takes state to be divisible. Tensors that cannot be cut are placed first, and rows after them."""
         devices = list(devices)
         for _ in range(_PLACINGS):
             found = search(devices, self._movable_state)
             if not (found and any(found.state) and self.costs[0].state.forms):
                 return found and self._exact(found)
-            if around := search(self._holding(found.state), 0):
+            if around := search(self._holding(found.state, batch), 0):
                 return replace(around, state=found.state)
             owners = [i for i, held in enumerate(found.state) if held]
             if len(owners) == 1:
@@ -188,9 +189,10 @@ class CostModel:
             return solver.plan(devices, batch, state, count, trade)
 
         if more and (self._strategy.even_chunks or not self._strategy.gathers_outputs):
-            return self._search(self.devices(batch), partial(search, accumulate, not (self.virtual or self.batchnorm)))
+            trade = not (self.virtual or self.batchnorm or self.costs[0].whole_batch)  # a second pass never pays
+            return self._search(self.devices(batch, batch), batch, partial(search, accumulate, trade))
         for count in _counts(accumulate, batch if more else accumulate):  # device 0's costs depend on the count
-            found = self._search(self.devices(-(-batch // count)), partial(search, count, False))
+            found = self._search(self.devices(-(-batch // count), batch), batch, partial(search, count, False))
             if found and found.accumulate == count:
                 return found
         return None
@@ -211,6 +213,13 @@ class CostModel:
         worst = max(range(len(self.budgets)), key=lambda i: least.peaks[i] / self.budgets[i])
         costs = self.costs[worst]
         per_row = costs.once.lines[-1][1]
+        if costs.whole_batch and not worst and self.fits(self.assess(replace(splitter, accumulate=1), 1)):
+            return (
+                f"{setting} cannot be met: device 0 needs {format_bytes(least.peaks[0])}, and its budget is "
+                f"{format_bytes(self.budgets[0])}. The loss of the WholeBatchLoss takes "
+                f"{format_bytes(costs.whole_batch.peak(batch))} there for {batch} rows, whatever the micro-batches. "
+                "Raise the budget, use a smaller batch or smaller features, or compute the loss in checkpointed chunks."
+            )
         return (
             f"{setting} cannot be met: device {worst} needs {format_bytes(least.peaks[worst])} even in micro-batches "
             f"of one sample, and its budget is {format_bytes(self.budgets[worst])}. The fixed cost is "
@@ -219,6 +228,19 @@ class CostModel:
             f"to place; a sample takes {format_bytes(per_row)}. Raise the budget, or use bf16, shorter inputs, "
             "an optimizer with less state, more devices or a smaller model."
         )
+
+
+def _with_loss(device: Device, costs: Costs, first: bool, batch: int) -> Device:
+    """`device` with what a `WholeBatchLoss` adds. Device 0 takes the loss, with a share or without."""
+    if (loss := costs.whole_batch) is None:
+        return device
+    held = 2 * loss.features * batch  # its features and their gradients, between two passes: at most the batch's
+    if not first:
+        return replace(device, repeated=device.repeated + held)
+    # In one pass the loss comes on top of the activations. Between two there are none.
+    taking = device.idle + loss.peak(batch)
+    repeated = (device.repeated + (held + loss.grads)) | Curve(((taking, 0),))
+    return replace(device, idle=taking, once=device.once + loss.peak(batch), repeated=repeated)
 
 
 def _counts(first: int, last: int) -> list[int]:

@@ -5,28 +5,33 @@ import time
 from collections import Counter
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager, suppress
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
+from functools import partial
 from typing import Any
 
 import torch
 from torch import Tensor, nn
 
 from balanced.core.batch import count_rows
-from balanced.core.devices import CPU, current_gpu, make_streams, synchronize
+from balanced.core.devices import CPU, DeviceStream, current_gpu, make_streams, synchronize
 from balanced.core.metrics import LossFn, score
 from balanced.data_parallel.scatter_gather import ScatterGather
 from balanced.engine.cuda_graphs.cache import no_collection
 from balanced.engine.replica import Replica
+from balanced.memory.budget import available
 from balanced.memory.optimizer_cost import StateCost, measure_state
 from balanced.memory.solver import Curve
 from balanced.memory.tracker import MemoryTracker
 from balanced.optim.update import MakeOptimizer, Update
+from balanced.planning.loss_cost import LossCost, fit_growth
 from balanced.replication.replicate import clone_modules, evaluating
 from balanced.replication.sync_batchnorm.functional import Normalise, sync_per_replica
 from balanced.utils import pytree, torch_internals
 from balanced.utils.errors import SplitError
 from balanced.utils.heartbeat import heartbeat
 from balanced.utils.seeding import untouched_randomness
+from balanced.whole_batch.features import Features, GatheredLoss, surrogate_loss
+from balanced.whole_batch.loss import WholeBatchLoss
 
 Line = tuple[float, float]
 Sides = tuple[Line, Line]
@@ -64,6 +69,7 @@ class Costs:
     evaluation: Curve
     gathered: Sequence[Sides]  # at each moment of DataParallel's flow: the loss's side, and a replica's
     pass_rows: float  # a pass's fixed time in rows, estimated without a clock
+    whole_batch: LossCost | None = None  # of a `WholeBatchLoss`, whose `forward` is then what the curves are of
 
 
 class _Timeline(MemoryTracker):
@@ -143,6 +149,16 @@ def _through(small: int, large: int, rows: tuple[int, int]) -> Line:
     return large - slope * rows[1], slope
 
 
+def _features(task: WholeBatchLoss, stream: DeviceStream, model: nn.Module, shard: Any) -> Features:
+    return Features.of(task.forward(model, shard), None, stream)
+
+
+def _without_the_loss(task: WholeBatchLoss, stream: DeviceStream, model: nn.Module, shard: Any) -> tuple[Tensor, int]:
+    """A `WholeBatchLoss`'s pass over one shard, as an ordinary loss function."""
+    features = _features(task, stream, model, shard)
+    return surrogate_loss(features, [torch.ones_like(t) if t.requires_grad else None for t in features.tensors]), 1
+
+
 class MemoryProfiler:
     """Runs a copy of the model, with buffers and gradients of its own, and records the bytes at every op."""
 
@@ -156,9 +172,10 @@ class MemoryProfiler:
         new = [nn.Parameter(w.detach().to(device), w.requires_grad) for w in weights]
         new += [buffer.to(device, copy=True) for buffer in buffers]  # type: ignore[misc]
         clones = clone_modules(list(module.modules()), [*weights, *buffers], new, weights[0].device, device)
-        self._replica = Replica(
-            self._stream, self._stream, clones[0], workload.loss_fn, self._update, workload.batchnorm
-        )
+        loss_fn = workload.loss_fn
+        if isinstance(loss_fn, WholeBatchLoss):
+            loss_fn = partial(_without_the_loss, loss_fn, self._stream)
+        self._replica = Replica(self._stream, self._stream, clones[0], loss_fn, self._update, workload.batchnorm)
         self._weights = _bytes(new)
         most = min(most, workload.most_rows or most)
         self._rows = -(-most // 2), most
@@ -214,10 +231,13 @@ class MemoryProfiler:
             loss.backward()
             module.zero_grad()
 
+        in_replicas: list[Sides] = [((0, 0), (self._weights + fixed, per_row)) for fixed, per_row in once.lines]
+        if isinstance(self._work.loss_fn, WholeBatchLoss):
+            return in_replicas
         try:
             run(self._work.training(self._rows[1]))
         except SplitError:  # the task then runs inside the replicas, and nothing is gathered
-            return [((0, 0), (self._weights + fixed, per_row)) for fixed, per_row in once.lines]
+            return in_replicas
         lines = self._lines(run, self._work.training, fresh=True)
         return [*lines.values(), *self._summing_biases(lines, share)]
 
@@ -232,6 +252,29 @@ class MemoryProfiler:
                 a, b = _through(small.points[op][1][0], large.points[op][1][0], self._rows)
                 c, d = bias_scratch(terms / self._rows[1], columns, share, threads)
                 yield lines[op][0], (a + c, b + d)
+
+    def _loss_cost(self, task: WholeBatchLoss) -> LossCost:
+        """From the features of a few rows, repeated."""
+        replica, stream, batch = self._replica, self._stream, self._work.training(self._rows[1])
+        shard = pytree.map_tensors(stream.load, batch)
+        few, _ = replica.forward(lambda model: _features(task, stream, model, shard), self._sync, [2])
+        few = replace(few, tensors=[tensor.detach() for tensor in few.tensors])
+
+        def run(rows: int) -> None:
+            heartbeat.beat("planning")
+            order = torch.arange(rows, device=self._device) % few.rows
+            many = replace(few, tensors=[tensor[order] for tensor in few.tensors])
+            replica.train(None, self._sync, [rows], loss_fn=GatheredLoss(task.loss, [many], stream))
+
+        def peak(rows: int) -> float:
+            with (timeline := _Timeline([self._device] * 2, self._gpu)).counting(), no_collection():
+                run(rows)
+            return max(sum(sizes[0]) for sizes in timeline.points.values())
+
+        self._train(batch)
+        before, size = _bytes(replica.grads), max(self._work.batch, 1)
+        growth = fit_growth(peak, size, available(self._device) / 2)
+        return LossCost(_bytes(few.tensors) / few.rows, _bytes(replica.grads) - before, *growth)
 
     def costs(self, gathered_share: int = 0) -> Costs:
         """Measure the workload. With `gathered_share`, a replica's likely rows, DataParallel's flow too."""
@@ -250,7 +293,11 @@ class MemoryProfiler:
         optimizer = work.make_optimizer(list(replica.modules[0].parameters()))
         state = measure_state(optimizer, [*replica.modules, *work.module.modules()], self._device)
         lines = self._gathered(gathered_share, once) if gathered_share else ()
-        return Costs(self._weights, grads, max(workspace, 0), state, once, repeated, evaluation, lines, pass_rows)
+        costs = Costs(self._weights, grads, max(workspace, 0), state, once, repeated, evaluation, lines, pass_rows)
+        if not isinstance(work.loss_fn, WholeBatchLoss):
+            return costs
+        loss = self._loss_cost(work.loss_fn)
+        return replace(costs, grads=grads + loss.grads, whole_batch=loss)
 
     def seconds(self, rows: int) -> float:
         """The quickest of a few passes, after one to warm up."""

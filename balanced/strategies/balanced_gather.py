@@ -12,13 +12,15 @@ from torch import Tensor, nn
 from balanced.base_strategy import Setup
 from balanced.core.batch import Samples, unmark
 from balanced.core.collation import rows_per_sample
+from balanced.core.devices import DeviceStream
 from balanced.core.metrics import LossFn, Sums, score
 from balanced.core.split import proportional
 from balanced.memory.chunked_loss import wide_head
-from balanced.strategies.main_device import MainDeviceStrategy
+from balanced.strategies.main_device import Extract, MainDeviceStrategy
 from balanced.utils import pytree
 from balanced.utils.errors import RunError, SplitError
 from balanced.utils.seeding import untouched_randomness
+from balanced.whole_batch.features import Features
 from balanced.wrapper import BalancedDataParallel
 
 _TRIALS = 8  # samples that the task is tried on
@@ -99,6 +101,16 @@ class GatherStrategy(MainDeviceStrategy):
                 f"dp and balanced_gather cannot split what the task gives the model. {error} Or use "
                 "parallel=balanced or parallel=ddp, which divide the samples before the task and need no mark."
             ) from None
+
+    def _features(self, extract: Extract, micro: Any, shares: list[int]) -> Features:
+        """Always through our own wrapper's flow: torch's class can split a call of the model, but not a function."""
+        if len(shares) == 1:
+            return super()._features(extract, micro, shares)
+
+        def on_replica(replica: nn.Module, shard: Any, stream: DeviceStream) -> Features:
+            return extract(replica, shard, shares[stream.index], stream)
+
+        return self._wrapper._flow().features(on_replica, self.module, micro, shares)
 
     def _inputs_have_rows(self, micro: Samples, shares: list[int]) -> bool:
         """Whether the model's inputs have a row per sample, from running the task up to its call of the model."""

@@ -13,6 +13,7 @@ from balanced.training.layout import Layout
 from balanced.training.task_wrappers import FixedStatistics, compiled, keeping_outputs, mean_of_means
 from balanced.training.whole_set import metric_inputs
 from balanced.utils import pytree
+from balanced.whole_batch.loss import RUNS_EAGERLY, WholeBatchLoss, around_forward, refuse_graphs
 
 log = logging.getLogger("balanced")
 _EDIT_NOTHING = "torch.optim.lr_scheduler.", "balanced.optim.schedules."
@@ -29,8 +30,23 @@ def _edits_nothing(node: Any) -> bool:
 def wants_graphs(parts: Parts, layout: Layout) -> bool:
     """Whether the run asks for CUDA graphs and has a GPU."""
     setting = parts.config.parallel.graphs
+    if isinstance(parts.task, WholeBatchLoss):
+        return False
     wanted = parts.graph_safe if setting == "auto" else bool(setting)
     return wanted and any(device.type == "cuda" for device in layout.devices)
+
+
+def _name_limits_of_whole_batch(parts: Parts, layout: Layout) -> None:
+    """Say which settings do not hold for a `WholeBatchLoss`."""
+    parallel, capabilities = parts.config.parallel, layout.capabilities
+    if parallel.graphs is True:
+        raise refuse_graphs("parallel.graphs=true", "parallel.graphs=auto or false")
+    if parallel.graphs == "auto" and capabilities.honours("graphs") and any(d.type == "cuda" for d in layout.devices):
+        log.info(RUNS_EAGERLY)
+    if parallel.reduction != "exact" and capabilities.honours("reduction"):
+        log.warning("A WholeBatchLoss cannot honour parallel.reduction=%s: it is taken once.", parallel.reduction)
+    if parts.config.trainer.compile and not capabilities.gathers_outputs:
+        log.warning("A WholeBatchLoss cannot honour trainer.compile=true: it runs eagerly.")
 
 
 def make_setup(parts: Parts, layout: Layout, world: World) -> Setup:
@@ -43,9 +59,11 @@ def make_setup(parts: Parts, layout: Layout, world: World) -> Setup:
     if split and (limit := scripted_norm(parts.model)):
         log.warning("%s", limit)
     task = parts.task
-    if parallel.reduction == "mean_of_means" and capabilities.honours("reduction"):
+    if whole := isinstance(task, WholeBatchLoss):
+        _name_limits_of_whole_batch(parts, layout)
+    if parallel.reduction == "mean_of_means" and capabilities.honours("reduction") and not whole:
         task = mean_of_means(task)
-    if trainer.compile and not capabilities.gathers_outputs:
+    if trainer.compile and not (capabilities.gathers_outputs or whole):
         if overridden and capabilities.overrides_batchnorm(len(layout.devices)):
             log.warning(
                 "trainer.compile=true may gain nothing: parallel=%s cuts the compiled code at each BatchNorm layer.",
@@ -53,7 +71,7 @@ def make_setup(parts: Parts, layout: Layout, world: World) -> Setup:
             )
         task = compiled(task, fixed_shapes=parts.graph_safe, replicas=len(layout.own_devices(world)))
     if norm_layers(list(parts.model.modules())):
-        task = FixedStatistics(task)
+        task = around_forward(task, FixedStatistics)
     if parts.metrics.names:
         task = keeping_outputs(task, partial(metric_inputs, parts.task))
     return Setup(

@@ -12,6 +12,7 @@ from balanced.core.metrics import LossFn, WithOutputs, divisor
 from balanced.replication.replicate import evaluating
 from balanced.replication.sync_batchnorm.layers import norm_layers
 from balanced.utils import pytree, torch_internals
+from balanced.whole_batch.loss import KeepingOutputs, WholeBatchLoss
 
 _SHAPES = 8  # compiled for each replica: torch's own limit for one model
 log = logging.getLogger("balanced")
@@ -53,15 +54,18 @@ def _to_host(tensor: Tensor) -> Tensor:
 def keeping_outputs(task: LossFn, outputs: Callable[[nn.Module, Any], Any]) -> LossFn:
     """`task`, whose results in evaluation come with `outputs(model, shard)`, on the host."""
 
+    def on_host(model: nn.Module, shard: Any) -> Any:
+        with evaluating(list(model.modules())):  # a detector's task leaves it in training mode
+            own = pytree.map_tensors(lambda tensor: tensor, shard)  # new containers, as either call may pop a key
+            return pytree.map_tensors(_to_host, outputs(model, own))
+
     def run(model: nn.Module, shard: Any) -> tuple[Any, ...]:
         if torch.is_grad_enabled():
             return task(model, shard)
-        with evaluating(list(model.modules())):  # a detector's task leaves it in training mode
-            own = pytree.map_tensors(lambda tensor: tensor, shard)  # new containers, as either call may pop a key
-            kept = pytree.map_tensors(_to_host, outputs(model, own))
+        kept = on_host(model, shard)
         return WithOutputs.of(task(model, shard), kept)
 
-    return run
+    return KeepingOutputs(task, on_host) if isinstance(task, WholeBatchLoss) else run
 
 
 def mean_of_means(task: LossFn) -> LossFn:

@@ -1,6 +1,7 @@
 """The training loop. There is one, and it never asks which strategy it has."""
 
 import logging
+import math
 from collections.abc import Iterator
 from contextlib import AbstractContextManager, closing, nullcontext, suppress
 from dataclasses import dataclass, field
@@ -67,7 +68,7 @@ class Trainer:
         if self._average:
             self.callbacks.add(weight_average.NAME, self._average)
         if trainer.patience:
-            stopping = EarlyStopping(Monitor(trainer.monitored, trainer.mode), trainer.patience)
+            stopping = EarlyStopping(Monitor(trainer.monitored, trainer.mode), trainer.patience, self._evaluation_due)
             self.callbacks.add("trainer.patience", stopping)
 
     def fit(self) -> dict[str, Any]:
@@ -165,7 +166,8 @@ class Trainer:
             self._save_before_failed_step()
             samples = self.parts.train_batches.samples_of(progress.step)
             raise with_samples(error, "data.train", samples, self.world) from None
-        if self.scheduler is not None and not isinstance(self.scheduler, ReduceLROnPlateau):
+        planned = self.parts.train_batches.total_steps  # a stream may go on beyond its length, and a schedule cannot
+        if not isinstance(self.scheduler, ReduceLROnPlateau | None) and progress.step < (planned or math.inf):
             self.scheduler.step()
         progress.step += 1
         self.callbacks.step(progress.step)

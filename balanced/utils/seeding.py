@@ -5,7 +5,7 @@ Each loader worker and each rank has a copy of the latter in one state, and woul
 
 import hashlib
 import random
-from collections.abc import Iterable, Iterator, Mapping
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from contextlib import contextmanager
 from functools import partial
 from itertools import islice
@@ -94,6 +94,15 @@ def reseed(generator: Any, seed: int) -> None:
         generator.set_state(np.random.RandomState(kind(seed)).get_state(legacy=False))
     else:
         generator.seed(seed)
+
+
+def keep_generator(generator: Any) -> Callable[[], None]:
+    """A function that puts a generator of Python, NumPy or torch back in its present state."""
+    if isinstance(generator, np.random.Generator):
+        return partial(setattr, generator.bit_generator, "state", generator.bit_generator.state)
+    if hasattr(generator, "getstate"):
+        return partial(generator.setstate, generator.getstate())
+    return partial(generator.set_state, generator.get_state())
 
 
 @contextmanager

@@ -21,12 +21,15 @@ from tests.support import FIXTURES, ROOT
 from tests.support.scenarios import assert_same_state
 
 TARGETS = [
+    "balanced.WholeBatchLoss",
     "balanced.data.chat.Chats",
     "balanced.data.cifar.cifar10",
     "balanced.data.digits.Digits",
     "balanced.data.idx.fashion_mnist",
     "balanced.data.idx.mnist",
     "balanced.data.images.Images",
+    "balanced.data.samplers.ByLength",
+    "balanced.data.samplers.ClassBalanced",
     "balanced.data.sentences.Sentences",
     "balanced.data.text.corpus",
     "balanced.data.text.pydoc",
@@ -42,6 +45,7 @@ TARGETS = [
     "balanced.training.callbacks.csv_logger.CsvLogger",
     "balanced.training.callbacks.mlflow_logger.MlflowLogger",
     "balanced.training.callbacks.wandb_logger.WandbLogger",
+    "balanced.training.contrastive.Contrastive",
     "balanced.training.language_tasks.CausalLM",
     "balanced.training.language_tasks.Seq2Seq",
     "balanced.training.numeric_tasks.Multilabel",
@@ -128,7 +132,7 @@ def test_every_stored_target_resolves(target):
 @pytest.mark.parametrize(
     "name",
     [
-        *(f"balanced:{name}" for name in ("BalancedDataParallel", "BalancedStep", "along", "whole")),
+        *(f"balanced:{name}" for name in ("BalancedDataParallel", "BalancedStep", "WholeBatchLoss", "along", "whole")),
         *("balanced.data.text:corpus", "balanced.cli:main"),
     ],
 )

@@ -5,6 +5,7 @@ import sys
 
 import pytest
 
+from benchmarks import contrastive
 from benchmarks.__main__ import main
 from benchmarks.timing import Stopwatch
 from tests.support import ROOT
@@ -14,6 +15,13 @@ def test_the_quick_mode_runs():
     done = subprocess.run([sys.executable, "-m", "benchmarks", "--quick"], cwd=ROOT, capture_output=True, text=True)
     assert done.returncode == 0, done.stderr
     assert all(text in done.stdout for text in ("virtual devices", "time of ddp over hand_ddp", "largest batch"))
+
+
+def test_the_contrastive_benchmark_runs(capsys, caplog):
+    with caplog.at_level("INFO", "balanced"):  # which puts back the level that the benchmark sets
+        contrastive.main(["--quick"])
+    out = capsys.readouterr().out
+    assert all(text in out for text in ("virtual devices", "time of two passes over ordinary:", "peaks with 64 pairs"))
 
 
 @pytest.mark.parametrize(

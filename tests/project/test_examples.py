@@ -11,7 +11,12 @@ import balanced
 from tests.support import ROOT
 
 # What each must reach, by the last figure that it prints.
-GOALS = {"wrapper": lambda x: x > 0.9, "language_model": lambda x: x < 1.2, "step": lambda x: x > 0.9}
+GOALS = {
+    "wrapper": lambda x: x > 0.9,
+    "language_model": lambda x: x < 1.2,
+    "step": lambda x: x > 0.9,
+    "contrastive": lambda x: x > 0.5,
+}
 CALLBACKS = ["generate_text"]  # run by tests/training/test_finetuning.py
 
 

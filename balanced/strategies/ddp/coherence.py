@@ -39,6 +39,10 @@ class RankCoherence:
         self._before = self._watch.checksums() if self._world.size > 1 and self._tracker.begin_step(None) else None
         self._rows, self._audited = rows, False
 
+    def watch(self, rows: int) -> None:
+        """Start watching anew within a step, for passes in which this rank has `rows`."""
+        self._watch = Watch(self._state, self._stream, rows)
+
     def wrote(self) -> bool:
         """Whether this rank's passes wrote to the model."""
         return self._world.size > 1 and self._watch.look()
@@ -47,6 +51,10 @@ class RankCoherence:
         """Make the ranks' models alike again. Every rank must call it, before the optimizer's step."""
         if self._world.size > 1:
             self._broadcast(sorted(self._tracker.unpooled), lead_of_statistics)
+        self.copy_writes(any_wrote, passes)
+
+    def copy_writes(self, any_wrote: bool, passes: int) -> None:
+        """Give all ranks what the watched passes wrote. Every rank must call it."""
         if any_wrote or self._before is not None:
             self._compare(self._watch, passes)
         elif self._watch.outdated:

@@ -24,10 +24,12 @@ from balanced.replication.sync_batchnorm.layers import (
 from balanced.strategies.ddp.coherence import RankCoherence
 from balanced.strategies.ddp.reducer import Reducer
 from balanced.strategies.ddp.sync_batchnorm import RankSync, pool_statistics
+from balanced.strategies.ddp.whole_batch import OtherRankError, Rank, RankPasses
 from balanced.strategies.ddp.zero import sharded
 from balanced.utils import pytree
 from balanced.utils.heartbeat import heartbeat
 from balanced.utils.seeding import seed_gpu, seed_host
+from balanced.whole_batch.schedule import Schedule
 
 
 class DdpStrategy(Strategy):
@@ -50,11 +52,14 @@ class DdpStrategy(Strategy):
     def train(self, batch: Any, size: int) -> Sums | None:
         """Returns this rank's sums only, as the trainer adds up the ranks."""
         self._own_sums: list[Sums | None] = []  # one for each call of the optimizer's closure
+        self._loaded_by = self.recovery.training  # a retry within the step does not change this rank's rows
         super().train(batch, size)
         return self._own_sums[0]
 
     def evaluate(self, batch: Any, size: int) -> Sums | None:
         def attempt(splitter: Splitter) -> Sums | None:
+            if self._schedule:
+                return self._whole_batch(self._schedule, batch, size, splitter, training=False)[0]
             rank_sync = self._rank_sync()
             sums, _, failure = self._passes(batch, size, splitter, rank_sync)
             if self._world.agree([failure is not None])[0] if rank_sync else failure:
@@ -124,8 +129,30 @@ class DdpStrategy(Strategy):
             separate_gradients(self._weights)
         return sums
 
+    def _whole_batch(
+        self, schedule: Schedule, batch: Any, size: int, splitter: Splitter, training: bool
+    ) -> tuple[Sums | None, list[PassMoments], Exception | None]:
+        """`_passes` for a `WholeBatchLoss`. In evaluation all ranks raise if any runs out of memory."""
+        parts = self._layers, self._rank_sync(), self._reducer, self._coherence, self._backup
+        rank = Rank(self.setup, self.streams[0], *parts)
+        loaded = (self._loaded_by if training else self.setup.splitter).for_batch(size).micro_batches(size)
+        passes = RankPasses(schedule.task, rank, batch, splitter.micro_batches(size), loaded, training)
+        try:
+            schedule.run(passes)
+        except OtherRankError:
+            return None, [], None
+        except torch.OutOfMemoryError as error:
+            if not (training and self.recovery.enabled):
+                raise
+            traceback.clear_frames(error.__traceback__)
+            return None, [], error
+        return passes.sums, passes.moments, None
+
     def _attempt(self, batch: Any, size: int, splitter: Splitter) -> tuple[Sums | None, list[PassMoments]]:
-        sums, moments, failure = self._passes(batch, size, splitter, self._rank_sync())
+        if self._schedule:
+            sums, moments, failure = self._whole_batch(self._schedule, batch, size, splitter, training=True)
+        else:
+            sums, moments, failure = self._passes(batch, size, splitter, self._rank_sync())
         self._reducer.complete(failed=failure is not None)
         # The ranks exchange their usage only when one of them differs from the last step.
         usage = self._reducer.used(), [each.calls for each in moments]

@@ -2,6 +2,7 @@
 
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field
+from functools import partial
 from typing import Any
 
 import torch
@@ -10,6 +11,7 @@ from torch import Tensor, nn
 from balanced.core.devices import active_stream
 from balanced.core.metrics import LossFn
 from balanced.utils import pytree
+from balanced.whole_batch.loss import WholeBatchLoss
 
 Key = tuple[str, str, int]  # kind, name and step
 Record = dict[Key, Tensor | None]
@@ -82,7 +84,9 @@ class RowCount:
     active: bool = True
 
     def task(self, task: LossFn) -> LossFn:
-        """`task`, with its counts recorded."""
+        """`task`, with its counts recorded. Of a `WholeBatchLoss`, those are the rows of its features."""
+        if isinstance(task, WholeBatchLoss):
+            return WholeBatchLoss(partial(self._forward, task), task.loss)
 
         def counted(model: nn.Module, shard: Any) -> tuple[Any, ...]:
             result = task(model, shard)
@@ -92,6 +96,12 @@ class RowCount:
             return result
 
         return counted
+
+    def _forward(self, task: WholeBatchLoss, model: nn.Module, shard: Any) -> Any:
+        features = task.forward(model, shard)
+        if self.active and torch.is_grad_enabled():  # not in the first of two passes
+            self.targets.append((self._device(), next((len(x) for x in pytree.tensors(features) if x.dim()), 0)))
+        return features
 
     def hook(self) -> Callable[..., None]:
         """A forward hook for the model."""

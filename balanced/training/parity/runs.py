@@ -13,7 +13,7 @@ from balanced.base_strategy import Setup, Strategy
 from balanced.checks.additivity import MEAN_LOSS, DtypesSeen, disable_dropout, find_fault
 from balanced.comm.world import World
 from balanced.core.batch import cut
-from balanced.core.devices import CPU, current_gpu
+from balanced.core.devices import CPU, caller_stream, current_gpu
 from balanced.core.metrics import LossFn, add_up, score
 from balanced.core.split import spans
 from balanced.memory.chunked_loss import wide_head
@@ -31,6 +31,8 @@ from balanced.training.tasks import Classification
 from balanced.utils import pytree
 from balanced.utils.errors import RunError
 from balanced.utils.seeding import mix
+from balanced.whole_batch.features import Features, concatenate
+from balanced.whole_batch.loss import WholeBatchLoss
 
 
 class _Recorder(torch.optim.Optimizer):
@@ -177,7 +179,13 @@ class ParityCheck:
         else:
             shards = [cut(batch, rows, size) for rows in spans(sizes)]
         with current_gpu(device):
-            scored = [score(task(model, pytree.map_tensors(lambda t: t.to(device), shard))) for shard in shards]
+            loaded = (pytree.map_tensors(lambda t: t.to(device), shard) for shard in shards)
+            if pieces and isinstance(task, WholeBatchLoss):
+                stream = caller_stream(0, device)
+                features = [Features.of(task.forward(model, shard), None, stream) for shard in loaded]
+                scored = [score(task.loss(model, concatenate(features, stream).value()))]
+            else:
+                scored = [score(task(model, shard)) for shard in loaded]
         return torch.stack([loss for loss, _ in scored]).sum() / (sum(float(s.count) for _, s in scored) or 1)
 
     def on_one_device(
@@ -315,10 +323,12 @@ def likely_causes(check: ParityCheck, expected: Record, found: list[Difference])
             "Set it before training, or outside forward."
         )
     elif differ(check.on_one_device(pieces=True, change=freeze_norms), check.on_one_device(change=freeze_norms), False):
+        remedy = "Give a loss that needs the whole batch as a balanced.WholeBatchLoss: see docs/contrastive.md."
+        if isinstance(check.parts.task, WholeBatchLoss):
+            remedy = "Move that part from the WholeBatchLoss's forward into its loss."
         causes.append(
             "the model or the loss couples samples (a mean over the batch, in-batch negatives, unmasked padding), "
-            "or depends on the number of calls: on one device too, the shares do not add up to the batch. "
-            "A loss that needs the whole batch works under parallel=balanced_gather."
+            f"or depends on the number of calls: on one device too, the shares do not add up to the batch. {remedy}"
         )
     if not causes and all(each.kind == "buffer" for each in found):
         causes.append("a buffer that forward updates from the data. Only the largest share's update is kept.")

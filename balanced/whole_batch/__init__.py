@@ -1,0 +1,1 @@
+"""Losses over the whole batch: what all strategies share of them."""

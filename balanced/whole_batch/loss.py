@@ -1,0 +1,56 @@
+"""`WholeBatchLoss`: a loss function in two parts, for a loss that couples samples."""
+
+from collections.abc import Callable
+from typing import Any
+
+from torch import nn
+
+from balanced.core.metrics import LossFn
+from balanced.utils.errors import SettingError
+
+RUNS_EAGERLY = "A WholeBatchLoss runs without CUDA graphs."
+
+
+class WholeBatchLoss:
+    """A loss that couples samples, such as a contrastive one. It gets one device's gradient under any split.
+
+    With several micro-batches `forward` runs twice on each, first without gradients, as in GradCache.
+
+    Args:
+        forward: `forward(model, shard)` runs on each device and micro-batch. It returns the features: a tensor, or
+            tuples and dicts of tensors, each with the shard's rows on axis 0.
+        loss: `loss(model, features)` runs once, on device 0, with the rows of the whole batch in order. It returns
+            what any loss function does: the summed loss, its count, and optionally metrics.
+    """
+
+    def __init__(self, forward: Callable[..., Any], loss: LossFn) -> None:
+        for name, function, given in ("forward", forward, "shard"), ("loss", loss, "features"):
+            if not callable(function):
+                raise SettingError(
+                    f"WholeBatchLoss got {name}={function!r}, but needs a function {name}(model, {given}). In a "
+                    "config, give it as {_target_: mine.function, _partial_: true}."
+                )
+        self.forward, self.loss = forward, loss
+
+    def __call__(self, model: nn.Module, /, *args: Any, **kwargs: Any) -> tuple[Any, ...]:
+        """Both parts on one device, as a plain loop would call them."""
+        return self.loss(model, self.forward(model, *args, **kwargs))
+
+
+class KeepingOutputs(WholeBatchLoss):
+    """A `WholeBatchLoss` whose sums in evaluation come with `outputs(model, shard)` of each shard."""
+
+    def __init__(self, task: WholeBatchLoss, outputs: Callable[[nn.Module, Any], Any]) -> None:
+        super().__init__(task.forward, task.loss)
+        self.outputs = outputs
+
+
+def around_forward(task: LossFn, wrap: Callable[[Any], Any]) -> LossFn:
+    """`task`, with `wrap` around the part that runs on each shard: a `WholeBatchLoss`'s `forward`, or all of it."""
+    wrapped: LossFn = WholeBatchLoss(wrap(task.forward), task.loss) if isinstance(task, WholeBatchLoss) else wrap(task)
+    return wrapped
+
+
+def refuse_graphs(setting: str, way_out: str) -> SettingError:
+    """The error for asking for CUDA graphs with a `WholeBatchLoss`."""
+    return SettingError(f"{setting} is not supported with a WholeBatchLoss, which runs eagerly: use {way_out}.")
