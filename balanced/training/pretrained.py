@@ -48,7 +48,14 @@ def _write(parts: Parts, folder: Path) -> str:
     model: Any = parts.model
     _name_outputs(model, getattr(parts.train.dataset, "classes", None), parts.task)
     model.save_pretrained(str(folder))
-    what = "the adapter" if (folder / "adapter_config.json").exists() else "the model"
+    is_adapter = (folder / "adapter_config.json").exists()
+    if is_adapter and (changed := parts.frozen.changed(model.state_dict())):
+        log.warning(
+            "%s/ holds the adapter alone, so it is not the trained model: the run also changed %d tensors of the base "
+            "model, such as %s. After from_pretrained, load %s into the peft model with strict=False.",
+            *(PRETRAINED, len(changed), changed[0], MODEL),
+        )
+    what = "the adapter" if is_adapter else "the model"
     holders = parts.train.dataset, parts.train.collate, model, parts.task
     if (tokenizer := next(filter(_saves, (getattr(each, "tokenizer", None) for each in holders)), None)) is None:
         return what

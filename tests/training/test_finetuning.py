@@ -13,6 +13,7 @@ from torch import nn
 from tests.support import ROOT
 from tests.support.data_files import REVIEWS, write_encoder
 from tests.support.language import CHATS, loss_on_answers, needs_transformers, write_causal_lm, write_chats
+from tests.support.research import node
 
 PAGE, TASKS = ((ROOT / "docs" / name).read_text(encoding="utf-8") for name in ("finetuning.md", "tasks.md"))
 LORA, PREDICT, CALLBACK = (shlex.split(line)[2:] for line in re.findall(r"```sh\n(.*)\n```", PAGE))
@@ -74,6 +75,16 @@ def test_lora_trains_alike_under_ddp_and_after_a_resume_and_stores_no_frozen_wei
     train(f"resume={run.folder}", "parallel.strategy=balanced", folder=run.folder)
     torch.testing.assert_close(run.weights, single.weights, rtol=0, atol=1e-8)
     assert_learnt_and_exported(run, base)
+
+
+def test_an_adapter_that_lacks_trained_weights_says_how_to_get_them(train, sft, base):
+    peft = pytest.importorskip("peft", reason="needs the lora extra")
+    run = train(*LORA, *sft, node("callbacks.norms", "Does", what="unfreeze_norms", at=1), UNEVEN)
+    assert re.search(r"not the trained model.* 6 tensors .*ln_1\.weight", (run.folder / "train.log").read_text())
+    model, tokenizer = peft.AutoPeftModelForCausalLM.from_pretrained(run.folder / "pretrained"), exported(run)[1]
+    assert loss_on_answers(model, tokenizer, VAL) != pytest.approx(run.summary["val_loss"], rel=1e-3)
+    model.load_state_dict(run.weights, strict=False)
+    assert loss_on_answers(model, tokenizer, VAL) == pytest.approx(run.summary["val_loss"], rel=1e-5)
 
 
 def test_distilgpt2_learns_under_lora(train, sft):

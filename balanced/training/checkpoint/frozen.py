@@ -19,6 +19,8 @@ class FrozenWeights:
         adapted = any(getattr(module, "peft_config", None) for module in model.modules())
         weights = model.named_parameters(remove_duplicate=False) if adapted else ()
         self.digests = {name: _digest(weight) for name, weight in weights if not weight.requires_grad}
+        buffers = model.named_buffers() if adapted else ()
+        self._buffers = {name: _digest(buffer) for name, buffer in buffers if ".modules_to_save." not in name}
 
     def leave_out(self, state: Mapping[str, Any]) -> tuple[Mapping[str, Any], dict[str, int]]:
         """A state dict without those that are still as they were built, and the digests of these."""
@@ -26,6 +28,11 @@ class FrozenWeights:
             name: digest for name, digest in self.digests.items() if name in state and _digest(state[name]) == digest
         }
         return {name: value for name, value in state.items() if name not in left} if left else state, left
+
+    def changed(self, state: Mapping[str, Any]) -> list[str]:
+        """The frozen weights and the buffers that are no longer as they were built. An adapter does not hold them."""
+        built = self.digests | self._buffers
+        return [name for name, digest in built.items() if name in state and _digest(state[name]) != digest]
 
     def differing(self, digests: Mapping[str, int]) -> str | None:
         """A weight that a checkpoint left out, and that this model does not have as that run had it."""
