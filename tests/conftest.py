@@ -2,6 +2,7 @@
 
 import gc
 import json
+import logging
 import math
 import os
 import re
@@ -42,6 +43,16 @@ def fingerprints_by_count(monkeypatch):
     """A data set's fingerprint takes as many samples as it can load in a time. Here it takes 64, on any machine."""
     monkeypatch.setattr(fingerprint, "_MOST", 64)
     monkeypatch.setattr(fingerprint, "_SECONDS", math.inf)
+
+
+@pytest.fixture(autouse=True)
+def no_closed_log_streams():
+    """A library that is first imported in a test logs to that test's captured stderr, which is closed after it."""
+    for logger in list(logging.root.manager.loggerDict.values()):
+        for handler in list(getattr(logger, "handlers", ())):
+            if type(handler) is logging.StreamHandler and getattr(handler.stream, "closed", False):
+                logger.removeHandler(handler)
+                logger.addHandler(logging.StreamHandler(sys.__stderr__))
 
 
 @pytest.fixture

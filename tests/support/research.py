@@ -3,6 +3,7 @@
 import json
 import os
 import signal
+from collections import deque
 from pathlib import Path
 from types import SimpleNamespace
 
@@ -134,6 +135,19 @@ def calls(folder, rank="main"):
     return [json.loads(line) for line in (folder / f"calls_{rank}.jsonl").read_text().splitlines()]
 
 
+class Window:
+    """Its state is of a type that `weights_only` refuses."""
+
+    def on_step(self, run):
+        pass
+
+    def state_dict(self):
+        return {"recent": deque([1.0], maxlen=3)}
+
+    def load_state_dict(self, state):
+        raise AssertionError("a checkpoint cannot hold it")
+
+
 class Does:
     """Does one thing in one hook at one step. With `once`, a file's name, only in the first run that gets there."""
 
@@ -159,6 +173,10 @@ class Does:
                 run.model.head = nn.Linear(6, CLASSES)
             case "freeze_all":
                 run.model.requires_grad_(False)
+            case "unfreeze_norms":
+                for module in run.model.modules():
+                    if isinstance(module, nn.LayerNorm):
+                        module.requires_grad_(True)
             case "eval":
                 run.model.eval()
             case "log_text":

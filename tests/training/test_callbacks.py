@@ -169,6 +169,21 @@ def stopping_step(evaluations, patience):
     raise AssertionError("the reference never stops")
 
 
+def test_the_evaluation_after_a_stop_costs_no_patience(train, tmp_path):
+    last = stopping_step(plain_loop(steps=60, eval_every=2)[1], 3)
+    settings = "trainer.epochs=15", "trainer.eval_every=2", "trainer.patience=3", "trainer.monitor=accuracy"
+    run = train(*job(node("callbacks.stop", "Does", what="stop", at=last - 3, once=str(tmp_path / "once")), *settings))
+    assert run.summary["steps"] == last - 3
+    assert resume(train, run, "~callbacks.stop").summary["steps"] == last
+
+
+def test_a_state_that_no_checkpoint_can_hold_is_named_and_blocks_nothing(train, cli):
+    run = train(*job(node("callbacks.window", "Window"), "trainer.epochs=2"))
+    assert "callbacks.window.state_dict() holds objects" in (run.folder / "train.log").read_text()
+    assert f"{run.summary['monitor_best']:.4f}" in cli("eval", run.folder).out
+    assert_same_weights(resume(train, run, "trainer.epochs=4").weights, plain_loop()[0])
+
+
 @pytest.mark.parametrize("layout", [[], DDP])
 def test_early_stopping_counts_across_a_resume(train, tmp_path, layout):
     evaluations = plain_loop(steps=60, eval_every=2)[1]

@@ -122,7 +122,7 @@ def test_a_schedule_needs_the_length_from_somewhere(train):
 @pytest.mark.parametrize(
     ("kind", "settings", "words"),
     [
-        ("Sized", "+data.train.length=20", "has the length 20, and gave 50 samples"),
+        ("Sized", "+data.train.length=20 scheduler=onecycle", "has the length 20, and gave 50 samples"),
         ("Plain", "trainer.max_steps=99", "ends after 12 steps with trainer.epochs=3, before trainer.max_steps=99"),
         ("unseeded", "", "starts with other samples each time"),
         ("Stateful", "+data.train.arrays=true", "a resume will skip ahead"),

@@ -46,7 +46,7 @@ def _format_scalars(scalars: Mapping[str, float]) -> str:
 
 
 def _of(run: Run, separator: str) -> str:
-    return "" if run.total_steps is None else f"{separator}{run.total_steps}"
+    return "" if run.total_steps is None or run.step > run.total_steps else f"{separator}{run.total_steps}"
 
 
 def _result(summary: Mapping[str, Any]) -> str:

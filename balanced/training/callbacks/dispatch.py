@@ -1,6 +1,7 @@
 """Calling a run's callbacks, and carrying what they do to every device and rank."""
 
 import logging
+import pickle
 import sys
 import traceback
 from collections import defaultdict
@@ -15,7 +16,7 @@ from balanced.report.terminal import discard_output
 from balanced.training.build import Parts, is_stateful
 from balanced.training.callbacks.base import HOOKS, Callback, Run
 from balanced.training.callbacks.edits import Edits
-from balanced.training.checkpoint.files import plain
+from balanced.training.checkpoint.files import plain, storable
 from balanced.training.failures import Failures
 from balanced.utils.errors import RunError
 from balanced.utils.heartbeat import heartbeat
@@ -132,8 +133,15 @@ class Callbacks:
         """This rank's callbacks' states, and what they did that the model's state dict lacks."""
         states: dict[str, Any] = {}
         for name, callback in (*self._users.items(), *self._built_in.items()):
+            stored = storable if name in self._users else plain  # a weight average is too large to try out
             try:
-                states |= {name: plain(to_cpu(callback.state_dict()))} if is_stateful(callback) else {}
+                states |= {name: stored(to_cpu(callback.state_dict()))} if is_stateful(callback) else {}
+            except pickle.UnpicklingError:
+                log.warning(
+                    "%s.state_dict() holds objects that torch.load(weights_only=True) refuses, so a resume starts that "
+                    "callback anew. Return numbers, texts and tensors, in lists and dicts.",
+                    name,
+                )
             except Exception as error:  # the weights are worth more
                 log.warning("%s.state_dict() failed, so a resume starts that callback anew: %r", name, error)
         own = {"names": list(self._users), "edits": self._edits.made(), "pending": self._pending}

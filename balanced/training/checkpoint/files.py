@@ -1,5 +1,6 @@
 """Checkpoint files: writing, pruning, and finding the newest that is whole."""
 
+import io
 import logging
 import zipfile
 from collections.abc import Mapping
@@ -25,6 +26,13 @@ def plain(value: Any) -> Any:
         return value.item()
     parts = pytree.children(value)
     return pytree.rebuild(value, {key: plain(part) for key, part in parts.items()}) if parts else value
+
+
+def storable(state: Any) -> Any:
+    """A user's state as a checkpoint can hold it. Raises `pickle.UnpicklingError` if it could not be loaded again."""
+    torch.save(state := plain(state), file := io.BytesIO())
+    torch.load(io.BytesIO(file.getvalue()), weights_only=True)
+    return state
 
 
 def save(path: Path, value: Any) -> None:

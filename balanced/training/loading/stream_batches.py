@@ -1,7 +1,6 @@
 """The batches of an iterable dataset. Every rank reads all of it, and keeps its own rows of each batch."""
 
 import hashlib
-import io
 import logging
 import pickle
 import sys
@@ -11,11 +10,9 @@ from contextlib import suppress
 from dataclasses import replace
 from typing import Any
 
-import torch
-
 from balanced.comm.world import World
 from balanced.core.split import Splitter
-from balanced.training.checkpoint.files import plain
+from balanced.training.checkpoint.files import storable
 from balanced.training.checkpoint.fingerprint import content
 from balanced.training.loading.batches import BatchSource
 from balanced.training.loading.loader import PREFETCH, Loader
@@ -123,15 +120,13 @@ class StreamBatches(BatchSource):
         if pickled is None:
             return None
         try:
-            torch.save(state := plain(pickle.loads(pickled)), file := io.BytesIO())
-            torch.load(io.BytesIO(file.getvalue()), weights_only=True)
+            return storable(pickle.loads(pickled))
         except pickle.UnpicklingError:
             self._warn_once(
                 "The state_dict of %s holds objects that torch.load(weights_only=True) refuses, so checkpoints leave "
                 "it out, and a resume will skip ahead. Return numbers, texts and tensors, in lists and dicts."
             )
             return None
-        return state
 
     def _after(self, step: int) -> Reading:
         """A reading that has just given the last batch of `step` steps, by the quickest way that leads to it."""
@@ -185,7 +180,7 @@ class StreamBatches(BatchSource):
         if batch.ends_epoch and self.samples not in (None, length):
             self._warn_once(
                 f"%s has the length {self.samples:,}, and gave {length:,} samples. All are used, but a schedule "
-                "follows the length."
+                "follows the length, and ends with it."
             )
         elif self.is_last(step + 1) and step + 1 < (self.total_steps or 0) and self._stream.resumable:
             self._warn_once(
