@@ -69,10 +69,12 @@ class Permit:
         if self._running:
             self._running.acquire(exclusive)
             self.exclusive, _thread.permit = exclusive, self
+        _thread.is_replica = True
         self.rng.install()
 
     def release(self) -> None:
         self.rng.uninstall()
+        _thread.is_replica = False
         if self._running:
             _thread.permit = None
             self._running.release()
@@ -105,7 +107,9 @@ def sharing_cpu_generator() -> AbstractContextManager[None]:
 def _rewinding() -> AbstractContextManager[Any]:
     if permit := _permit():
         return permit.rng.holding_cpu(True)
-    return _recomputing if torch_internals.in_backward() else nullcontext()
+    # A replica that takes turns runs alone, and would keep the lock while it waits for the next in a collective.
+    takes_turns = getattr(_thread, "is_replica", False)
+    return _recomputing if torch_internals.in_backward() and not takes_turns else nullcontext()
 
 
 def guard_torch(cpu_generator: bool) -> None:

@@ -76,6 +76,25 @@ def test_draws_on_the_cpu_follow_the_seed_and_are_recomputed_alike(entry, reentr
         assert_same_state(noisy_training(entry, devices, reentrant), expected)
 
 
+class Recomputed(nn.Sequential):
+    def forward(self, x):
+        return checkpoint(super().forward, x, use_reentrant=False)
+
+
+@pytest.mark.parametrize("devices", LISTS)
+def test_batchnorm_is_recomputed_side_by_side_and_afterwards_in_turns(devices):
+    torch.manual_seed(0)
+    model = Recomputed(nn.Linear(4, 4), nn.BatchNorm1d(4, track_running_stats=False), nn.Linear(4, 4)).double()
+    batches = torch.randn(2, 9, 4, dtype=torch.float64)
+    expected = plain_steps(copy.deepcopy(model), batches)
+    for threads in links.threads(), nullcontext():
+        with threads:
+            step = BalancedStep(trained := copy.deepcopy(model), squares, SGD, devices)
+            for x in batches:
+                step(x)
+        assert_same_state(trained.state_dict(), expected)
+
+
 @pytest.mark.gpu
 def test_forward_passes_that_draw_nothing_on_the_cpu_run_at_the_same_time():
     def loss_fn(model, x):
