@@ -39,6 +39,11 @@ def check_direction(given: str | None, trainer: TrainerConfig) -> None:
 def lacks_result(folder: Path) -> bool:
     """Whether a trial diverged, as the report would judge it alone, or finished with a metric that is not finite."""
     (run,) = runs = read_runs([folder])
+    if run.status == "finished" and run.monitor.name not in (names := run.summary["val_metrics"] or {}):
+        raise SettingError(
+            f"trainer.monitor={run.monitor.name} is not among the validation metrics, so no trial can have a result: "
+            f"set it to one of {', '.join(names) or 'the metrics that you give the task'}."
+        )
     mark_diverged(runs)
     if lacking := run.divergence is not None or (run.status == "finished" and run.score is None):
         why = "diverged" if run.divergence else f"has no finite {run.monitor.name}"

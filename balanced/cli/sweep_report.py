@@ -17,10 +17,10 @@ from hydra.experimental.callback import Callback
 from omegaconf import DictConfig
 
 from balanced.cli.search import conclude, direction
-from balanced.cli.swept import announce_swept
+from balanced.cli.swept import announce_swept, as_typed
 from balanced.report.runs import find_runs, read_runs
 from balanced.report.terminal import say
-from balanced.utils.errors import SettingError
+from balanced.utils.errors import RunError, SettingError
 
 _folders: list[Path] = []  # the sweep's, then those of the runs that it resumes
 _on_start: list[Callable[[DictConfig], None]] = []
@@ -31,7 +31,7 @@ class SweepStart(Callback):
 
     def on_multirun_start(self, config: DictConfig, **kwargs: Any) -> None:
         _folders.append(Path(config.hydra.sweep.dir).absolute())
-        for override in OverridesParser.create().parse_overrides(list(config.hydra.overrides.task)):
+        for override in OverridesParser.create().parse_overrides(as_typed(config.hydra.overrides.task)):
             if override.key_or_group == "resume":
                 values = override.sweep_iterator() if override.is_sweep_override() else [override.value()]
                 _folders.extend(Path(str(getattr(v, "text", v))).expanduser() for v in values if v is not None)
@@ -74,6 +74,12 @@ def reporting_sweeps(on_start: Callable[[DictConfig], None]) -> Iterator[None]:
     try:
         yield
         failed = False
+    except (RunError, SettingError):
+        raise
+    except (ValueError, RuntimeError):  # Optuna's, when it is asked for the best of no trials, or a grid's last fails
+        if any(directions) and (runs := read_runs(find_runs(_folders[0]))) and all(r.status == "failed" for r in runs):
+            raise RunError("Every trial failed, so there is no best one. Mend the errors above.") from None
+        raise
     finally:
         _set_callbacks()
         _on_start.clear()

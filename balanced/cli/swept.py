@@ -18,14 +18,17 @@ def _key(override: str) -> str:
     return override.partition("=")[0].lstrip("+~")
 
 
+def as_typed(node: Any) -> Any:
+    """A node's contents, unresolved: an override may refer to a key that only the jobs have."""
+    return OmegaConf.to_container(node, resolve=False)
+
+
 def announce_swept(config: DictConfig) -> None:
     """As a sweep starts, list its swept keys in an override, which every launcher hands to each job."""
     hydra = config.hydra
     with suppress(HydraException):  # the sweeper will report it
-        lines = [
-            *(f"{key}={value}" for key, value in (hydra.sweeper.get("params") or {}).items()),
-            *hydra.overrides.task,
-        ]
+        params = as_typed(hydra.sweeper).get("params") or {}
+        lines = [*(f"{key}={value}" for key, value in params.items()), *as_typed(hydra.overrides.task)]
         last = dict(zip(map(_key, lines), OverridesParser.create().parse_overrides(lines), strict=True))
         keys = [key for key, override in last.items() if override.is_sweep_override() and key != "resume"]
         hydra.overrides.hydra.append(f"++hydra.{_KEYS}={keys}")
@@ -58,5 +61,5 @@ def name_suffix(swept: Mapping[str, str]) -> str:
 
 def resolve_suffix(*named: str, _root_: DictConfig) -> str:
     """The resolver that ends a job's folder name. `named` are keys that the name shows already."""
-    swept = swept_settings(_root_.hydra, OmegaConf.to_container(_root_.hydra.overrides.task))  # type: ignore[arg-type]
+    swept = swept_settings(_root_.hydra, as_typed(_root_.hydra.overrides.task))
     return name_suffix({key: value for key, value in swept.items() if key not in (*_IN_RUN_LABEL, *named)})

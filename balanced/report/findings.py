@@ -8,6 +8,7 @@ from balanced.report.workloads import confounders
 from balanced.utils.run_folder import SOURCES
 
 VIRTUAL = "Virtual devices share hardware: results and memory are as on separate devices, but speed is not."
+_SAME_DATA = "data.sampler.", "data.test."  # neither changes the samples that a run trains or validates on
 
 
 def some(names: Sequence[str], most: int = 3) -> str:
@@ -27,7 +28,8 @@ def memory_source(row: Row) -> str:
 
 
 def _part(row: Row, part: str) -> str:
-    own = [f"{key}={value}" for key, value in row.settings.items() if key.startswith(f"{part}.")]
+    settings = {key: value for key, value in row.settings.items() if not f"{key}.".startswith(_SAME_DATA)}
+    own = [f"{key}={value}" for key, value in settings.items() if key.startswith(f"{part}.")]
     return " ".join([row.first.settings.get(part, "unknown"), *own])
 
 

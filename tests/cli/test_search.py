@@ -9,6 +9,7 @@ import pytest
 import yaml
 
 from tests.support import ROOT
+from tests.support.research import job
 
 pytest.importorskip("hydra_plugins.hydra_optuna_sweeper", reason='needs pip install ".[search]"')
 PAGE = (ROOT / "docs" / "comparing.md").read_text(encoding="utf-8")
@@ -62,6 +63,27 @@ def test_a_study_in_which_all_diverge_has_no_best(cli, tmp_path):
     result = cli("train", *GRID, *SHORT, "optimizer.lr=choice(1e12)")
     assert result.status == 1 and "No trial has a result" in result.err
     assert not (tmp_path / "sweep/optimization_results.yaml").exists()
+
+
+def test_a_search_over_a_key_of_ones_own_is_named_and_concluded(cli, tmp_path):
+    result = cli("train", *GRID, *SHORT, "+rate=choice(0.1,0.2)", "optimizer.lr=${rate}", "hydra.sweeper.n_jobs=1")
+    assert result.status == 0 and "Best trial" in result.out, result.err
+    assert {path.name.partition("_")[2] for path in tmp_path.glob("sweep/?_*")} == {
+        "single_rate-0.1",
+        "single_rate-0.2",
+    }
+
+
+def test_a_study_in_which_all_fail_says_so(cli):
+    settings = "trainer.batch_size=choice(0,-1)", "hydra.sweeper.max_failure_rate=1", "hydra.sweeper.n_jobs=1"
+    result = cli("train", *GRID, *SHORT, *settings)
+    assert result.status == 1 and "Every trial failed" in result.err
+
+
+def test_a_study_with_nothing_to_monitor_ends_at_its_first_trial(cli, tmp_path):
+    settings = *job(task="detector_like"), *SHORT, "optimizer.lr=choice(0.1,0.2)", "hydra.sweeper.n_jobs=1"
+    result = cli("train", *GRID[:3], "parallel=single", *settings)
+    assert result.status == 1 and "trainer.monitor=loss is not among" in result.err and len(summaries(tmp_path)) == 1
 
 
 def test_a_plain_sweep_still_fails_with_a_diverged_job(cli):

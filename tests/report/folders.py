@@ -28,7 +28,7 @@ def make_run(folder, strategy="balanced", seed=0, settings=None, losses=(), **su
         *path, last = key.split(".")
         node = config
         for part in path:
-            node = node[part]
+            node = node.setdefault(part, {})
         node[last] = value
     count = 1 if strategy == "single" else 2
     usual = {

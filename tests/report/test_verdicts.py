@@ -43,6 +43,14 @@ def test_a_diverged_seed_is_in_no_mean_and_wins_nothing(cli, tmp_path):
     assert [line["diverged"] for line in lines_of(tmp_path / "report.csv")] == ["false", "true", "false"]
 
 
+def test_runs_with_other_samplers_or_test_sets_are_ranked(cli, tmp_path):
+    make_run(tmp_path / "a", val_accuracy=0.7)
+    make_run(tmp_path / "b", settings={"data.sampler._target_": "mine.Weighted"}, val_accuracy=0.8)
+    make_run(tmp_path / "c", settings={"data.test._target_": "mine.Test"}, val_accuracy=0.6)
+    result = cli("compare", tmp_path)
+    assert "Highest accuracy: 80.00%" in result.out and "differ in their data" not in result.out + result.err
+
+
 def test_where_all_runs_diverge_none_flattens_another(tmp_path):
     for lr, losses in (1, [2, 1e3]), (2, [2, 1e30]):
         make_run(tmp_path / str(lr), settings={"optimizer.lr": lr}, losses=losses)
