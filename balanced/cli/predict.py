@@ -24,6 +24,8 @@ def main(arguments: Sequence[str]) -> int:
     out = options.out.expanduser().resolve()  # the job works in the folder in which the run began
     if out.exists() and not out.is_file():
         raise SettingError(f"--out {options.out} is no regular file: name one, such as predictions.jsonl.")
+    if out.exists() and out.suffix != ".jsonl" and out.is_relative_to(options.folder.expanduser().resolve()):
+        raise SettingError(f"--out {options.out} would replace a file of the run: name one that ends in .jsonl.")
     try:
         out.parent.mkdir(parents=True, exist_ok=True)
         tempfile.TemporaryFile(dir=out.parent).close()

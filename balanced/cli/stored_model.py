@@ -4,6 +4,7 @@ import logging
 import tempfile
 from collections.abc import Callable, Sequence
 from contextlib import nullcontext
+from dataclasses import replace
 from functools import partial
 from pathlib import Path
 from typing import Any
@@ -22,7 +23,7 @@ from balanced.launch.spawn import Fail
 from balanced.launch.watchdog import watched
 from balanced.training.config import Config, parse
 from balanced.training.layout import Layout, make_layout
-from balanced.utils.errors import SettingError
+from balanced.utils.errors import RunError, SettingError
 from balanced.utils.run_folder import CONFIG
 
 Work = Callable[[Config, Layout, World, Path], dict[str, Any]]
@@ -49,13 +50,24 @@ def run_on_stored(work: Work, folder: Path, overrides: Sequence[str]) -> dict[st
         raise SettingError(f"{folder} is not a run's folder: give the one that holds {CONFIG}.")
     folder, results = folder.resolve(), []
 
+    errors: list[Exception] = []
+
     def task(_: DictConfig) -> None:
+        try:
+            job()
+        except (SettingError, RunError) as error:  # Hydra would head it with overrides that the user never typed
+            errors.append(error)
+
+    def job() -> None:
         stored = read_stored(folder)
         assert stored is not None
         with logging_to_console(), users_parts():
             composed = resumed_settings(stored, folder)[0]
             with working_as(stored):
-                layout = make_layout(config := parse(composed))[0]  # its warnings are about training
+                config = parse(composed)
+                if not any(each.lstrip("+").startswith("debug") for each in overrides):
+                    config = replace(config, debug={})  # a debug run's limits would leave samples out
+                layout = make_layout(config)[0]  # its warnings are about training
                 target = partial(_run_rank, work, config, layout, folder)
                 ranks = layout.capabilities.process_per_device
                 results.append(run_in_ranks(target, layout.devices) if ranks else target(World(), log.error))
@@ -64,6 +76,8 @@ def run_on_stored(work: Work, folder: Path, overrides: Sequence[str]) -> dict[st
         arguments = [f"resume={folder}", *overrides, f"hydra.run.dir={quoted(Path(scratch).as_posix())}"]
         with resuming(arguments) as adapted:
             run_hydra(task, adapted)
+    if errors:
+        raise errors[0]
     return results[0] if results else None
 
 

@@ -1,7 +1,7 @@
 """A pass over a dataset in evaluation mode: the means of the task's sums, and the whole-set metrics."""
 
 import math
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Collection, Iterator, Sequence
 from contextlib import AbstractContextManager, closing, nullcontext
 from itertools import islice
 from typing import Any, NamedTuple
@@ -23,6 +23,14 @@ class Evaluation(NamedTuple):
 
     metrics: dict[str, float]
     samples: int
+
+
+def _check_names(of_task: Collection[str], metrics: WholeSetMetrics) -> None:
+    if name := next((name for name in metrics.names if name in of_task), None):
+        raise RunError(
+            f"metrics.{name} has the name of one of the task's metrics, which val/{name} holds already. "
+            f"Choose another, such as metrics.my_{name}."
+        )
 
 
 class Evaluator:
@@ -83,6 +91,7 @@ class Evaluator:
         try:
             self._check_loss(batches, when)
             found = task_means(task, add_up(map(add_up, ranks)))
+            _check_names(found, metrics)
             found |= metrics.compute() if self._world.rank == 0 else {}
         except RunError as error:
             self._failures.note(error)
@@ -93,15 +102,17 @@ class Evaluator:
         with closing(passes := self.passes("the check before the first step")):  # type: ignore[type-var]
             parts, _ = self._sum_up(islice(passes, 1), metrics)
         self.close()
-        try:
-            metrics.update()
-        except RunError as error:
-            self._failures.note(error)
         if self._failures.agree():
             return []
         names = [name for rank in self._world.gather(parts) for sums in rank for name in sums]
         # With every sum at 1, none is left out for want of a target in this batch.
-        return list(task_means(task, {name: float(name != NO_LOSS) for name in names})) if names else []
+        names = list(task_means(task, {name: float(name != NO_LOSS) for name in names})) if names else []
+        try:
+            _check_names(names, metrics)
+            metrics.update()
+        except RunError as error:
+            self._failures.note(error)
+        return [] if self._failures.agree() else names
 
     def _sum_up(
         self, passes: Iterator[tuple[Sums | None, int]], metrics: WholeSetMetrics

@@ -244,6 +244,9 @@ class Trainer:
             names = self._evaluator.try_first_batch(parts.task, parts.metrics)
             if names and name.partition("/")[0] not in parts.metrics.names:
                 self._has_monitored([*names, *parts.metrics.names])
+            elif names and not name.rpartition("/")[2].isdecimal():  # a class may be missing from this batch
+                figures = self.world.gather(parts.metrics.figure_names() if self.world.rank == 0 else None)[0]
+                self._has_monitored([*names, *(figures or [name])])
 
     def _has_monitored(self, names: list[str]) -> bool:
         needed = isinstance(self.scheduler, ReduceLROnPlateau) or bool(self.parts.config.trainer.patience)

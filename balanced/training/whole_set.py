@@ -1,7 +1,8 @@
 """`metrics.NAME`: torchmetrics objects over a whole dataset, for figures that are no sums, such as AUROC."""
 
+import warnings
 from collections.abc import Iterator, Mapping, Sequence
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from itertools import groupby
 from typing import Any
 
@@ -135,6 +136,13 @@ class WholeSetMetrics:
                 found |= _numbers(name, metric.compute())
         self.reset()
         return found
+
+    def figure_names(self) -> list[str] | None:
+        """The names that `compute` gives. None if too few samples were added to tell."""
+        with warnings.catch_warnings(), suppress(RunError):
+            warnings.simplefilter("ignore")  # as of classes that these samples lack
+            return list(self.compute())
+        return None
 
 
 @contextmanager

@@ -63,6 +63,13 @@ def reversal(folder):
     return [f"hydra.searchpath=[file://{folder}]", "model=t5", "~data.train", "~data.val", *(f"+{p}" for p in parts)]
 
 
+def paired(folder):
+    parts = [f"+data.{part}={{_target_:tests.whole_batch.test_training.dataset,rows:9}}" for part in ("train", "val")]
+    (folder / "model").mkdir()
+    (folder / "model/towers.yaml").write_text("_target_: tests.support.coupled.Towers")
+    return [f"hydra.searchpath=[file://{folder}]", "model=towers", "~data.train", "~data.val", *parts]
+
+
 def torchvision(folder):
     needs_torchvision()
     return ["data=cifar10", *cifar(folder)]
@@ -87,6 +94,7 @@ COMPANIONS = {
     "model=torchvision": torchvision,
     "model=transformer": lambda folder: ["data=text", text(folder)[0]],
     "task=causal_lm": lambda folder: ["data=text", *text(folder)],
+    "task=contrastive": paired,
     "task=multilabel": lambda folder: scored(folder, "list", lambda i: ["a|b", "b", ""][i % 3]),
     "task=regression": lambda folder: scored(folder, "number", lambda i: i / 7),
     "task=seq2seq": reversal,

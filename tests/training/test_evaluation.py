@@ -77,6 +77,9 @@ def test_a_binary_metric_takes_a_classifier_of_two_classes(train, task):
     [
         (["trainer.monitor=acuracy"], ["trainer.monitor=acuracy", "loss, accuracy"]),
         ([F1, "metrics.f1.num_classes=5"], ["metrics.f1", "[8, 3]", "metric_inputs"]),
+        ([F1, "trainer.monitor=f1/typo"], ["trainer.monitor=f1/typo", "accuracy, f1"]),
+        ([F1, "metrics.f1.average=none", "trainer.monitor=f1"], ["trainer.monitor=f1", "f1/0, f1/1, f1/2"]),
+        ([F1.replace("metrics.f1", "metrics.accuracy")], ["metrics.accuracy", "Choose another"]),
         (["+metrics.net._target_=torch.nn.ReLU"], ["metrics.net", "torchmetrics"]),
         (["trainer.monitor=accuracy", "scheduler=plateau", "+scheduler.mode=min"], ["scheduler.mode=min", "max"]),
         (["trainer.monitor_mode=up"], ["trainer.monitor_mode='up'", "min, max"]),
@@ -173,10 +176,18 @@ def test_eval_reproduces_the_best_evaluation_after_a_callbacks_edits(train, cli)
     assert (stored["data"], stored["metrics"]["loss"]) == ("data.val", pytest.approx(run.summary["monitor_best"]))
 
 
+def test_eval_of_a_debug_run_takes_every_sample(train, cli):
+    run = train(*job("debug=fast"))
+    assert cli("eval", run.folder).status == 0
+    assert run.summary["val_samples"] < json.loads((run.folder / "eval.json").read_text())["samples"] == VAL[0]
+
+
 def test_eval_refuses_what_is_no_trained_run_of_this_model(cli, trained, tmp_path):
     folder = trained[0].folder
     cli("eval", tmp_path).refused("is not a run's folder")
-    cli("eval", folder, "model.classes=4").refused("head.weight", "[3, 6]", "[4, 6]")
+    (other := cli("eval", folder, "model.classes=4")).refused("head.weight", "[3, 6]", "[4, 6]")
+    assert "overrides" not in other.err
+    cli("predict", folder, "--out", folder / "model.pt").refused("would replace a file of the run")
     cli("predict", folder, "--out", tmp_path).refused("--out")
     shutil.rmtree(folder / "checkpoints")
     assert "using model.pt" in cli("eval", folder).err

@@ -147,8 +147,8 @@ def test_what_does_not_fit_is_refused_and_the_results_stay_whole(train):
     refused([again, "trainer.batch_size=8"], "trainer.batch_size=16")
     refused([again, "optimizer=sgd"], "AdamW")
     refused([f"resume={run.folder.parent}"], "not a run's folder")
-    torch.save({"format": 2}, run.folder / "checkpoints/step_00000013.pt")
-    refused([again], "step_00000013.pt has format 2")
+    torch.save({"format": 99}, run.folder / "checkpoints/step_00000013.pt")
+    refused([again], "step_00000013.pt has format 99")
     for path in run.folder.glob("checkpoints/*"):
         path.write_bytes(b"")
     refused([again], "no usable checkpoint")
