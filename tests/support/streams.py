@@ -95,6 +95,7 @@ def hugging_face(count, seed=0, noise=0.0, buffer=0):
     """Streams three Parquet files."""
     import datasets
 
+    datasets.config.SLEEP_TIME_ON_THREADS_SHUTDOWN = 0  # by default, each shuffled pass ends with a pause of 5 s
     rows, files = Rows(count, seed), [f"{seed}_{part}.parquet" for part in range(3)]
     for file, x, y in zip(files, rows.x.tensor_split(3), rows.y.tensor_split(3), strict=True):
         if not Path(file).exists():

@@ -46,6 +46,7 @@ def reference(kind, count=50, epochs=3):
     ],
 )
 def test_a_stream_trains_and_validates_as_a_plain_loop(train, kind, layout, count):
+    others = set(multiprocessing.active_children())  # joblib keeps its workers after a test
     run, model = train(*streamed(kind, f"{layout} data.train.count={count}", val=kind)), reference(kind, count)
     assert_same_state(run.weights, model.state_dict())
     x, y = default_collate(list(streams.generator(101, seed=1)))
@@ -53,7 +54,7 @@ def test_a_stream_trains_and_validates_as_a_plain_loop(train, kind, layout, coun
     steps = -(-count // 16)
     assert [step for step, _ in curve(run.folder, "val/loss")] == [steps, 2 * steps, 3 * steps]
     assert (run.summary["val_samples"], run.summary["train_samples"], run.err) == (101, None, "")
-    assert not multiprocessing.active_children()
+    assert set(multiprocessing.active_children()) <= others
 
 
 @linux
