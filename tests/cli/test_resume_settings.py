@@ -194,6 +194,7 @@ def test_a_sweep_over_folders_takes_overrides_of_their_own_keys(project, cli):
 
 
 @pytest.mark.skipif(sys.platform != "linux", reason="torchrun's restarts")
+@pytest.mark.slow
 def test_a_worker_that_torchrun_restarts_needs_no_yaml_file(project):
     torchrun = "-m", "torch.distributed.run", "--nproc-per-node=1", "--max-restarts=1", "--rdzv-backend=c10d"
     where = "--rdzv-endpoint=127.0.0.1:0", "--local-addr=127.0.0.1", str(ROOT / "train.py")

@@ -221,6 +221,7 @@ def test_texts_that_the_tokenizer_does_not_know_give_a_warning(encoder, tmp_path
     assert "tokens are unknown" in caplog.text
 
 
+@pytest.mark.slow
 def test_a_pretrained_encoder_learns_the_same_however_its_rows_are_padded(train, tmp_path):
     transformers = pytest.importorskip("transformers", reason="needs the text extra")
     try:

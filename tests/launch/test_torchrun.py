@@ -36,6 +36,7 @@ def test_two_nodes_reach_the_one_device_weights_though_a_worker_is_killed(train,
 
 
 @pytest.mark.parametrize("nodes", [1, 2])
+@pytest.mark.slow
 def test_torchrun_is_not_left_waiting_for_a_frozen_worker(tmp_path, nodes):
     settings = job("parallel=ddp", "parallel.devices=[cpu,cpu]", "parallel.timeout_s=3", fault="freeze", at=3, rank=1)
     settings.append("+model.clock=true")
@@ -69,11 +70,15 @@ def test_a_sweep_under_torchrun_is_refused(cli, monkeypatch):
 @pytest.mark.parametrize(
     ("launcher", "jobs", "whole_group", "number"),
     [
-        ("joblib hydra.launcher.n_jobs=2", 3, False, signal.SIGTERM),  # one job is queued
+        pytest.param(
+            "joblib hydra.launcher.n_jobs=2", 3, False, signal.SIGTERM, marks=pytest.mark.slow
+        ),  # one job is queued
         ("joblib hydra.launcher.n_jobs=2 parallel=ddp model.pause=0", 2, True, signal.SIGTERM),
-        ("joblib hydra.launcher.n_jobs=3", 2, True, signal.SIGINT),  # one worker is idle
-        ("joblib hydra.launcher.n_jobs=2", 3, False, signal.SIGKILL),
-        ("submitit_local", 2, True, signal.SIGINT),
+        pytest.param(
+            "joblib hydra.launcher.n_jobs=3", 2, True, signal.SIGINT, marks=pytest.mark.slow
+        ),  # one worker is idle
+        pytest.param("joblib hydra.launcher.n_jobs=2", 3, False, signal.SIGKILL, marks=pytest.mark.slow),
+        pytest.param("submitit_local", 2, True, signal.SIGINT, marks=pytest.mark.slow),
         ("submitit_local", 2, False, signal.SIGKILL),
     ],
 )
@@ -97,7 +102,10 @@ def test_a_signal_to_a_launchers_sweep_saves_its_jobs_and_leaves_no_process(
         assert (path.parent / f"checkpoints/step_{summary['steps']:08d}.pt").exists()
 
 
-@pytest.mark.parametrize(("launcher", "options"), [("submitit_local", []), ("joblib", ["hydra.launcher.n_jobs=2"])])
+@pytest.mark.parametrize(
+    ("launcher", "options"),
+    [pytest.param("submitit_local", [], marks=pytest.mark.slow), ("joblib", ["hydra.launcher.n_jobs=2"])],
+)
 def test_a_sweep_under_a_launcher(train, tmp_path, launcher, options):
     pytest.importorskip(f"hydra_plugins.hydra_{launcher.partition('_')[0]}_launcher")
     settings = job(*EXACT, "parallel=balanced,ddp", "parallel.devices=[cpu,cpu]", "hydra.sweep.dir=sweep")

@@ -17,6 +17,7 @@ def test_the_quick_mode_runs():
     assert all(text in done.stdout for text in ("virtual devices", "time of ddp over hand_ddp", "largest batch"))
 
 
+@pytest.mark.slow
 def test_the_contrastive_benchmark_runs(capsys, caplog):
     with caplog.at_level("INFO", "balanced"):  # which puts back the level that the benchmark sets
         contrastive.main(["--quick"])

@@ -85,6 +85,7 @@ def test_installed_from_the_wheel_it_trains_beside_a_users_modules(wheel, tmp_pa
 
 
 @pytest.mark.skipif(not HAS_GIT, reason="needs git and a clone")
+@pytest.mark.slow
 def test_installed_from_a_git_url_it_trains(source, tmp_path):
     repository = shutil.copytree(source, tmp_path / "repository")
     identity = ["-c", "user.name=test", "-c", "user.email=test@example.invalid", "-c", "commit.gpgsign=false"]

@@ -301,6 +301,7 @@ def test_a_full_disk_that_the_logs_meet_first_gives_the_same_clear_error(tmp_pat
 
 
 @linux
+@pytest.mark.slow
 def test_sigkill_at_random_moments(tmp_path):
     assert inject(tmp_path, kills=4, seed=0)["in a checkpoint write"] >= 2
 
