@@ -19,7 +19,8 @@ class FrozenWeights:
         adapted = any(getattr(module, "peft_config", None) for module in model.modules())
         weights = model.named_parameters(remove_duplicate=False) if adapted else ()
         self.digests = {name: _digest(weight) for name, weight in weights if not weight.requires_grad}
-        buffers = model.named_buffers() if adapted else ()
+        stored = model.state_dict() if adapted else {}  # it lacks the masks and tables that a model makes itself
+        buffers = [(name, buffer) for name, buffer in model.named_buffers() if name in stored]
         self._buffers = {name: _digest(buffer) for name, buffer in buffers if ".modules_to_save." not in name}
 
     def leave_out(self, state: Mapping[str, Any]) -> tuple[Mapping[str, Any], dict[str, int]]:
