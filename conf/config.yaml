@@ -26,6 +26,7 @@ parallel:
   reduction: exact # mean_of_means is the usual habit, to compare against
   graphs: auto # CUDA graphs under balanced; auto uses them for models that declare graph_safe
   shard_optimizer: auto # auto spreads optimizer state under balanced, and not under ddp
+  recompute: auto # activation checkpointing of repeated blocks; auto is where memory needs it
   recover: true # redo a step in smaller micro-batches when memory runs out
   timeout_s: 600 # how long a step may stall; null for no limit
 
@@ -36,6 +37,7 @@ trainer:
   max_steps: null
   precision: fp32 # or fp64, bf16, fp16
   compile: false # torch.compile, under single, balanced and ddp
+  chunked_loss: true # never hold all logits of a wide last layer
   clip_norm: null
   param_groups: [] # such as [{match: "*.bias", weight_decay: 0}]
   shuffle: true

@@ -45,6 +45,7 @@ class ParallelConfig:
     shard_optimizer: bool | str
     recover: bool
     timeout_s: float | None
+    recompute: bool | str = "auto"  # the settings that earlier releases stored lack it
 
     def __post_init__(self) -> None:
         one_of("parallel.strategy", self.strategy, tuple(STRATEGIES))
@@ -54,6 +55,7 @@ class ParallelConfig:
             whole_number("parallel.gpu0_bsz", self.gpu0_bsz, 0, ", null for an even split, or auto")
         _switch("parallel.graphs", self.graphs, "auto")
         _switch("parallel.shard_optimizer", self.shard_optimizer, "auto")
+        _switch("parallel.recompute", self.recompute, "auto")
         _switch("parallel.recover", self.recover)
         seconds = self.timeout_s
         if seconds is not None and (type(seconds) not in (int, float) or not 0 < seconds < math.inf):
@@ -87,6 +89,7 @@ class TrainerConfig:
     monitor_mode: str | None = None
     patience: int | None = None
     ema: float | None = None
+    chunked_loss: bool = True
 
     def __post_init__(self) -> None:
         for name in "batch_size", "accumulate", "log_every", "keep_checkpoints":
@@ -99,7 +102,7 @@ class TrainerConfig:
         whole_number("trainer.workers", self.workers, 0)
         one_of("trainer.precision", self.precision, PRECISIONS)
         check_clip_norm("trainer.clip_norm", self.clip_norm)
-        for name in "shuffle", "compile", "profile", "check":
+        for name in "shuffle", "compile", "profile", "check", "chunked_loss":
             _switch(f"trainer.{name}", getattr(self, name))
         if not isinstance(self.monitor, str) or not self.monitor:
             raise SettingError(f"trainer.monitor={self.monitor!r} is not valid: name a metric, such as accuracy.")
