@@ -1,0 +1,44 @@
+"""What code inside a recomputed block needs in order to act only once, although it runs twice."""
+
+import threading
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from typing import Any, TypeVar, cast
+
+T = TypeVar("T")
+
+
+class _Current(threading.local):
+    """The results that this thread's block is recording, or those that it has yet to hand out again."""
+
+    recorded: list[Any] | None = None
+    left: Iterator[Any] | None = None
+
+
+_current = _Current()
+
+
+def in_second_pass() -> bool:
+    """Whether this thread is running a block again, for its backward pass."""
+    return _current.left is not None
+
+
+def once(compute: Callable[[], T]) -> T:
+    """`compute()`. In a block's second pass it is not called, and the first pass's result is returned."""
+    if _current.left is not None:
+        return cast(T, next(_current.left))
+    result = compute()
+    if _current.recorded is not None:
+        _current.recorded.append(result)
+    return result
+
+
+@contextmanager
+def block_pass(results: list[Any], second: bool) -> Iterator[None]:
+    """Around a pass of a block: `once` fills `results` in the first, and reads them in the `second`."""
+    before = _current.recorded, _current.left
+    _current.recorded, _current.left = (None, iter(results)) if second else (results, None)
+    try:
+        yield
+    finally:
+        _current.recorded, _current.left = before
