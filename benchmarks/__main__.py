@@ -16,12 +16,12 @@ from benchmarks.timing import CHECKED_STEPS, Result, Stopwatch
 from benchmarks.workloads import FULL, QUICK, Workload
 
 RATIOS = [
+    ("balanced", "eager"),
     ("DataParallel", "balanced"),
     ("DataParallel", "balanced_local"),
     ("DataParallel", "balanced_no_graphs"),
-    ("DataParallel", "balanced_threads"),
-    ("DataParallel", "wrapper"),
-    ("DataParallel", "wrapper_local"),
+    ("wrapper", "DataParallel"),
+    ("wrapper_local", "DataParallel"),
     ("balanced", "graph"),
     ("balanced", "balanced_alone"),
     ("balanced", "balanced_local"),
@@ -46,16 +46,16 @@ def _obstacle(label: str, workload: str, quick: bool) -> str | None:
         return "needs Lightning: pip install lightning"
     if CONTESTANTS[label].needs_gpu and quick:
         return "needs a GPU, which --quick does not use"
-    if workload == "resnet":  # synchronised BatchNorm breaks the compiled graph at every layer
+    if not importlib.util.find_spec(library := FULL[workload].library):
+        return f"needs {library}: pip install {library}"
+    if FULL[workload].batchnorm:  # synchronised BatchNorm breaks the compiled graph at every layer
         return "needs a workload without BatchNorm" if "compile" in label else None
     return "needs a workload with BatchNorm: resnet" if label.endswith("_local") else None
 
 
-def speed(
-    name: str, workload: Workload, devices: list[torch.device], asked: set[str], options: argparse.Namespace
-) -> bool:
+def speed(workload: Workload, devices: list[torch.device], asked: set[str], options: argparse.Namespace) -> bool:
     """False if a contestant failed. The others still run."""
-    batchnorm, passed = name == "resnet", True
+    batchnorm, passed = workload.batchnorm, True
     chosen = [label for label in CONTESTANTS if label in {"eager", *asked}]  # eager's loss is the reference
     print(f"{'':20}{'loss':>8}{'step ms':>10}{'host ms':>10}  reserved MiB, allocated MiB")
     results: dict[str, list[Result]] = {}
@@ -79,6 +79,11 @@ def speed(
             ratios = [x.step_ms / y.step_ms for x, y in zip(results[a], results[b], strict=False)]
             spread = f" (the median of {min(ratios):.2f} to {max(ratios):.2f})" * (len(ratios) > 1)
             print(f"  time of {a} over {b}: {statistics.median(ratios):.2f}{spread}")
+    for other, figure in ("eager", "step_ms"), ("balanced_virtual", "host_ms"):
+        if "balanced" in results and other in results:
+            pairs = zip(results["balanced"], results[other], strict=False)
+            ratio = statistics.median(ours.host_ms / getattr(theirs, figure) for ours, theirs in pairs)
+            print(f"  host time of balanced over {other}'s {figure.removesuffix('_ms')} time: {ratio:.2f}")
     return passed
 
 
@@ -142,7 +147,7 @@ def main() -> None:
         for obstacle in filter(None, dict.fromkeys(obstacles.values())):
             print(f"Left out: {', '.join(label for label in obstacles if obstacles[label] == obstacle)} ({obstacle})")
         if contestants := CONTESTANTS.keys() & labels:
-            passed &= speed(name, workload, devices, contestants, options)
+            passed &= speed(workload, devices, contestants, options)
         if "memory" in labels:
             memory(workload, devices)
     raise SystemExit(0 if passed else 1)

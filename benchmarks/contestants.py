@@ -14,7 +14,8 @@ from balanced.launch.process_group import run_in_ranks
 from balanced.launch.spawn import Fail
 from balanced.training.build import Parts, build_parts
 from balanced.utils import torch_internals
-from benchmarks import links, peers, product
+from benchmarks import peers, product
+from benchmarks.links import pcie, pcie_after_backward, threads
 from benchmarks.timing import Result, Stopwatch
 from benchmarks.workloads import Workload
 
@@ -28,7 +29,7 @@ class Contestant:
     overrides: tuple[str, ...] = ()
     needs_gpu: bool = False
     whole_batch: bool = True  # False where BatchNorm sees shares, so that its loss is not one device's
-    links: Callable[[], AbstractContextManager[None]] = nullcontext  # what stands in for them on one card
+    links: Callable[[], AbstractContextManager[None]] = threads  # what stands in for them on one card
     slow: bool = False  # a few steps must do
 
 
@@ -44,13 +45,12 @@ CONTESTANTS = {
     "DataParallel": Contestant("all", peers.data_parallel, needs_gpu=True, whole_batch=False, slow=True),
     "wrapper": Contestant("all", peers.wrapper, slow=True),
     "wrapper_local": Contestant("all", partial(peers.wrapper, batchnorm="local"), whole_batch=False, slow=True),
-    "balanced_no_graphs": Contestant("all", overrides=("parallel.graphs=false",), needs_gpu=True, slow=True),
-    "balanced_threads": Contestant("all", overrides=("parallel.graphs=false",), links=links.threads, slow=True),
+    "balanced_no_graphs": Contestant("all", overrides=("parallel.graphs=false",), slow=True),
     "balanced": Contestant("all"),
     "balanced_local": Contestant("all", overrides=("parallel.batchnorm=local",), whole_batch=False),
-    "balanced_apart": Contestant("all", links=links.packed),
-    "balanced_pcie": Contestant("all", links=links.pcie, needs_gpu=True),
-    "balanced_pcie_late": Contestant("all", links=links.pcie_after_backward, needs_gpu=True),
+    "balanced_virtual": Contestant("all", links=nullcontext),
+    "balanced_pcie": Contestant("all", links=pcie, needs_gpu=True),
+    "balanced_pcie_late": Contestant("all", links=pcie_after_backward, needs_gpu=True),
     "balanced_alone": Contestant("one"),
     "balanced_compiled": Contestant("all", overrides=("trainer.compile=true",), needs_gpu=True),
 }
@@ -73,9 +73,9 @@ def _run_one(
     precision = "bf16" if devices[0].type == "cuda" else "fp32"
     config = workload.config(f"trainer.precision={precision}", *contestant.overrides)
     watch = replace(watch, devices=devices if world.size == 1 else [devices[world.rank]])
-    if contestant.peer is not None:
-        return contestant.peer(build_parts(config), watch, world)
     with contestant.links():
+        if contestant.peer is not None:
+            return contestant.peer(build_parts(config), watch, world)
         return product.timed(config, devices, watch, world)
 
 

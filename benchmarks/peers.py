@@ -5,7 +5,7 @@ import os
 import warnings
 from collections.abc import Callable
 from contextlib import AbstractContextManager, suppress
-from typing import Any
+from typing import Any, cast
 
 import torch
 import torch.nn.functional as F
@@ -16,6 +16,7 @@ from balanced.comm.world import World
 from balanced.optim.update import Update
 from balanced.strategies.dp import Recast
 from balanced.training.build import Parts
+from balanced.training.tasks import Classification
 from benchmarks.timing import CHECKED_STEPS, Finished, Result, Stopwatch
 
 Step = Callable[[Tensor, Tensor], Tensor]
@@ -29,13 +30,24 @@ def _loss(logits: Tensor, targets: Tensor) -> Tensor:
     return F.cross_entropy(logits.flatten(0, -2), targets.flatten())
 
 
+def _objective(net: nn.Module, parts: Parts) -> Step:
+    """The mean loss, by torch's own function for our models, and by their task for other people's."""
+
+    def by_task(x: Tensor, y: Tensor) -> Tensor:
+        loss, count = parts.task(net, (x, y))
+        return cast(Tensor, loss / count)
+
+    return (lambda x, y: _loss(net(x), y)) if isinstance(parts.task, Classification) else by_task
+
+
 def _optimizer(model: nn.Module, parts: Parts) -> torch.optim.Optimizer:
     return torch.optim.AdamW(model.parameters(), parts.config.optimizer["lr"], fused=next(model.parameters()).is_cuda)
 
 
 def _loader(parts: Parts, device: torch.device, world: World) -> DataLoader[Any]:
     rows = Subset(parts.train.dataset, range(world.rank, len(parts.train), world.size))
-    return DataLoader(rows, parts.config.trainer.batch_size // world.size, pin_memory=device.type == "cuda")
+    size, workers = parts.config.trainer.batch_size // world.size, parts.config.trainer.workers
+    return DataLoader(rows, size, num_workers=workers, pin_memory=device.type == "cuda")
 
 
 def _timekeeper(watch: Stopwatch, world: World) -> Callable[[int, Tensor], None]:
@@ -62,11 +74,11 @@ def _drive(step: Step, parts: Parts, watch: Stopwatch, world: World) -> Result:
 
 
 def _ordinary(net: nn.Module, parts: Parts, watch: Stopwatch, world: World, compiled: bool = False) -> Result:
-    optimizer = _optimizer(net, parts)
+    optimizer, objective = _optimizer(net, parts), _objective(net, parts)
 
     def forward(x: Tensor, y: Tensor) -> Tensor:
         with _autocast(x.device):
-            return _loss(net(x), y)
+            return objective(x, y)
 
     run = torch.compile(forward, mode="reduce-overhead", dynamic=False) if compiled else forward
 
@@ -119,7 +131,7 @@ def graphed(parts: Parts, watch: Stopwatch, world: World) -> Result:
 
     def forward_backward() -> Tensor:
         with _autocast(device, cache=False):
-            loss = _loss(model(inputs), targets)
+            loss = _objective(model, parts)(inputs, targets)
         loss.backward()
         return loss.detach()
 
@@ -153,7 +165,7 @@ def lightning(parts: Parts, watch: Stopwatch, world: World, strategy: str = "aut
             self.model = parts.model
 
         def training_step(self, batch: list[Tensor]) -> Tensor:
-            return _loss(self.model(batch[0]), batch[1])
+            return _objective(self.model, parts)(*batch)
 
         def on_train_batch_end(self, outputs: dict[str, Tensor], batch: Any, index: int) -> None:
             stepped(index + 1, outputs["loss"])

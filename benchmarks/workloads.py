@@ -8,8 +8,10 @@ from torch.utils.data import Dataset
 
 import balanced.cli.compose  # noqa: F401  (its resolvers)
 from balanced.training.config import Config, parse
+from benchmarks import foreign
 
 STEPS = 200
+_FINE_TUNING_RATE = "optimizer.lr=2e-5"  # at a higher one, two runs with other dropout masks fail the loss check
 
 
 class Sequences(Dataset[tuple[torch.Tensor, torch.Tensor]]):
@@ -47,16 +49,22 @@ class Pictures(Dataset[tuple[torch.Tensor, int]]):
 class Workload:
     """A model, a synthetic dataset and a batch size."""
 
-    model: tuple[str, ...]
+    settings: tuple[str, ...]
     data: dict[str, object]
     batch: int
     virtual_devices: int
+    batchnorm: bool = False
+    foreign: str | None = None  # a model of `benchmarks.foreign`, with the task there
+    library: str = "torch"  # that it needs
 
     def config(self, *overrides: str) -> Config:
         """Its configuration, with more overrides."""
         settings = f"trainer.batch_size={self.batch}", "trainer.shuffle=false", "scheduler=none", "optimizer.lr=3e-4"
         with initialize_config_module("balanced.conf", version_base="1.3"):
-            config = parse(compose("config", [*self.model, *settings, *overrides]))
+            config = parse(compose("config", [*settings, *self.settings, *overrides]))
+        if self.foreign:
+            model = {"_target_": "benchmarks.foreign.model", "name": self.foreign}
+            config = replace(config, model=model, task={"_target_": "benchmarks.foreign.task", "_partial_": True})
         size = config.trainer.batch_size
         return replace(config, data={"train": self.data | {"count": STEPS * size}, "val": self.data | {"count": size}})
 
@@ -70,10 +78,25 @@ def _language(vocab: int, width: int, layers: int, tokens: int, batch: int, devi
 
 def _resnet(width: int, stages: int, side: int, batch: int, devices: int) -> Workload:
     model = "model=resnet", f"model.width={width}", f"model.stages={stages}"
-    return Workload(model, {"_target_": "benchmarks.workloads.Pictures", "side": side}, batch, devices)
+    return Workload(model, {"_target_": "benchmarks.workloads.Pictures", "side": side}, batch, devices, batchnorm=True)
+
+
+def text_model(name: str, tokens: int, batch: int, devices: int = 4) -> Workload:
+    """A transformers model of `benchmarks.foreign`."""
+    data = {"_target_": "benchmarks.foreign.Tokens", "tokens": tokens, "causal": name in foreign.LLAMAS}
+    return Workload((_FINE_TUNING_RATE,), data, batch, devices, foreign=name, library="transformers")
+
+
+def _image_model(name: str, batch: int, batchnorm: bool = False) -> Workload:
+    settings = _FINE_TUNING_RATE, "trainer.workers=4"  # or collating the images would take longer than a step
+    return Workload(settings, {"_target_": "benchmarks.foreign.Images"}, batch, 4, batchnorm, name, "timm")
 
 
 FULL = {
+    "smollm_135m": text_model("smollm_135m", tokens=1024, batch=16),
+    "bert_base": text_model("bert_base", tokens=128, batch=64),
+    "vit_base": _image_model("vit_base", batch=64),
+    "resnet50": _image_model("resnet50", batch=128, batchnorm=True),
     "small": _language(vocab=256, width=256, layers=6, tokens=128, batch=64, devices=4),
     "wide_output": _language(vocab=32000, width=256, layers=12, tokens=64, batch=158, devices=6),
     "bert_size": _language(vocab=21128, width=768, layers=12, tokens=256, batch=64, devices=4),
