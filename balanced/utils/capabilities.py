@@ -13,6 +13,7 @@ class Capabilities:
     even_chunks: bool = False  # `torch.chunk` cuts the batch
     persistent_replicas: bool = False  # in one process, with optimizer state sharded by free memory
     process_per_device: bool = False
+    shards_weights: bool = False  # with their gradients and optimizer state: no device ever holds the whole model
 
     @property
     def loss_in_replicas(self) -> bool:
@@ -48,4 +49,5 @@ STRATEGIES = {
     "balanced_gather": Capabilities(_ON_DEVICE_0, gathers_outputs=True),
     "balanced": Capabilities({}, persistent_replicas=True),
     "ddp": Capabilities(NO_GRAPHS, process_per_device=True),
+    "fsdp": Capabilities(NO_GRAPHS, process_per_device=True, shards_weights=True),
 }
