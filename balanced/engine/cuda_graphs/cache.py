@@ -59,7 +59,8 @@ def _copied(outcome: Outcome) -> Outcome:
     sums, moments, ready = outcome
     if moments.stacked is not None:
         moments = PassMoments(moments.calls, moments.stacked.clone())
-    return Outcome(Sums(sums.names, sums.values.clone()), moments, ready)
+    outputs = pytree.map_tensors(torch.clone, sums.outputs)
+    return Outcome(Sums(sums.names, sums.values.clone(), outputs), moments, ready)
 
 
 @contextmanager

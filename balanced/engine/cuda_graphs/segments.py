@@ -3,10 +3,11 @@
 The all-reduces stay outside the graphs, so that they can cross between GPUs.
 """
 
+import threading
 from collections.abc import Callable, Hashable, Mapping, Sequence
 from contextlib import ExitStack
 from dataclasses import dataclass
-from typing import Any, TypeVar
+from typing import Any, NamedTuple, TypeVar
 
 import torch
 import torch.nn.functional as F
@@ -18,6 +19,7 @@ from balanced.replication.sync_batchnorm.functional import Exchange
 from balanced.utils import torch_internals
 
 T = TypeVar("T")
+_thread = threading.local()
 
 
 @dataclass
@@ -34,13 +36,31 @@ class SyncPoint:
         self.gathered.copy_(_padded(result.unsqueeze(0), len(self.gathered) - 1))
 
 
+class _Joined(NamedTuple):
+    """Two graphs with no sync point between them."""
+
+    first: Any
+    second: Any
+
+    def replay(self) -> None:
+        self.first.replay()
+        self.second.replay()
+
+
+def halve() -> None:
+    """In a capture, mark the place at which a replay may stop and later go on. See `SegmentedGraph.halves`."""
+    if mark := getattr(_thread, "halve", None):
+        mark()
+
+
 class SegmentedGraph:
     """The graphs of one replica's pass, and the sync points between them."""
 
     def __init__(self, devices: int) -> None:
         self._devices = devices
-        self.graphs: list[torch.cuda.CUDAGraph] = []
+        self.graphs: list[Any] = []
         self.sync_points: list[SyncPoint] = []
+        self.halves: list[SegmentedGraph] = []  # before and after `halve`, if the pass called it
 
     @property
     def keys(self) -> tuple[Hashable, ...]:
@@ -60,9 +80,28 @@ class SegmentedGraph:
             begin()
             return reduce(gathered)
 
-        with ExitStack() as stack:
+        def mark() -> None:
+            stack.close()
+            marks.append(len(self.sync_points))
             begin()
-            return run(cut)
+
+        marks: list[int] = []
+        _thread.halve = mark
+        try:
+            with ExitStack() as stack:
+                begin()
+                result = run(cut)
+        finally:
+            _thread.halve = None
+        if marks:
+            self._halve(*marks)
+        return result
+
+    def _halve(self, at: int) -> None:
+        first, second = self.halves = [SegmentedGraph(self._devices) for _ in range(2)]
+        first.graphs, first.sync_points = self.graphs[: at + 1], self.sync_points[:at]
+        second.graphs, second.sync_points = self.graphs[at + 1 :], self.sync_points[at:]
+        self.graphs[at : at + 2] = [_Joined(*self.graphs[at : at + 2])]
 
     def replay(self, exchange: Exchange | None) -> None:
         """Replay the pass. Without `exchange`, each sync point keeps the result that it has."""
