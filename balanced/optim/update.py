@@ -89,11 +89,24 @@ def _stored(grad: Tensor) -> Tensor:
     return torch_internals.sparse_values(grad) if grad.is_sparse else grad
 
 
-def _squared_norm(grads: list[Tensor], device: torch.device) -> Tensor:
+def scale_gradients(grads: list[Tensor], factor: Tensor) -> None:
+    """Multiply one device's gradients, in place."""
+    stored = [_stored(grad) for grad in grads]
+    for group in by_dtype(stored):
+        torch_internals.scale_all([stored[i] for i in group], factor.to(stored[group[0]].real.dtype))
+
+
+def squared_norm(grads: list[Tensor], device: torch.device) -> Tensor:
+    """That of one device's gradients, as a vector of one fp64 number."""
     dense = [grad.coalesce().values() if grad.is_sparse else grad for grad in grads]
     if not dense:
         return torch.zeros(1, dtype=torch.float64, device=device)
     return torch.stack(torch_internals.norms(dense)).double().square().sum(0, keepdim=True)
+
+
+def total_norm(squares: Mapping[DeviceStream, Tensor], home: DeviceStream) -> Tensor | None:
+    """The norm from the devices' `squared_norm`, if there are any. Call it in `home`'s scope."""
+    return gather(list(squares.values()), list(squares), home).sum().sqrt() if squares else None
 
 
 class Update:
@@ -118,38 +131,49 @@ class Update:
             (loss if self.precision != "fp16" else loss * (self.scale if scale is None else scale)).backward()
 
     @torch.no_grad()
-    def finish(self, grads: Mapping[DeviceStream, list[Tensor]], count: Tensor, averaged_over: int = 1) -> bool:
+    def finish(
+        self,
+        grads: Mapping[DeviceStream, list[Tensor]],
+        count: Tensor,
+        averaged_over: int = 1,
+        norm_of: Callable[[], Tensor] | None = None,
+    ) -> bool:
         """Turn summed `grads` into the clipped mean gradient. False if fp16 overflowed: skip the step.
 
         Each element of the gradient is on one device only, and `count` is on the first. DDP has already
-        divided by its number of ranks, which `averaged_over` undoes.
+        divided by its number of ranks, which `averaged_over` undoes. `norm_of` gives the norm of a gradient of
+        which other ranks hold parts.
         """
         home, *_ = streams = list(grads)
-        norm = self._norm(grads) if self.clip_norm is not None or self.precision == "fp16" else None
+        squares = {}
+        for stream in streams if self.needs_norm and not norm_of else ():
+            with stream.scope():
+                squares[stream] = squared_norm(grads[stream], stream.device)
         with home.scope():
-            factor = averaged_over / self.scale / divisor(count)
-            if norm is not None and self.precision == "fp16" and not self._rescale(math.isfinite(norm)):
+            norm = norm_of() if norm_of and self.needs_norm else total_norm(squares, home)
+            if (factor := self.factor(norm, count, averaged_over)) is None:
                 return False
-            if norm is not None and self.clip_norm is not None:
-                factor = factor * (self.clip_norm / (norm * factor + 1e-6)).clamp(max=1)
             if len(streams) > 1:
                 fork(streams)
                 self._factor = factor  # kept, as the other streams read it later
         for stream in streams:
             with stream.scope():
-                own, stored = fetch(factor, home, stream), [_stored(grad) for grad in grads[stream]]
-                for group in by_dtype(stored):
-                    torch_internals.scale_all([stored[i] for i in group], own.to(stored[group[0]].real.dtype))
+                scale_gradients(grads[stream], fetch(factor, home, stream))
         return True
 
-    @staticmethod
-    def _norm(grads: Mapping[DeviceStream, list[Tensor]]) -> Tensor:
-        streams, squares = list(grads), []
-        for stream in streams:
-            with stream.scope():
-                squares.append(_squared_norm(grads[stream], stream.device))
-        with streams[0].scope():
-            return gather(squares, streams, streams[0]).sum().sqrt()
+    @property
+    def needs_norm(self) -> bool:
+        """Whether `factor` must be given the gradient's norm."""
+        return self.clip_norm is not None or self.precision == "fp16"
+
+    def factor(self, norm: Tensor | None, count: Tensor, averaged_over: int = 1) -> Tensor | None:
+        """What `finish` multiplies the gradient by. None if fp16 overflowed."""
+        factor = averaged_over / self.scale / divisor(count)
+        if norm is None:
+            return factor
+        if self.precision == "fp16" and not self._rescale(math.isfinite(norm)):
+            return None
+        return factor if self.clip_norm is None else factor * (self.clip_norm / (norm * factor + 1e-6)).clamp(max=1)
 
     def _rescale(self, finite: bool) -> bool:
         self._good_steps = self._good_steps + 1 if finite else 0
