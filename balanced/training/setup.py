@@ -106,6 +106,7 @@ def prepared(config: Config, layout: Layout, world: World, folder: Path) -> Iter
     check_links(layout.devices, world)
     # Virtual devices are known to be no faster, and under a limit the whole batch may not be tried on one.
     comparable = len(layout.devices) > 1 and layout.devices[0].type == "cuda" and not (layout.virtual or layout.limits)
+    comparable = comparable and not layout.capabilities.shards_weights
     alone = one_device_speed(parts, layout) if comparable and world.rank == 0 else None
 
     if config.trainer.check:  # after profiling, which expects the model on the host
@@ -117,7 +118,7 @@ def prepared(config: Config, layout: Layout, world: World, folder: Path) -> Iter
         gc.collect()
     torch_internals.clear_blas_workspaces()  # those of an earlier run in this process would count as this one's
     devices, built = layout.own_devices(world), list[Strategy]()
-    resident = [*parts.model.parameters(), *parts.model.buffers()]
+    resident = [] if layout.capabilities.shards_weights else [*parts.model.parameters(), *parts.model.buffers()]
     meter = make_meter(devices, lambda: built[0].streams, resident, allocator=layout.on_gpus)
     del resident
     with meter.watch():
