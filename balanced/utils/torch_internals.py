@@ -111,6 +111,23 @@ def alone_in_memory(tensor: Tensor | None) -> bool:
     return bool(torch._C._storage_Use_Count(tensor.untyped_storage()._cdata) <= 2)  # the storage's Python object is one
 
 
+def without_storage(kind: type[Tensor], shape: Sequence[int], dtype: torch.dtype, device: torch.device) -> Tensor:
+    """A tensor of the subclass `kind` that holds no values. Its `__torch_dispatch__` must supply them."""
+    return Tensor._make_wrapper_subclass(kind, shape, dtype=dtype, device=device, storage_size=0)  # type: ignore[arg-type]
+
+
+def swap_tensors(a: Tensor, b: Tensor) -> None:
+    """Exchange two tensors under their Python objects. `torch.utils.swap_tensors` refuses any that autograd holds."""
+    torch._C._swap_tensor_impl(a, b)
+    a.__class__, b.__class__ = b.__class__, a.__class__
+
+
+def in_transform() -> bool:
+    """Whether this thread is in the `forward` of an `autograd.Function`, in forward-mode AD or under `torch.func`."""
+    in_function = not (torch._C._is_fwd_grad_enabled() or torch.is_inference_mode_enabled())
+    return in_function or torch.autograd.forward_ad._current_level >= 0 or torch._C._are_functorch_transforms_active()
+
+
 def versions(tensors: list[Tensor]) -> list[int]:
     """Counters that in-place changes raise."""
     try:
