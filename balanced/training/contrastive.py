@@ -28,6 +28,8 @@ class Contrastive(WholeBatchLoss):
     A model with a `logit_scale`, as CLIP has, learns its temperature: that is the logarithm of its inverse.
     """
 
+    graph_safe = True
+
     def __init__(self, temperature: float = 0.05) -> None:
         if isinstance(temperature, bool) or not isinstance(temperature, int | float) or not temperature > 0:
             raise ValueError(f"task.temperature={temperature!r} must be a number above 0")

@@ -58,6 +58,10 @@ class Features:
     def rows(self) -> int:
         return len(self.tensors[0])
 
+    def detached(self) -> "Features":
+        """The same values, without the autograd graph that made them."""
+        return replace(self, tensors=[tensor.detach() for tensor in self.tensors])
+
     def value(self) -> Any:
         """The tensors, laid out as `forward` returned them."""
         tensors = iter(self.tensors)

@@ -3,9 +3,11 @@
 from collections.abc import Callable
 from typing import Any
 
-from torch import nn
+import torch
+from torch import Tensor, nn
 
 from balanced.core.metrics import LossFn
+from balanced.utils import pytree
 from balanced.utils.errors import SettingError
 
 RUNS_EAGERLY = "A WholeBatchLoss runs without CUDA graphs."
@@ -49,6 +51,24 @@ def around_forward(task: LossFn, wrap: Callable[[Any], Any]) -> LossFn:
     """`task`, with `wrap` around the part that runs on each shard: a `WholeBatchLoss`'s `forward`, or all of it."""
     wrapped: LossFn = WholeBatchLoss(wrap(task.forward), task.loss) if isinstance(task, WholeBatchLoss) else wrap(task)
     return wrapped
+
+
+def compile_forward(task: LossFn, compiler: Callable[[Any], Any]) -> LossFn:
+    """`task`, with the part that runs on each shard compiled.
+
+    Both passes of a `WholeBatchLoss` run the code that was compiled for gradients: other code draws other masks.
+    """
+    if not isinstance(task, WholeBatchLoss):
+        return around_forward(task, compiler)
+    fast = compiler(task.forward)
+
+    def forward(model: nn.Module, shard: Any) -> Any:
+        if torch.is_grad_enabled() or not any(module.training for module in model.modules()):
+            return fast(model, shard)
+        with torch.enable_grad():
+            return pytree.map_tensors(Tensor.detach, fast(model, shard))
+
+    return WholeBatchLoss(forward, task.loss)
 
 
 def refuse_graphs(setting: str, way_out: str) -> SettingError:

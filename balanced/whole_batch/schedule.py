@@ -3,8 +3,9 @@
 import random
 import warnings
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Sequence
-from dataclasses import replace
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
+from dataclasses import dataclass, replace
 from functools import cached_property, partial
 from typing import Any
 
@@ -12,27 +13,43 @@ import numpy as np
 import torch
 from torch import Tensor, nn
 
-from balanced.core.devices import DeviceStream
+from balanced.comm.copy import copies, copy_into
+from balanced.core.devices import DeviceStream, caller_stream
+from balanced.replication.replicate import saved_buffers
 from balanced.utils import pytree
 from balanced.utils.errors import ReplicaWarning, RunError
 from balanced.utils.seeding import keep_generator, own_generators
 from balanced.whole_batch.features import FeatureGrads, Features, surrogate_loss
 from balanced.whole_batch.loss import KeepingOutputs, WholeBatchLoss
 
-# From a shard's position among this process's, and a function that runs `forward` on it, to the loss to differentiate.
-Surrogate = Callable[[int, Callable[[], Features]], Tensor]
 _FIRST, _EVERY = 4, 100  # the steps of two passes in which those are compared, for which the host waits
 _HALF = torch.float16, torch.bfloat16
 _DIFFERS = (
     "The forward of the WholeBatchLoss gave another {} in its second pass over a micro-batch than in its first, so "
     "the gradient is not the whole batch's. It depends on something that is not rewound between them: a counter in an "
-    "attribute, state that the loss writes, the grad mode, or a generator that the devices' threads share. Keep such "
-    "state in a buffer and draw from torch's generators, or use one micro-batch."
+    "attribute, the grad mode, or a generator that the devices' threads share. Keep such state in a buffer and draw "
+    "from torch's generators, or use one micro-batch."
 )
 _LOSS_TOO_LARGE = (
     "Out of memory in the loss of the WholeBatchLoss, which takes the features of all {} rows on device 0, so more "
     "micro-batches cannot help. Use a smaller batch or smaller features, or compute the loss in checkpointed chunks."
 )
+
+
+@dataclass(frozen=True)
+class Surrogate:
+    """The losses from which the shards' backward passes start. A shard is known by its position in this process."""
+
+    grads: Sequence[FeatureGrads]
+    kept: Sequence[Features] | None = None  # the features, if their activations are still held
+    compare: Callable[[int, Features], None] | None = None  # to be shown the features of a second pass
+
+    def __call__(self, position: int, forward: Callable[[], Features]) -> Tensor:
+        """A shard's loss. `forward` runs the second pass over it."""
+        features = forward() if self.kept is None else self.kept[position]
+        if self.compare:
+            self.compare(position, features)
+        return surrogate_loss(features, self.grads[position])
 
 
 class BatchPasses(ABC):
@@ -42,6 +59,7 @@ class BatchPasses(ABC):
         """`micro_batches` has each device's rows in each of them."""
         self.task, self.micro_batches, self.training = task, micro_batches, training
         self.size = sum(map(sum, micro_batches))
+        self.once = len(micro_batches) == 1  # whether the activations are held while the loss is taken
 
     @abstractmethod
     def forward(self) -> list[Features]:
@@ -49,7 +67,7 @@ class BatchPasses(ABC):
 
     @abstractmethod
     def rewind(self) -> None:
-        """Undo what `forward` did to the model's buffers, BatchNorm's statistics among them."""
+        """Put the model's buffers back as they were before `forward`, BatchNorm's statistics among them."""
 
     @abstractmethod
     def loss(self, shards: Sequence[Features]) -> list[FeatureGrads]:
@@ -58,6 +76,21 @@ class BatchPasses(ABC):
     @abstractmethod
     def backward(self, surrogate: Surrogate) -> None:
         """A training pass for each of this process's shards, with `surrogate` as its loss."""
+
+    @contextmanager
+    def rewound(self, module: nn.Module, device: torch.device) -> Iterator[None]:
+        """Around a second pass: it finds the model's buffers as the first did, and leaves them as the loss did."""
+        modules, stream = list(module.modules()), caller_stream(0, device)
+        places = [(modules[i], name, getattr(modules[i], name)) for i, name in saved_buffers(modules)]
+        # Through `.data`, as the devices need not compare these writes.
+        live = [buffer.data for *_, buffer in places if buffer.layout == torch.strided]
+        kept = copies(live, stream, stream, quick=True)
+        self.rewind()
+        yield
+        copy_into(live, kept, stream, stream)
+        for owner, name, buffer in places:
+            if getattr(owner, name) is not buffer:
+                setattr(owner, name, buffer)
 
     def features(self, model: nn.Module, shard: Any, rows: int, stream: DeviceStream) -> Features:
         """Run the task's `forward` on a shard that is on `stream`'s device."""
@@ -72,7 +105,7 @@ class Schedule:
     """Runs `BatchPasses`. With one micro-batch the autograd graph is kept while the loss is taken.
 
     With more, a first pass without gradients gives the features, and the loss their gradients. A second pass, with the
-    same random numbers, carries those to the weights.
+    same random numbers and buffers, carries those to the weights.
     """
 
     def __init__(self, task: WholeBatchLoss, module: nn.Module, devices: Sequence[torch.device], half: bool) -> None:
@@ -87,34 +120,33 @@ class Schedule:
             with torch.no_grad():
                 self._loss_alone(passes, passes.forward())
             return
-        with torch.enable_grad():
-            if len(passes.micro_batches) > 1:
-                self._two_passes(passes)
-            else:
-                shards = passes.forward()
-                grads = passes.loss(shards)
-                passes.backward(lambda index, _: surrogate_loss(shards[index], grads[index]))
-
-    def _two_passes(self, passes: BatchPasses) -> None:
         to_start = self._random_state()
-        to_start()  # also now: setting a GPU's state makes cuDNN's RNN draw its dropout state anew
-        with torch.no_grad():
+        if not passes.once:
+            to_start()  # also now: setting a GPU's state makes cuDNN's RNN draw its dropout state anew
+        with torch.set_grad_enabled(passes.once):
             first = passes.forward()
-        torch.clear_autocast_cache()  # under a caller's autocast it would keep weights that were cast with no gradient
-        passes.rewind()
-        grads, differing = self._loss_alone(passes, first), list[str]()
-        if self._warned or (self._steps >= _FIRST and self._steps % _EVERY):
-            first.clear()
+        with torch.enable_grad():
+            if not passes.once:
+                torch.clear_autocast_cache()  # a caller's autocast would keep weights that were cast with no gradient
+            grads = passes.loss(first) if passes.once else self._loss_alone(passes, first)
+            if passes.once:  # asked again, as the loss may have cost a replay its activations
+                passes.backward(Surrogate(grads, first))
+                return
+            to_end = self._random_state()
+            to_start()
+            self._second_pass(passes, first, grads)
+            to_end()  # or the next step would draw what the loss drew
 
-        def surrogate(index: int, forward: Callable[[], Features]) -> Tensor:
-            second = forward()
-            differing.extend(self._differences(first[index], second) if first else ())
-            return surrogate_loss(second, grads[index])
+    def _second_pass(self, passes: BatchPasses, first: list[Features], grads: Sequence[FeatureGrads]) -> None:
+        differing: list[str] = []
 
-        to_end = self._random_state()
-        to_start()
-        passes.backward(surrogate)
-        to_end()  # or the next step would draw what the loss drew
+        def compare(position: int, second: Features) -> None:
+            differing.extend(self._differences(first[position], second))
+
+        compared = not self._warned and (self._steps < _FIRST or not self._steps % _EVERY)
+        first[:] = [each.detached() for each in first] if compared else []
+        with passes.rewound(self._module, self._devices[0]):
+            passes.backward(Surrogate(grads, None, compare if compared else None))
         self._steps += 1
         if differing:
             self._warned = True

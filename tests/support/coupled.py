@@ -124,6 +124,12 @@ def embed_and_count(model, shard):
     return embed(model, (shard[0] + model.calls, shard[1]))
 
 
+def embed_near_the_queue(model, shard):
+    """It reads what the loss writes, as NNCLR does."""
+    a, b = embed(model, shard)
+    return a * (1 + model.queue.sum(0)), b
+
+
 @dataclass(frozen=True)
 class Problem:
     model: Callable
@@ -146,7 +152,7 @@ PROBLEMS = {
         tiny_clip, captions, clip_embed, clip_loss, lambda m, b: m(b[1], pixel_values=b[0], return_loss=True).loss
     ),
     "batchnorm": Problem(partial(Towers, batchnorm=True), pairs, embed, info_nce, by_micro_batch=True),
-    "queue": Problem(Queued, pairs, embed, with_queue),
+    "queue": Problem(Queued, pairs, embed_near_the_queue, with_queue),
     "counting": Problem(Counting, pairs, embed_and_count, info_nce, by_micro_batch=True),
 }
 SPLITS = {"uneven": (2, 7, 3), "device 0 idle": (0, 5, 7), "device 1 idle": (9, 0, 3)}

@@ -79,6 +79,7 @@ class RankPasses(BatchPasses):
         self._failure: BaseException | None = None
         self.sums: Sums | None = None
         self.moments: list[PassMoments] = []
+        self._of_loss: list[PassMoments] = []  # they follow those of a second pass, as on one device
 
     def forward(self) -> list[Features]:
         self._watch(self._shares[self._world.rank])
@@ -89,7 +90,7 @@ class RankPasses(BatchPasses):
         return shards
 
     def rewind(self) -> None:
-        self.moments.clear()
+        self._of_loss, self.moments = self.moments[-1:], []
         self._rank.backup.restore()
 
     def loss(self, shards: Sequence[Features]) -> list[FeatureGrads]:
@@ -136,6 +137,7 @@ class RankPasses(BatchPasses):
 
         self._watch(self._shares[self._world.rank])
         self._micro_batches(run)
+        self.moments += self._of_loss
         if self._failure:
             raise self._take_failure()
 
