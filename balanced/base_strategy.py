@@ -15,6 +15,7 @@ from balanced.comm.world import World
 from balanced.core.devices import DeviceStream, current_gpu
 from balanced.core.metrics import LossFn, Sums
 from balanced.core.split import Splitter
+from balanced.core.weights import Weights
 from balanced.memory.oom_retry import BufferBackup, OomRetry
 from balanced.optim.fused_adam import QuickAdam
 from balanced.optim.update import MakeOptimizer, Update, fuse, needs_closure, take_step
@@ -50,6 +51,7 @@ class Strategy(ABC):
     """
 
     state_split: Sequence[int] | None = None  # how the optimizer state is sharded, where the strategy chooses that
+    weights = Weights()
     in_passes = False  # after an error: whether it came from the forward and backward passes
     _quick: QuickAdam | None = None
 
