@@ -6,7 +6,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from balanced.comm.copy import by_dtype, copies, fetch
+from balanced.comm.copy import by_dtype, carry, copies, fetch
 from balanced.core.devices import DeviceStream, barrier, fork, join
 from balanced.core.split import spans
 from balanced.utils import torch_internals
@@ -111,56 +111,41 @@ def gather(parts: Sequence[Tensor], sources: Sequence[DeviceStream], target: Dev
     return whole
 
 
+def all_reduce_in_place(parts: Sequence[Tensor], streams: Sequence[DeviceStream], reduce: Reduce) -> list[Tensor]:
+    """`reduce` of one small tensor from each device, on each. It overwrites the parts. The host does not wait."""
+    first = streams[0]
+    with first.scope():
+        gathered = parts[0].new_empty(len(parts), *parts[0].shape)
+        for part, row, stream in zip(parts, gathered.unbind(), streams, strict=True):
+            carry(part, row, first, stream)
+        result = reduce(gathered)
+        for part, stream in zip(parts[1:], streams[1:], strict=True):
+            carry(result, part, first, stream)
+    return [result, *parts[1:]]
+
+
+def all_gather_into(parts: Sequence[Tensor], places: Sequence[Tensor], streams: Sequence[DeviceStream]) -> None:
+    """Fill each device's place with a row from each device, and with zeros past those. The host does not wait."""
+    first, gathered = streams[0], places[0]
+    with first.scope():
+        rows = gathered.unbind()
+        for part, row, stream in zip(parts, rows, streams, strict=False):
+            carry(part, row, first, stream)
+        if len(rows) > len(parts):
+            gathered[len(parts) :].zero_()
+        for place, stream in zip(places[1:], streams[1:], strict=True):
+            carry(gathered, place, first, stream)
+
+
 def all_reduce_into(
     parts: Sequence[Tensor], places: Sequence[Tensor], streams: Sequence[DeviceStream], reduce: Reduce
 ) -> None:
-    """Write `reduce` of one small tensor from each device to each device's place. The host does not wait."""
-    first, near = streams[0], []
-    with first.scope():
-        join(streams)
-        result = reduce(torch.stack([fetch(part, stream, first) for part, stream in zip(parts, streams, strict=True)]))
-        for place, stream in zip(places, streams, strict=True):
-            if stream.device == first.device:
-                near.append(place)
-            else:
-                with stream.scope():
-                    place.copy_(result, non_blocking=place.is_cuda)
-        torch_internals.copy_all(near, [result] * len(near))
-        fork(streams)
-
-
-def gather_rows(rows: Sequence[Sequence[Tensor]], streams: Sequence[DeviceStream]) -> Tensor:
-    """[devices, rows, length] from a few vectors of each device. Call it in the first's scope, without gradients.
-
-    Keep `rows` until `broadcast_rows` has made their streams wait for this.
-    """
-    first, pieces = streams[0], list[Tensor]()
-    for own, stream in zip(rows, streams, strict=True):
-        if stream.device == first.device:
-            pieces += own
-        else:
-            with stream.scope():
-                pieces.append(fetch(torch.cat(list(own)), stream, first))
-    join(stream for stream in streams if stream.device == first.device)
-    return torch.cat(pieces).view(len(streams), len(rows[0]), -1)
-
-
-def broadcast_rows(rows: Sequence[Tensor], streams: Sequence[DeviceStream]) -> list[Sequence[Tensor]]:
-    """The first device's vectors, readable on each device. Call it in the first's scope, without gradients.
-
-    Entries on its hardware get no copy: keep the result until they have been joined.
-    """
-    first = streams[0]
-    near = [stream for stream in streams if stream.device == first.device]
-    fork(near)
-    if len(near) == len(streams):
-        return [rows] * len(streams)
-    packed = torch.stack(list(rows))
-    return [rows if stream in near else fetch(packed, first, stream).unbind() for stream in streams]
+    """`all_gather_into`."""
+    all_gather_into(parts, places, streams)
 
 
 def all_reduce(parts: Sequence[Tensor], streams: Sequence[DeviceStream], reduce: Reduce) -> list[Tensor]:
-    """`reduce` of one tensor from each device, on each. Unlike `all_reduce_into` it is differentiable, and slower."""
+    """`reduce` of one tensor from each device, on each. Unlike `all_reduce_in_place` it is differentiable."""
     with streams[0].scope():
         result = reduce(gather([part.unsqueeze(0) for part in parts], streams, streams[0]))
         return [copy for (copy,) in broadcast([result], streams[0], streams)]

@@ -46,6 +46,26 @@ def fetch(tensor: Tensor, source: DeviceStream, target: DeviceStream) -> Tensor:
         return tensor.to(target.device, non_blocking=target.device.type == "cuda")
 
 
+def carry(tensor: Tensor, place: Tensor, here: DeviceStream, there: DeviceStream) -> None:
+    """Copy between two devices, either way, in order with the work of both. Call it in the scope of `here`.
+
+    torch orders a copy between GPUs against the current stream of both. Two streams of one GPU get the same waits.
+    """
+    if there is here or there.cuda is None:
+        place.copy_(tensor, non_blocking=place.is_cuda)
+    elif here.cuda is None or there.device != here.device:
+        with there.scope():
+            place.copy_(tensor, non_blocking=place.is_cuda)
+    else:
+        _wait(here.cuda, there.cuda)
+        place.copy_(tensor)
+        _wait(there.cuda, here.cuda)
+
+
+def _wait(stream: torch.cuda.Stream, other: torch.cuda.Stream) -> None:
+    stream.wait_event(other.record_event())
+
+
 def send_packed(tensors: list[Tensor], send: Callable[[Tensor], Tensor], sizes: Sequence[int] = ()) -> list[Tensor]:
     """Pack tensors of one dtype into a vector, `send` it, and unpack what arrives. Flat ones go faster with `sizes`."""
     flat = send(torch.cat(tensors) if len(sizes) > 1 else torch_internals.flatten(tensors))
@@ -54,13 +74,20 @@ def send_packed(tensors: list[Tensor], send: Callable[[Tensor], Tensor], sizes: 
 
 def copy_into(targets: Sequence[Tensor], sources: Sequence[Tensor], source: DeviceStream, target: DeviceStream) -> None:
     """Copy dense `sources` into `targets`. Call it in `target`'s scope, between barriers."""
-    local = source.device == target.device
-    for group in by_dtype(sources) if local else by_size(sources, _BUCKET_BYTES):
+    if not source.apart_from(target):
+        for group in by_dtype(sources):
+            torch_internals.copy_all([targets[i] for i in group], [sources[i] for i in group])
+        return
+    for group in by_size(sources, _BUCKET_BYTES):
+        if len(group) == 1:
+            carry(sources[group[0]], targets[group[0]], target, source)
+            continue
         parts = [sources[i] for i in group]
-        if not local:
-            with source.scope():
-                parts = send_packed(parts, lambda flat: fetch(flat, source, target))
-        torch_internals.copy_all([targets[i] for i in group], parts)
+        with source.scope():
+            packed = torch_internals.flatten(parts)
+        arrived = torch.empty_like(packed, device=target.device)
+        carry(packed, arrived, target, source)
+        torch_internals.copy_all([targets[i] for i in group], torch_internals.unflatten(arrived, parts))
 
 
 def copies(tensors: Sequence[Tensor], source: DeviceStream, target: DeviceStream, quick: bool = False) -> list[Tensor]:
@@ -70,7 +97,7 @@ def copies(tensors: Sequence[Tensor], source: DeviceStream, target: DeviceStream
     """
     new: dict[int, Tensor] = {}
     with source.scope(), target.scope(), torch.no_grad():
-        for group in by_dtype(tensors) if quick and source.device == target.device else ():
+        for group in by_dtype(tensors) if quick and not source.apart_from(target) else ():
             parts = [tensors[i] for i in group]
             if parts[0].dtype in _EXACT_TIMES_ONE and all(part.layout == torch.strided for part in parts):
                 new.update(zip(group, torch_internals.products(parts, 1), strict=True))

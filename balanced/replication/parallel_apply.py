@@ -1,7 +1,7 @@
 """Running one job for each replica, side by side.
 
 Replicas on different GPUs run in threads of their own. Those that share hardware take turns: threads would only
-fight there for the interpreter and for the one default generator.
+fight there for the interpreter and for the one default generator. So do those that meet in every BatchNorm layer.
 """
 
 import threading
@@ -13,7 +13,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from balanced.comm.collectives import Reduce, all_reduce_into
+from balanced.comm.collectives import Reduce, all_reduce_in_place
 from balanced.core.devices import CPU, DeviceStream
 from balanced.replication.rendezvous import AbandonedError, Combine, Part, Rendezvous, T
 from balanced.replication.rng import ReplicaRng, seeding
@@ -45,12 +45,12 @@ class ReplicaContext:
 
     def __init__(self, stream: DeviceStream, rng: ReplicaRng, rendezvous: Rendezvous) -> None:
         self.stream, self.rng, self._rendezvous = stream, rng, rendezvous
-        self._permit = Permit(rng, rendezvous.running)
+        self._permit, self._name = Permit(rng, rendezvous.running), str(stream)
 
     def _resume(self) -> None:
         self._rendezvous.await_turn(self.stream)
         self._permit.acquire()
-        heartbeat.working[self.stream.index] = str(self.stream)
+        heartbeat.working[self.stream.index] = self._name
 
     def _pause(self) -> None:
         heartbeat.working.pop(self.stream.index, None)
@@ -75,14 +75,8 @@ class ReplicaContext:
         return result
 
     def exchange(self, key: Hashable, tensor: Tensor, reduce: Reduce) -> Tensor:
-        """Wait for the other jobs, and get `reduce` of all their tensors, stacked."""
-
-        def combine(arrived: dict[DeviceStream, tuple[Tensor, Tensor]]) -> Sequence[Tensor]:
-            parts, places = zip(*arrived.values(), strict=True)
-            all_reduce_into(parts, places, list(arrived), reduce)
-            return places
-
-        return self.collective(key, (tensor, torch.empty_like(tensor)), combine)
+        """Wait for the other jobs, and get `reduce` of all their tensors, stacked. It may overwrite `tensor`."""
+        return self.collective(key, tensor, lambda parts: all_reduce_in_place([*parts.values()], [*parts], reduce))
 
 
 class ReplicaThreads:
@@ -136,7 +130,7 @@ class ReplicaThreads:
         `inline` uses no thread, unless the jobs have needed theirs before.
         """
         streams, hardware = list(shares), {stream: _hardware(stream) for stream in shares}
-        rendezvous = Rendezvous(hardware)
+        rendezvous = Rendezvous(hardware, sync)
         parallel = rendezvous.running is not None
         results: dict[DeviceStream, T] = {}
         errors: list[BaseException] = []

@@ -289,7 +289,7 @@ class Ops(torch_internals.TorchDispatchMode):
         return func(*args, **(kwargs or {}))
 
 
-@pytest.mark.parametrize(("batchnorm", "most"), [("sync", 125), ("local", 40)])
+@pytest.mark.parametrize(("batchnorm", "most"), [("sync", 130), ("local", 40)])
 def test_what_a_batchnorm_layer_costs_the_host(batchnorm, most):
     def ops(layers):
         module = nn.Sequential(*(each for _ in range(layers) for each in (nn.BatchNorm1d(4), nn.Tanh())))

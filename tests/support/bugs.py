@@ -21,8 +21,8 @@ STEP_WAITS = (
     "comm.buckets._wait",
 )
 WRAPPER_WAITS = (
-    "comm.collectives.fork",
-    "comm.collectives.join",
+    "comm.copy._wait",
+    "comm.collectives.barrier",
     "replication.sync_batchnorm.joint.fork",
     "replication.sync_batchnorm.joint.join",
 )

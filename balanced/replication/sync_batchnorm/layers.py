@@ -12,16 +12,18 @@ from contextlib import contextmanager
 from dataclasses import dataclass
 from functools import cache, partial
 from itertools import groupby
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 from torch.overrides import TorchFunctionMode
 
-from balanced.replication.sync_batchnorm.functional import Moments, Normalise, size_of, wide_dtype
+from balanced.replication.sync_batchnorm.functional import Normalise
+from balanced.replication.sync_batchnorm.moments import size_of, wide_dtype
 from balanced.utils import torch_internals
-from balanced.utils.errors import ReplicaWarning, SettingError
+from balanced.utils.errors import ReplicaWarning, RunError, SettingError
+from balanced.utils.second_pass import in_second_pass
 from balanced.utils.torch_internals import BatchNorm
 
 _CHANGED_IN_FORWARD = (
@@ -31,6 +33,8 @@ _CHANGED_IN_FORWARD = (
 POLICIES = ("sync", "local")
 DEVICE0 = "device0"  # the layers are left alone, as `nn.DataParallel` leaves them
 Call = tuple[int, int]  # (earlier calls of that layer in this pass, layer)
+_STOCK_FORWARD = BatchNorm.forward
+_INPUT_RANKS: dict[type, tuple[int, ...]] = {nn.BatchNorm1d: (2, 3), nn.BatchNorm2d: (4,), nn.BatchNorm3d: (5,)}
 
 
 def norm_layers(modules: Sequence[nn.Module], policy: str = "sync") -> list[BatchNorm]:
@@ -72,6 +76,22 @@ class PassMoments:
     stacked: Tensor | None = None
 
 
+class _Seen(NamedTuple):
+    """What one call of a layer adds to the running statistics, as its kernel gave it."""
+
+    size: int
+    mean: Tensor
+    spread: Tensor  # `invstd` under `sync`, and the unbiased variance under `local`
+    eps: float
+
+
+def _by_run(values: Sequence[float], widths: Sequence[int], like: Tensor) -> Tensor:
+    """Each value repeated by its width, with one op for each run of equal values."""
+    runs = groupby(zip(values, widths, strict=True), lambda pair: pair[0])
+    dtype = wide_dtype(like)
+    return torch.cat([like.new_full([sum(width for _, width in run)], value, dtype=dtype) for value, run in runs])
+
+
 class _Redirect(TorchFunctionMode):
     """Catches `F.batch_norm` inside a layer, so that subclasses with a forward of their own work too."""
 
@@ -100,7 +120,7 @@ class BatchNormOverride:
 
     def __init__(self, layers: Sequence[BatchNorm], sync: Normalise | None, shares: Sequence[int]) -> None:
         self._layers, self._sync, self._shares = layers, sync, shares
-        self._seen: dict[Call, Moments] = {}  # with the unbiased variance under `local`, as torch gives it
+        self._seen: dict[Call, _Seen] = {}
         self._calls: Counter[int] = Counter()
         self._momenta: set[tuple[int, float | None]] = set()  # that each layer had in its calls
         self._in_eval_mode = sum(map(bool, shares)) > 1 and not uses_batch_statistics(layers)
@@ -111,7 +131,9 @@ class BatchNormOverride:
         for index, layer in enumerate(self._layers):
             # torch's SyncBatchNorm would run collectives of its own.
             plain = partial(BatchNorm.forward, layer) if isinstance(layer, nn.SyncBatchNorm) else layer.forward
-            vars(layer)["forward"] = partial(call, self._forward, index, plain)
+            stock = getattr(plain, "__func__", None) is _STOCK_FORWARD
+            ranks = _INPUT_RANKS.get(type(layer), ()) if stock else ()
+            vars(layer)["forward"] = partial(call, self._forward, index, plain, ranks)
 
     @contextmanager
     def installed(self) -> Iterator[None]:
@@ -133,16 +155,22 @@ class BatchNormOverride:
             return PassMoments()
         if self._in_eval_mode or any(self._layers[i].momentum != momentum for i, momentum in self._momenta):
             warnings.warn(_CHANGED_IN_FORWARD, ReplicaWarning, stacklevel=2)
-        seen = [self._seen.pop(call) for call in calls]
-        mean, variance = torch.cat([each.mean for each in seen]), torch.cat([each.variance for each in seen])
-        runs = [(size, sum(len(each.mean) for each in run)) for size, run in groupby(seen, lambda each: each.size)]
-        count = torch.cat([mean.new_full([width], size, dtype=wide_dtype(mean)) for size, width in runs])
+        sizes, means, spreads, epsilons = zip(*map(self._seen.pop, calls), strict=True)
+        mean, spread, widths = torch.cat(means), torch.cat(spreads), list(map(Tensor.numel, means))
+        count = _by_run(sizes, widths, mean)
         if self._sync is None:
-            variance = variance * ((count - 1) / count.clamp(min=1))
+            variance = spread * ((count - 1) / count.clamp(min=1))
+        else:
+            variance = (spread.pow(-2) - _by_run(epsilons, widths, mean)).clamp(min=0)
         return PassMoments(calls, torch.stack([count, mean, variance]))
 
-    def _forward(self, index: int, plain: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
-        buffers = torch_internals.own_buffers(self._layers[index])
+    def _forward(self, index: int, plain: Callable[..., Any], ranks: tuple[int, ...], *args: Any, **kwargs: Any) -> Any:
+        """`ranks` are those of the inputs for which the layer would do nothing but normalise."""
+        layer: Any = self._layers[index]
+        if layer.training and len(args) == 1 and not kwargs and type(args[0]) is Tensor and args[0].dim() in ranks:
+            running = layer.running_mean if layer.track_running_stats else None
+            return self._normalise(index, args[0], running, layer.weight, layer.bias, layer.eps)
+        buffers = torch_internals.own_buffers(layer)
         counter, buffers["num_batches_tracked"] = buffers.get("num_batches_tracked"), None  # `update_running` counts
         try:
             with _Redirect(partial(self._normalise, index)):
@@ -153,15 +181,20 @@ class BatchNormOverride:
     def _normalise(
         self, index: int, x: Tensor, running: Tensor | None, weight: Tensor | None, bias: Tensor | None, eps: float
     ) -> Tensor:
+        for each in running, weight, bias:  # SyncBatchNorm's kernels would read past the end
+            if each is not None and each.numel() != x.size(1):
+                raise RunError(f"A BatchNorm layer of {each.numel()} channels got an input of shape {list(x.shape)}.")
         y, own = self._sync(index, x, weight, bias, eps) if self._sync else self._by_share(x, weight, bias, eps)
-        if running is not None:
+        if running is not None and not in_second_pass():
             if own is not None:
-                self._seen[self._calls[index], index] = own
+                self._seen[self._calls[index], index] = _Seen(*own, eps)
             self._calls[index] += 1
             self._momenta.add((index, self._layers[index].momentum))
         return y
 
-    def _by_share(self, x: Tensor, weight: Tensor | None, bias: Tensor | None, eps: float) -> tuple[Tensor, Moments]:
+    def _by_share(
+        self, x: Tensor, weight: Tensor | None, bias: Tensor | None, eps: float
+    ) -> tuple[Tensor, tuple[int, Tensor, Tensor]]:
         if size_of(x) == 1 == sum(self._shares):
             raise SettingError(
                 "BatchNorm cannot normalise a batch or micro-batch of one row: change the batch size "
@@ -173,4 +206,4 @@ class BatchNormOverride:
                 "give each device no rows or at least two, or use batchnorm=sync."
             )
         mean, unbiased = x.new_zeros(2, x.size(1), dtype=wide_dtype(x) if weight is None else weight.dtype)
-        return F.batch_norm(x, mean, unbiased, weight, bias, True, 1.0, eps), Moments(size_of(x), mean, unbiased)
+        return F.batch_norm(x, mean, unbiased, weight, bias, True, 1.0, eps), (size_of(x), mean, unbiased)

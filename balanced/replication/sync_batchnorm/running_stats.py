@@ -9,8 +9,8 @@ from torch import Tensor
 
 from balanced.comm.collectives import gather
 from balanced.core.devices import DeviceStream
-from balanced.replication.sync_batchnorm.functional import pooled, wide_dtype
 from balanced.replication.sync_batchnorm.layers import Call, PassMoments
+from balanced.replication.sync_batchnorm.moments import pooled, wide_dtype
 from balanced.utils import torch_internals
 from balanced.utils.torch_internals import BatchNorm
 
