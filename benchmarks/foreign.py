@@ -1,4 +1,4 @@
-"""Unchanged transformers and timm models at their published sizes, with random weights, and data and a task for them."""
+"""Unchanged transformers and timm models at their published sizes, with random weights, and their data and task."""
 
 from typing import Any
 

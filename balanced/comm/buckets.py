@@ -1,19 +1,26 @@
 """Gradient and weight buckets between all devices at once, so that every link is busy in both directions."""
 
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from contextlib import ExitStack
 from dataclasses import dataclass
 from itertools import groupby
+from typing import NamedTuple
 
 import torch
 from torch import Tensor
 
-from balanced.comm.copy import by_dtype, by_size, send_packed
+from balanced.comm.copy import by_dtype, by_size
+from balanced.comm.flat import merged
 from balanced.core.devices import DeviceStream, side_stream
+from balanced.utils import torch_internals
 
 Apply = Callable[[list[Tensor], list[Tensor]], None]
 ReadyEvents = dict[int, torch.cuda.Event]  # by layer group: where a backward pass has finished its gradients
-LEAST_BUCKET, _MOST_BUCKET = 8 * 2**20, 64 * 2**20
+Sides = Mapping[DeviceStream, tuple[DeviceStream, DeviceStream]]  # each device's streams to send and to receive on
+# A PCIe link moves a smaller bucket faster than one host can launch those of all devices.
+LEAST_BUCKET, _MOST_BUCKET = 32 * 2**20, 64 * 2**20
 _SLACK = 128  # bytes: parts are aligned, so a device may own a little more than its even share
+_MOST_DIRECT = 32  # copies between two devices. More cost the host less when packed
 
 
 def bucket_bytes(weights: int, devices: int) -> int:
@@ -30,11 +37,24 @@ class Bucket:
     layer_group: int
     contents: list[Tensor]
     places: list[Tensor]
-    sizes: Sequence[int]  # given if all of them are flat, which makes packing cheaper
+    direct: bool = False  # its one tensor is copied straight into its place
+
+    @property
+    def apart(self) -> bool:
+        return self.source.apart_from(self.target)
+
+    @property
+    def packed(self) -> bool:
+        """Whether the source must first gather the contents."""
+        return len(self.contents) > 1 or not self.contents[0].is_contiguous()
+
+    @property
+    def nbytes(self) -> int:
+        return sum(content.nbytes for content in self.contents)
 
 
 class BucketSender:
-    """Sends buckets. Each device sends on a second stream and receives on a third, beside its own work.
+    """Makes buckets and their `Delivery`. Each device sends on a second stream and receives on a third.
 
     torch orders a copy between GPUs against the current stream of both, so on one stream for both directions every
     copy would wait for the one before.
@@ -53,10 +73,17 @@ class BucketSender:
         if apart := source.apart_from(target):
             contents, places = self._cut(contents, places)
         for group in by_size(contents, self._limit) if apart else by_dtype(contents):
-            sent, filled = [contents[i] for i in group], [places[i] for i in group]
-            if flat := apart and all(map(Tensor.is_contiguous, sent + filled)):
-                sent, filled = ([tensor.view(-1) for tensor in each] for each in (sent, filled))
-            yield Bucket(source, target, layers, sent, filled, list(map(Tensor.numel, sent)) if flat else ())
+            yield Bucket(source, target, layers, [contents[i] for i in group], [places[i] for i in group])
+
+    def buckets_to_copy(
+        self, source: DeviceStream, target: DeviceStream, contents: list[Tensor], places: list[Tensor]
+    ) -> Iterator[Bucket]:
+        """`buckets` whose contents replace their places. Weights in flat buffers come to a few direct copies."""
+        runs, others = merged(contents, places)
+        if len(runs) <= _MOST_DIRECT:
+            yield from (Bucket(source, target, 0, [content], [place], direct=True) for content, place in runs)
+            contents, places = [contents[i] for i in others], [places[i] for i in others]
+        yield from self.buckets(source, target, contents, places)
 
     def _cut(self, contents: list[Tensor], places: list[Tensor]) -> tuple[list[Tensor], list[Tensor]]:
         """Tensors above the limit in flat parts, unless they are not contiguous."""
@@ -68,52 +95,107 @@ class BucketSender:
                 parts += tensor.view(-1).split(self._limit // tensor.itemsize) if large else [tensor]
         return sent, filled
 
-    def in_rounds(self, buckets: Iterable[Bucket]) -> list[Bucket]:
-        """The order to send in: last layers first. In round k each device sends to the k-th after it, so none waits."""
-        return sorted(buckets, key=lambda b: (-b.layer_group, (b.target.index - b.source.index) % self._count))
+    def delivery(self, apply: Apply, buckets: Iterable[Bucket], *, by_source: bool) -> "Delivery":
+        """Last layers go first. In round k each device sends to the k-th after it, so none waits."""
+        ordered = sorted(buckets, key=lambda b: (-b.layer_group, (b.target.index - b.source.index) % self._count))
+        return Delivery(apply, ordered, self._sides, by_source)
 
-    def deliver(
-        self, apply: Apply, buckets: Sequence[Bucket], ready: Mapping[DeviceStream, ReadyEvents], *, by_source: bool
-    ) -> None:
-        """`apply(places, contents)` for each bucket, after its `ready` events, or else after its devices' work.
 
-        On shared hardware the target does that, or with `by_source` the source, and the caller must order the two.
-        """
-        for layer_group, own in groupby((b for b in buckets if b.source.apart_from(b.target)), lambda b: b.layer_group):
+class _Staged(NamedTuple):
+    """A bucket's contents as one vector, and the views of it that are shaped like them. None if there is no need."""
+
+    vector: Tensor
+    parts: list[Tensor] | None
+
+
+class _Transfer(NamedTuple):
+    """A bucket that crosses a link, with the streams and the memory on both sides."""
+
+    bucket: Bucket
+    sender: DeviceStream
+    receiver: DeviceStream
+    leaving: _Staged
+    arriving: _Staged
+
+
+class Delivery:
+    """Does `apply(places, contents)` for each bucket. It holds the staging memory, and can be run again and again.
+
+    On shared hardware the target applies a bucket, or with `by_source` the source, and the caller must order the two.
+    """
+
+    def __init__(self, apply: Apply, buckets: Sequence[Bucket], sides: Sides, by_source: bool) -> None:
+        self._apply, self._sides = apply, sides
+        self._near = [(b.source if by_source else b.target, b) for b in buckets if not b.apart]
+        far = [(b, sides[b.source][0], sides[b.target][1]) for b in buckets if b.apart]
+        sizes: dict[DeviceStream, int] = {}
+        for bucket, sender, receiver in far:
+            for side in () if bucket.direct else (sender, receiver) if bucket.packed else (receiver,):
+                sizes[side] = max(sizes.get(side, 0), bucket.nbytes)
+        self.staging: dict[DeviceStream, Tensor] = {}
+        for side, size in sizes.items():
+            with side.scope():
+                self.staging[side] = torch.empty(size, dtype=torch.uint8, device=side.device)
+        transfers = (self._transfer(*each) for each in far)
+        self._far = [(group, list(own)) for group, own in groupby(transfers, lambda each: each.bucket.layer_group)]
+
+    def _transfer(self, bucket: Bucket, sender: DeviceStream, receiver: DeviceStream) -> _Transfer:
+        def staged(side: DeviceStream) -> _Staged:
+            vector = self.staging[side][: bucket.nbytes].view(bucket.contents[0].dtype)
+            return _Staged(vector, list(torch_internals.unflatten(vector, bucket.contents)))
+
+        (content, *_), (place, *_) = bucket.contents, bucket.places
+        if bucket.direct:
+            return _Transfer(bucket, sender, receiver, _Staged(content, None), _Staged(place, None))
+        leaving = staged(sender) if bucket.packed else _Staged(content.view(-1), None)
+        return _Transfer(bucket, sender, receiver, leaving, staged(receiver))
+
+    def run(self, ready: Mapping[DeviceStream, ReadyEvents]) -> None:
+        """Send each bucket after its `ready` events, or else after its devices' work."""
+        if self._far:
+            with ExitStack() as stack:
+                for stream in self._sides:  # these put back the streams that `_send` leaves current
+                    stack.enter_context(stream.scope())
+                for layer_group, transfers in self._far:
+                    for stream, sides in self._sides.items():
+                        for side in sides:
+                            _wait(side, stream, ready.get(stream, {}).get(layer_group))
+                    for transfer in transfers:
+                        self._send(*transfer)
             for stream, sides in self._sides.items():
                 for side in sides:
-                    _wait(side, stream, ready.get(stream, {}).get(layer_group))
-            for bucket in own:
-                self._send(apply, bucket)
-        for stream, sides in self._sides.items():
-            for side in sides:
-                _wait(stream, side)
-        for bucket in buckets:
-            if not bucket.source.apart_from(bucket.target):
-                with (bucket.source if by_source else bucket.target).scope():
-                    apply(bucket.places, bucket.contents)
+                    _wait(stream, side)
+        for stream, bucket in self._near:
+            with stream.scope():
+                self._apply(bucket.places, bucket.contents)
 
-    def _send(self, apply: Apply, bucket: Bucket) -> None:
-        (sender, _), (_, receiver) = self._sides[bucket.source], self._sides[bucket.target]
-
-        def send(packed: Tensor) -> Tensor:
-            # The receiver may still read the last bucket from this memory. Between two cards torch waits anyway.
-            _wait(sender, receiver)
-            carry(packed, arrived)
-            return arrived
-
-        with receiver.scope():
-            size = sum(bucket.sizes or map(Tensor.numel, bucket.contents))
-            arrived = torch.empty(size, dtype=bucket.contents[0].dtype, device=receiver.device)
-            with sender.scope():
-                parts = send_packed(bucket.contents, send, bucket.sizes)
+    def _send(
+        self, bucket: Bucket, sender: DeviceStream, receiver: DeviceStream, leaving: _Staged, arriving: _Staged
+    ) -> None:
+        # Between two cards, torch makes each of the streams wait for the other.
+        waits = sender.device == receiver.device and arriving.parts is not None
+        _make_current(receiver, sender)
+        if leaving.parts is not None:
+            torch_internals.copy_all(leaving.parts, bucket.contents)
+        if waits:
+            _wait(sender, receiver)  # which may still read the last bucket from this memory
+        carry(leaving.vector, arriving.vector)
+        if waits:
             _wait(receiver, sender)
-            apply(bucket.places, parts)
+        if arriving.parts is not None:
+            _make_current(receiver)
+            self._apply(bucket.places, arriving.parts)
 
 
 def carry(packed: Tensor, arrived: Tensor) -> None:
     """The one copy that crosses a link."""
     arrived.copy_(packed, non_blocking=arrived.is_cuda)
+
+
+def _make_current(*streams: DeviceStream) -> None:
+    for stream in streams:
+        if stream.cuda is not None:
+            torch_internals.switch_stream(stream.cuda)
 
 
 def _wait(stream: DeviceStream, other: DeviceStream, event: torch.cuda.Event | None = None) -> None:

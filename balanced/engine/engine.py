@@ -38,13 +38,7 @@ class Engine(Strategy):
         self.replica_set = ReplicaSet(setup.module, setup.loss_fn, streams, update, setup.batchnorm, setup.graphs)
         self._runner = MicroBatchRunner(self.replica_set, dim)
         super().__init__(setup, streams)
-        one_gpu = len(self.replica_set.graphs) == len(self.streams) and not any(
-            map(self.streams[0].apart_from, self.streams)
-        )
-        # fp16 asks on the host whether the gradient overflowed.
-        self._optimizer_graph = (
-            OptimizerGraph(self.streams, self.optimizer, update) if one_gpu and update.precision != "fp16" else None
-        )
+        self._optimizer_graph: OptimizerGraph | None = None
         self.place(setup.state_split)
 
     def _wrap_optimizer(self, optimizer: Optimizer) -> Optimizer:
@@ -105,11 +99,16 @@ class Engine(Strategy):
         sums = self.replica_set.add_up(passes)
         self.replica_set.sync_running_stats(passes)
         active = [replica for replica in self.replica_set.replicas if any(replica in micro for micro in passes)]
-        if self._optimizer_graph and self._optimizer_graph.replay(active, sums.count):
-            return sums, False
         ready = {replica.stream: outcome.ready for micro in passes for replica, outcome in micro.items()}  # last wins
+        if len(self.replica_set.graphs) == len(self.streams):
+            graph = self._optimizer_graph or OptimizerGraph(self.streams, self.optimizer, self.setup.update)
+            self._optimizer_graph = graph
+            if graph.replay(active, ready, sums.count):
+                return sums, False
         due = self.setup.update.finish(self.optimizer.grad_sync.reduce(active, ready), sums.count)
-        if due and self.optimizer.has_own_hooks():
+        if not due:  # the optimizer may still have to make its state, which no capture can
+            self.optimizer.grad_sync.invalidate()
+        elif self.optimizer.has_own_hooks():
             self.optimizer.gather_gradients(self.replica_set.coherence.realign)
         return sums, due
 

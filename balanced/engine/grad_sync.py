@@ -8,7 +8,7 @@ from itertools import chain, compress, product
 import torch
 from torch import Tensor, nn
 
-from balanced.comm.buckets import Bucket, BucketSender, ReadyEvents
+from balanced.comm.buckets import Bucket, BucketSender, Delivery, ReadyEvents
 from balanced.comm.copy import copies, fetch
 from balanced.core.devices import DeviceStream, barrier
 from balanced.engine.replica import Grads, Replica
@@ -31,6 +31,7 @@ class _ReducePlan:
     """How to sum the gradients of one step."""
 
     buckets: list[Bucket]
+    delivery: Delivery
     totals: list[Grads]  # for each owner, by piece
     idle: dict[DeviceStream, list[Tensor]]  # the totals of owners with no gradient of their own, which start from zero
     reusable: bool  # it copied nothing from the passes, so it also holds for the next step that writes where they did
@@ -39,6 +40,11 @@ class _ReducePlan:
     def addresses(self) -> tuple[int, ...]:
         lists: list[Sequence[Tensor | None]] = [*self.totals, *(bucket.contents for bucket in self.buckets)]
         return tuple(0 if grad is None else grad.data_ptr() for grads in lists for grad in grads)
+
+    @cached_property
+    def summed(self) -> list[list[bool]]:
+        """For each owner, which of its pieces have a gradient."""
+        return [[total is not None for total in totals] for totals in self.totals]
 
 
 def view(tensor: Tensor, span: slice | None) -> Tensor:
@@ -67,7 +73,8 @@ class GradientSync:
             self.owned[part.owner].append(OwnedPart(part, position[id(param)], views, tensor))
         self._version = object()  # a new one whenever weights or optimizer state move to other memory
         self._plans: dict[tuple[DeviceStream, ...], _ReducePlan] = {}
-        self._broadcast: tuple[list[list[bool]], list[Bucket]] = [], []
+        self._broadcast: tuple[list[list[bool]], list[Bucket]] = [], []  # for those pieces
+        self._direct: Delivery | None = None  # of those buckets, if it holds no memory
         for replica in replicas:
             replica.derived = self._plans
 
@@ -78,20 +85,27 @@ class GradientSync:
         """Sum the gradients of `active` on their owners. Call it between barriers."""
         self._follow_storage()
         streams = tuple(replica.stream for replica in active)
-        plan = self._plans.get(streams) or self._plan_reduce(active)
-        if streams in self._plans:
-            for stream, zeros in plan.idle.items():
-                with stream.scope():
-                    torch_internals.zero_all(zeros)
-        elif plan.reusable:
-            self._plans[streams] = plan
-        self.sender.deliver(torch_internals.add_all, plan.buckets, ready if plan.reusable else {}, by_source=False)
+        if plan := self._plans.get(streams):
+            self.reduce_again(active, ready)
+        else:
+            plan = self._plan_reduce(active)
+            plan.delivery.run(ready if plan.reusable else {})
+            if plan.reusable:
+                self._plans[streams] = plan
         summed = {}
         for owner, pieces, totals in zip(self.replicas, self.owned, plan.totals, strict=True):
             for piece, total in zip(pieces, totals, strict=True):
                 piece.tensor.grad = total
             summed[owner.stream] = [total for total in totals if total is not None]
         return summed
+
+    def reduce_again(self, active: Sequence[Replica], ready: Mapping[DeviceStream, ReadyEvents]) -> None:
+        """The sum alone, for a step with a `graph_key`: its totals are where the last step's were."""
+        plan = self._plans[tuple(replica.stream for replica in active)]
+        for stream, zeros in plan.idle.items():
+            with stream.scope():
+                torch_internals.zero_all(zeros)
+        plan.delivery.run(ready)
 
     @torch.no_grad()
     def gather_gradients(self) -> None:
@@ -154,7 +168,8 @@ class GradientSync:
                 given = [grad is not None and each == group for grad, each in zip(grads, groups, strict=True)]
                 contents, places = (list(compress(each, given)) for each in (grads, own))
                 buckets += self.sender.buckets(other.stream, owner.stream, contents, places, group)  # type: ignore[arg-type]
-        return _ReducePlan(self.sender.in_rounds(buckets), totals, idle, reusable)
+        delivery = self.sender.delivery(torch_internals.add_all, buckets, by_source=False)
+        return _ReducePlan(buckets, delivery, totals, idle, reusable)
 
     def _follow_storage(self) -> None:
         """A forward pass may move weights to new storage, as an RNN's `flatten_parameters()` does on every call."""
@@ -170,23 +185,31 @@ class GradientSync:
     @torch.no_grad()
     def broadcast(self) -> None:
         """Every owner sends its new weights to the other replicas, whose passes must have ended."""
-        changed = [[piece.tensor.grad is not None for piece in pieces] for pieces in self.owned]
-        if changed != self._broadcast[0]:
-            self._broadcast = changed, self.sender.in_rounds(self._plan_broadcast(changed))
         for index, (owner, pieces) in enumerate(zip(self.replicas, self.owned, strict=True)):
             # An optimizer that assigns to `.data` has left its own replica behind.
             if moved := [p for p in pieces if p.tensor.data_ptr() != p.views[index].data_ptr()]:
                 with owner.stream.scope():
                     torch_internals.copy_all([p.views[index] for p in moved], [p.tensor for p in moved])
-        self.sender.deliver(torch_internals.copy_all, self._broadcast[1], {}, by_source=True)
+        self._send_weights([[piece.tensor.grad is not None for piece in pieces] for pieces in self.owned])
+
+    def broadcast_again(self, active: Sequence[Replica]) -> None:
+        """`broadcast` after `reduce_again`."""
+        self._send_weights(self._plans[tuple(replica.stream for replica in active)].summed)
+
+    def _send_weights(self, changed: list[list[bool]]) -> None:
+        if changed != self._broadcast[0]:
+            self._broadcast, self._direct = (changed, list(self._plan_broadcast(changed))), None
+        delivery = self._direct or self.sender.delivery(torch_internals.copy_all, self._broadcast[1], by_source=True)
+        self._direct = None if delivery.staging else delivery
+        delivery.run({})
 
     def _plan_broadcast(self, changed: list[list[bool]]) -> Iterator[Bucket]:
         for owner, owned, flags in zip(self.replicas, self.owned, changed, strict=True):
-            pieces = list(compress(owned, flags))
+            pieces = sorted(compress(owned, flags), key=lambda piece: piece.weight)
             for i, other in enumerate(self.replicas):
                 if other is not owner:
                     contents, places = [p.views[owner.stream.index] for p in pieces], [p.views[i] for p in pieces]
-                    yield from self.sender.buckets(owner.stream, other.stream, contents, places)
+                    yield from self.sender.buckets_to_copy(owner.stream, other.stream, contents, places)
 
 
 def _gradients(replica: Replica, pieces: list[OwnedPart]) -> tuple[Grads, bool]:

@@ -102,6 +102,7 @@ class ShardedOptimizer(Optimizer):
         layer_groups = dict(zip(replicas[0].weights, replicas[0].layer_groups, strict=True))
         if not all(param in layer_groups for param in params):
             raise SettingError("The optimizer has a parameter that is not the module's: register it in the module.")
+        position = {weight: i for i, weight in enumerate(replicas[0].weights)}
         held = {} if self.whole else {(self._placed[1] or params)[i]: state for i, state in self._states().items()}
         states = {i: held[param] for i, param in enumerate(params) if param in held}
         parts = assign(
@@ -109,6 +110,7 @@ class ShardedOptimizer(Optimizer):
             can_cut(self.template, params, replicas[0].modules),
             [1] if self.whole else state_split,
             [layer_groups[param] for param in params],
+            [position[param] for param in params],
         )
         self.grad_sync = GradientSync(replicas, params, parts, own=not self.whole)
         self._single_precision = all(p.dtype != torch.float64 for p in params)  # a tensor holds the rate in fp32
@@ -138,18 +140,21 @@ class ShardedOptimizer(Optimizer):
         if hooked:
             join(streams)
 
+    def stepping_shards(self) -> list[Shard]:
+        """The shards that have a gradient, each given today's options."""
+        shards = [shard for shard in self._shards if any(piece.tensor.grad is not None for piece in shard.pieces)]
+        for shard in shards:
+            _copy_options(self.param_groups, shard.optimizer.param_groups)
+        return shards
+
     def _step_shards(self) -> None:
-        stepped = None
-        for shard in self._shards:
-            if any(piece.tensor.grad is not None for piece in shard.pieces):
-                _copy_options(self.param_groups, shard.optimizer.param_groups)
-                shard.step()
-                stepped = shard.optimizer
-        if stepped is not None:  # some optimizers keep counters in their groups
-            _copy_options(stepped.param_groups, self.param_groups)
+        for shard in (shards := self.stepping_shards()):
+            shard.step()
+        if shards:  # some optimizers keep counters in their groups
+            _copy_options(shards[-1].optimizer.param_groups, self.param_groups)
 
     def graph_key(self, active: Sequence[Replica]) -> Hashable:
-        """All that a graph of the gradient sum and `step` would hold fixed. None if no graph can stand for them."""
+        """All that an `OptimizerGraph` would hold fixed. None if no graph can stand for this step."""
         memory = self.grad_sync.graph_key(active)
         if not (memory and self._single_precision and all(shard.capturable for shard in self._shards)):
             return None

@@ -32,11 +32,16 @@ def can_cut(optimizer: optim.Optimizer, params: Sequence[Tensor], modules: Seque
 
 
 def assign(
-    sizes: Sequence[int], divisible: Sequence[bool], state_split: Sequence[int], layer_groups: Sequence[int] = ()
+    sizes: Sequence[int],
+    divisible: Sequence[bool],
+    state_split: Sequence[int],
+    layer_groups: Sequence[int] = (),
+    positions: Sequence[int] = (),
 ) -> list[Part]:
     """Give each device elements in proportion to `state_split`. Only `divisible` tensors may be cut.
 
-    Every layer group is shared out among all, so that its gradients travel over all links and not into one.
+    Every layer group is shared out among all, so that its gradients travel over all links and not into one. A
+    device's parts of a group are neighbours by their `positions` in the model, and so in a flat buffer.
     """
     left = proportional(sum(sizes), state_split)
     owners = [i for i, weight in enumerate(state_split) if weight]
@@ -46,8 +51,9 @@ def assign(
         left[owner] -= sizes[tensor]
         parts.append(Part(tensor, owner, None))
     shares, layer_groups = [max(count, 0) for count in left], layer_groups or [0] * len(sizes)
+    in_order = sorted(range(len(sizes)), key=positions.__getitem__ if positions else None)
     for layer_group in set(layer_groups):
-        own = {i: size for i, size in enumerate(sizes) if divisible[i] and layer_groups[i] == layer_group}
+        own = {i: sizes[i] for i in in_order if divisible[i] and layer_groups[i] == layer_group}
         parts += _in_a_row(own, owners[:], proportional(sum(own.values()), shares if any(shares) else state_split))
     return sorted(parts, key=lambda part: part.tensor)
 

@@ -22,7 +22,7 @@ MIB = 2**20
 
 def test_layer_groups_are_few_even_and_in_order():
     assert make_layer_groups([MIB] * 20, 4) == [0] * 20
-    assert make_layer_groups([20 * MIB] * 12, 4) == [0] * 4 + [1] * 4 + [2] * 4
+    assert make_layer_groups([40 * MIB] * 12, 4) == [0] * 4 + [1] * 4 + [2] * 4
     assert make_layer_groups([0, 0], 2) == [0, 0]
     assert make_layer_groups([200 * MIB, 0, 200 * MIB, 0], 4) == [0, 1, 2, 2]
 
@@ -37,7 +37,7 @@ def test_a_large_tensor_travels_in_buckets_within_the_limit():
     with links.packed():
         sender = BucketSender(streams, weights=8000)
         buckets = list(sender.buckets(*streams, [content], [place]))
-        sender.deliver(torch_internals.add_all, buckets, {}, by_source=False)
+        sender.delivery(torch_internals.add_all, buckets, by_source=False).run({})
     assert torch.equal(place, content) and len(buckets) == 3
     assert all(2 * sum(part.nbytes for part in bucket.contents) <= sender.staging for bucket in buckets)
 

@@ -121,12 +121,28 @@ def test_graph_replay_equals_the_eager_step(make, batch, options, devices):
     assert results[1][1] == pytest.approx(results[0][1], rel=1e-9)
 
 
+@pytest.mark.parametrize("path", [nullcontext, links.packed])
 @pytest.mark.parametrize("gpu0_bsz", [None, 0])
-def test_the_replayed_update_follows_whatever_happens_between_steps(gpu0_bsz):
-    with spies.calls_of("optimizer graph capture") as capture:
+def test_the_replayed_update_follows_whatever_happens_between_steps(gpu0_bsz, path):
+    with path(), in_layer_groups(), spies.calls_of("optimizer graph capture") as capture:
         assert_same_state(eventful_adam(GPUS[0], True, gpu0_bsz), eventful_adam(GPUS[0], graphs=False), 1e-5)
     # At first, for the beta, for the state, if new graphs moved the gradients, and if the odd batch moved idle totals.
     assert 3 <= capture.call_count <= 4 + (gpu0_bsz == 0)
+
+
+@pytest.mark.parametrize("path", [nullcontext, links.packed])
+def test_the_replayed_update_skips_a_step_that_overflows_in_fp16(path):
+    results = []
+    for graphs in False, True:
+        torch.manual_seed(0)
+        with path(), spies.calls_of("optimizer graph capture") as capture:
+            loss_fn = lambda m, x: (m(x).float().square().sum(), len(x))  # noqa: E731
+            step = BalancedStep(nn.Linear(64, 64), loss_fn, ADAMW, GPUS, precision="fp16", graphs=graphs)
+            for number in range(14):
+                step(torch.randn(6, 64) * (1e5 if number in (0, 1, 2, 10) else 1))
+        assert capture.call_count == graphs and step.state_dict()["scaler"]["scale"] == 128 / 2**4
+        results.append(step.module.state_dict())
+    assert_same_state(*results, 1e-5)
 
 
 def test_replayed_graphs_do_not_share_dropout_masks():
