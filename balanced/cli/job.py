@@ -121,7 +121,9 @@ def run_worker(request: Request) -> dict[str, Any]:
     """Run this process's rank of a job that torchrun started, and return the summary."""
     config = parse(request.composed)
     if not STRATEGIES[config.parallel.strategy].process_per_device:
-        raise SettingError(f"parallel={config.parallel.strategy} runs in one process: under torchrun use parallel=ddp.")
+        raise SettingError(
+            f"parallel={config.parallel.strategy} runs in one process: under torchrun use parallel=ddp or fsdp."
+        )
     device, shared = torchrun.own_device(config.parallel.devices)
     store, rank, size = torchrun.fresh_store()
     devices, virtual = torchrun.gather_devices(store, rank, size, device, shared)

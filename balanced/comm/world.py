@@ -5,6 +5,7 @@ from typing import Any, TypeVar
 
 import torch
 import torch.distributed as dist
+from torch import Tensor
 
 from balanced.utils import torch_internals
 from balanced.utils.heartbeat import heartbeat
@@ -61,3 +62,28 @@ class World:
         with heartbeat.wait():
             dist.gather_object(value, values or None, 0, self._group)
         return values
+
+    def gather_numbers(self, number: int, size: int) -> list[int]:
+        """`gather` in one short message, for a whole number that fits in `size` bytes on every rank."""
+        numbers = torch.empty(self.size, size, dtype=torch.uint8)
+        own = torch.frombuffer(bytearray(number.to_bytes(size, "little")), dtype=torch.uint8)
+        with heartbeat.wait():
+            dist.all_gather(list(numbers), own, self._group)
+        return [int.from_bytes(each, "little") for each in numbers.tolist()]
+
+    def concatenate(self, part: Tensor, rank: int) -> Tensor | None:
+        """All ranks' host tensors of one shape, joined by rows, on `rank`. The others get None."""
+        if self.size == 1:
+            return part
+        whole = part.new_empty(self.size * len(part), *part.shape[1:]) if self.rank == rank else None
+        with heartbeat.wait():
+            dist.gather(part, None if whole is None else list(whole.chunk(self.size)), rank, self._group)
+        return whole
+
+    def scatter(self, whole: Tensor | None, part: Tensor) -> None:
+        """The reverse of `concatenate`: fill `part` with this rank's rows of rank 0's `whole`."""
+        if self.size == 1 and whole is not None:
+            part.copy_(whole)
+            return
+        with heartbeat.wait():
+            dist.scatter(part, None if whole is None else list(whole.chunk(self.size)), 0, self._group)

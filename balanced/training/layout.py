@@ -56,6 +56,11 @@ def make_layout(config: Config, devices: list[torch.device] | None = None) -> tu
             f"trainer.accumulate={config.trainer.accumulate} is more than trainer.batch_size={size}, which counts the "
             f"samples of all micro-batches together: use at most {size}, or raise trainer.batch_size."
         )
+    if config.trainer.compile and STRATEGIES[strategy].shards_weights:
+        raise SettingError(
+            f"parallel={strategy} cannot honour trainer.compile=true, as it gathers weights between the model's "
+            "blocks: set trainer.compile=false, or use parallel=balanced or parallel=ddp."
+        )
     auto = parallel.gpu0_bsz == "auto"
     if auto and parallel.split is not None:
         raise SettingError(f"parallel.gpu0_bsz=auto and parallel.split={parallel.split} both set the shares: give one.")

@@ -29,11 +29,16 @@ from balanced.whole_batch.loss import WholeBatchLoss
 log = logging.getLogger("balanced")
 _COMPARED = 16  # samples, between ranks
 _LOADS = 4  # of those, to tell a field that is random from one that differs between ranks
+_MOST_ON_HOST = 20_000_000  # weights of a model that is checked on the CPU, as no GPU is to hold all of it
+_TOO_LARGE = (
+    "trainer.check leaves out its test of the loss: under parallel=%s no GPU holds the whole model, and the CPU would "
+    "take too long. `balanced check` makes that test, on a model that fits one GPU."
+)
 _SAME_EVERYWHERE = (
     "Build it alike in every process: sort what comes from a set or a folder's listing, and do not shard it by rank."
 )
 _COLLATE_COUPLES = (
-    "The collate function couples samples, and under parallel=ddp each rank collates only its own, so training will "
+    "The collate function couples samples, and under ddp and fsdp each rank collates only its own, so training will "
     "differ from one device. Use parallel=balanced, which collates the whole batch."
 )
 _TASK_WRITES = (
@@ -128,7 +133,10 @@ def _name_state(written: WrittenState, parts: Parts, calls: int) -> None:
 
 
 def check_task(parts: Parts, layout: Layout, update: Update) -> None:
-    """Warn of labels that are not shifted, and of a loss that is no sum over samples. The model moves to device 0."""
+    """Warn of labels that are not shifted, and of a loss that is no sum over samples.
+
+    The model moves to device 0, unless the strategy is to shard it.
+    """
     source, seed = parts.train, mix(parts.config.seed, "check")
     indices = _spread(source, ROWS, seed)
     size, shares = len(indices), layout.splitter.micro_batches(min(layout.batch_size, len(source)))
@@ -148,7 +156,11 @@ def check_task(parts: Parts, layout: Layout, update: Update) -> None:
                     "task=classification, which does not shift."
                 )
         heartbeat.beat(None)
-        parts.model.to(layout.devices[0])
+        if not layout.capabilities.shards_weights:
+            parts.model.to(layout.devices[0])
+        elif layout.devices[0].type != "cpu" and sum(w.numel() for w in parts.model.parameters()) > _MOST_ON_HOST:
+            log.info(_TOO_LARGE, layout.strategy)
+            return
         gathered = not layout.capabilities.loss_in_replicas
         with source.trial(indices, seed):  # its collate function may run again
             fault = find_fault(parts.model, parts.task, batch, size, shares, update, gathered=gathered)

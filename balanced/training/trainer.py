@@ -118,7 +118,7 @@ class Trainer:
             self._save_and_stop()
             return "interrupted"
         heartbeat.beat(None)
-        with self._evaluated_weights():
+        with self._evaluated_weights(), self.strategy.weights.collected():
             if self.world.rank == 0:
                 export(self.parts, self.folder)
             self.world.gather(None)  # the others would wait in a collective that the watchdog cannot see
@@ -285,6 +285,11 @@ class Trainer:
         progress.room = list(self.strategy.state_split) if self.strategy.state_split else None
         progress.peaks, progress.samples_per_s = self.meters.peaks, self._speed()
         self.callbacks.flush(progress.step)
+        with self.strategy.weights.collected(self._average.tensors() if self._average else None):
+            self._write_checkpoint(numbered, best)
+
+    def _write_checkpoint(self, numbered: bool, best: bool) -> None:
+        progress = self.progress
         state = capture(self.parts, self.strategy.optimizer, self.scheduler, self.update, progress)
         for name, _ in self.parts.model.named_parameters():
             if name in state["model"] and not state["model"][name].isfinite().all():
@@ -342,6 +347,6 @@ class Trainer:
         try:
             self._write_summary(status)
         finally:
-            if error := self.callbacks.end_users(self.progress.step):
+            if error := self.callbacks.end_users(self.progress.step, alone=True):
                 log.warning("%s", error)
             self.callbacks.end_built_in(self.progress.step)

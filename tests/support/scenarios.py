@@ -298,8 +298,10 @@ def run(strategy_name, scenario, devices, world=None, build=None, wrap=lambda ta
         losses.append(mean_loss(strategy.train, batch))
         scheduler.step()
     losses.append(mean_loss(strategy.evaluate, batches[0]))
+    with strategy.weights.collected():
+        state = {key: value.cpu() for key, value in model.state_dict().items()}
     strategy.close()
-    return {key: value.cpu() for key, value in model.state_dict().items()}, losses
+    return state, losses
 
 
 def assert_same_state(got, expected, tolerance=1e-9):

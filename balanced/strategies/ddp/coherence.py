@@ -26,10 +26,20 @@ log = logging.getLogger("balanced")
 class RankCoherence:
     """Compares the ranks after a step that wrote to any of their models, or that is audited."""
 
-    def __init__(self, module: nn.Module, loss_fn: LossFn, stream: DeviceStream, world: World, batchnorm: str) -> None:
+    def __init__(
+        self,
+        module: nn.Module,
+        loss_fn: LossFn,
+        stream: DeviceStream,
+        world: World,
+        batchnorm: str,
+        sharded: Collection[Tensor] = (),
+    ) -> None:
         self._state, self._stream, self._world = ModuleState(module), stream, world
         self._tracker, self._rows = WriteTracker(), 0
         self._tracker.track(self._state, batchnorm, loss_fn)
+        self._sharded = set(map(id, sharded))  # weights of which each rank holds its own rows
+        self._tracker.exempt |= self._sharded_paths()
         self._before: dict[str, Checksum] | None = None
         self._audited = True  # since the last optimizer step
 
@@ -71,7 +81,11 @@ class RankCoherence:
         if not self._state.unchanged():
             self._state = ModuleState(self._state.modules[0])
         if self._world.size > 1:
-            self._broadcast(sorted(self._state.saved & self._state.watched.keys()), 0)
+            self._tracker.exempt |= (sharded := self._sharded_paths())
+            self._broadcast(sorted(self._state.saved & self._state.watched.keys() - sharded), 0)
+
+    def _sharded_paths(self) -> set[str]:
+        return {path for path, tensor in self._state.tensors.items() if id(tensor) in self._sharded}
 
     def _compare(self, watch: Watch, passes: int) -> None:
         world, tracker = self._world, self._tracker

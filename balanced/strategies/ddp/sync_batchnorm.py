@@ -45,6 +45,15 @@ class RankSync:
         with heartbeat.wait():
             while (keys := _all_gather(self._idle)[:, 0]).any():
                 self._keys.append(keys)
+        self.check_paths()
+
+    def answer(self) -> None:
+        """Take part in one all-gather that the others are known to make, with no rows."""
+        self._keys.append(_all_gather(self._idle)[:, 0])
+
+    def check_paths(self) -> None:
+        """Raise if the ranks were in different layers at any all-gather since the last check."""
+        with heartbeat.wait():
             rounds = torch.stack(self._keys).tolist() if self._keys else []
         self._keys.clear()
         if any(len(set(keys) - {0}) > 1 for keys in rounds):

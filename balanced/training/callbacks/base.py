@@ -22,17 +22,28 @@ class Run:
     """
 
     def __init__(
-        self, model: nn.Module, task: Any, folder: Path, is_main: bool, before_edit: Callable[[], None]
+        self,
+        model: nn.Module,
+        task: Any,
+        folder: Path,
+        is_main: bool,
+        before_edit: Callable[[], None],
+        make_whole: Callable[[], None],
     ) -> None:
         self.step = self.epoch = 0
         self.total_steps: int | None = None
         self.folder, self.is_main = folder, is_main
         self._model, self._task, self._before_edit = model, task, before_edit
-        self.requests = Requests()
+        self._make_whole, self.requests = make_whole, Requests()
 
     @property
     def model(self) -> nn.Module:
-        """The bare model, on this process's first device. What is done to it reaches all devices."""
+        """The bare model, on this process's first device. What is done to it reaches all devices.
+
+        Under `parallel=fsdp` it is on the host, where its weights are collected for the length of this call.
+        """
+        self._make_whole()
+        self.requests.has_model = True
         self._hand_out()
         return self._model
 
@@ -68,6 +79,7 @@ class Requests:
         self.logged: list[tuple[int, str, float | Tensor]] = []
         self.stop = False
         self.may_edit = False  # for good, as it may have kept the model or the task
+        self.has_model = False  # likewise, for the model alone
 
 
 class Callback:

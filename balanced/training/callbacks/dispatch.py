@@ -5,7 +5,8 @@ import pickle
 import sys
 import traceback
 from collections import defaultdict
-from collections.abc import Mapping
+from collections.abc import Callable, Iterator, Mapping
+from contextlib import contextmanager
 from itertools import compress
 from pathlib import Path
 from typing import Any
@@ -51,6 +52,7 @@ class Callbacks:
         self._logged: dict[int, dict[str, Any]] = defaultdict(dict)  # by step
         self._started: list[str] = []
         self._said_mode = False
+        self._make_whole: Callable[[], None] = lambda: None
 
     def add(self, name: str, callback: Callback) -> None:
         """Add a built-in callback. It edits nothing, and if it stops the run it does so on every rank."""
@@ -116,11 +118,11 @@ class Callbacks:
             scalars = {name: float(value) for name, value in self._logged.pop(logged_at).items()}
             self._call_built_in("on_log", logged_at, scalars)
 
-    def end_users(self, step: int) -> RunError | None:
-        """`on_end` of the users' callbacks, once. It waits for no other rank. Returns the first failure."""
-        started, self._started, errors = self._started, [], list[RunError]()
-        for name in self._having["on_end"]:
-            errors += filter(None, [self._call_user(name, "on_end", (), step)] if name in started else [])
+    def end_users(self, step: int, alone: bool = False) -> RunError | None:
+        """`on_end` of the users' callbacks, once. `alone`, it waits for no other rank. Returns the first failure."""
+        names, self._started = [name for name in self._having["on_end"] if name in self._started], []
+        with self._offering_model(alone):
+            errors = [error for name in names if (error := self._call_user(name, "on_end", (), step, alone))]
         heartbeat.beat(None)
         self.flush(step)
         return errors[0] if errors else None
@@ -152,7 +154,18 @@ class Callbacks:
         self._resumed, self.stopped_by = state, state.get("stopped_by")
 
     def _new_run(self) -> Run:
-        return Run(self._parts.model, self._parts.task, self._folder, self._world.rank == 0, self._edits.begin)
+        parts, is_main = self._parts, self._world.rank == 0
+        return Run(parts.model, parts.task, self._folder, is_main, self._edits.begin, lambda: self._make_whole())
+
+    @contextmanager
+    def _offering_model(self, alone: bool = False) -> Iterator[None]:
+        """A block in which `run.model` has its whole weights, even where the strategy shards them."""
+        before = self._make_whole
+        try:
+            with self._strategy.weights.on_request(alone) as self._make_whole:
+                yield
+        finally:
+            self._make_whole = before
 
     def _run_at(self, name: str, step: int) -> Run:
         run, batches = self._runs[name], self._parts.train_batches
@@ -178,9 +191,10 @@ class Callbacks:
         if not calls or self._failures.any:
             return calls
         left, error = list(calls), None
-        while left and not (error := self._call_user(*left[0], step)):
-            del left[0]
-        heartbeat.beat(None)
+        with self._offering_model():
+            while left and not (error := self._call_user(*left[0], step)):
+                del left[0]
+            heartbeat.beat(None)
         names, edits = [name for name, *_ in calls], self._edits.end()
         if error or (edits is not None and (error := self._check_model(names))):
             self._failures.note(error)
@@ -194,12 +208,16 @@ class Callbacks:
             self._strategy.follow_edits(task_changed=edited)
         return left
 
-    def _call_user(self, name: str, hook: str, arguments: tuple[Any, ...], step: int) -> RunError | None:
+    def _call_user(
+        self, name: str, hook: str, arguments: tuple[Any, ...], step: int, alone: bool = False
+    ) -> RunError | None:
         run, seed = self._run_at(name, step), mix(self._parts.config.seed, name, hook, step)
         heartbeat.beat(f"{name}.{hook} at step {step}")
         seed_host(seed)  # alike on every rank, under every strategy and after a resume
         if (device := self._strategy.streams[0].device).type == "cuda":
             seed_gpu(device, seed)
+        if run.requests.has_model and not alone:
+            self._make_whole()
         if run.requests.may_edit:
             self._edits.begin()
         try:

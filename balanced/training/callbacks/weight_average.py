@@ -66,12 +66,16 @@ class WeightAverage(Callback):
             self._swap()
         self._strategy.follow_edits()
 
+    def tensors(self) -> dict[str, Tensor]:
+        """The averages, by their weights' names. Where a weight is sharded, so is its average."""
+        return {name: average for name, (_, average) in self._averages.items()}
+
     def state_dict(self) -> dict[str, Any]:
-        return {"weights": {name: average for name, (_, average) in self._averages.items()}}
+        return {"weights": self.tensors()}
 
     def load_state_dict(self, state: Mapping[str, Any]) -> None:
         for name, average in state["weights"].items():
-            self._keep(name, average)
+            self._keep(name, self._strategy.weights.own_part(name, average))
 
     def _current(self) -> list[dict[str, Tensor]]:
         """Each replica's tensors. The replicas are made anew when a callback freezes a layer."""

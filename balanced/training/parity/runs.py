@@ -130,7 +130,8 @@ class ParityCheck:
                 read = add_up(world.gather(sums.read() if sums else {}))
                 record["loss", "", step] = torch.tensor(read["loss"] / (read["count"] or 1), dtype=torch.float64)
                 yield step, strategy
-        record |= state_of(setup.module)
+            with strategy.weights.collected():
+                record |= state_of(setup.module)
 
     def under_strategy(self) -> Record:
         """The strategy's losses and gradients at fixed weights, and its state afterwards. It counts the rows too."""

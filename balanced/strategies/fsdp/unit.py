@@ -1,0 +1,228 @@
+"""The weights that are gathered together, in a module of their own under `fully_shard`.
+
+The user's modules are not given to `fully_shard`, so they keep their classes, hooks and parameters. For the length of
+a pass, they are lent whatever `fully_shard` puts in the unit.
+"""
+
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
+from functools import partial
+from typing import Any, TypeVar
+
+import torch
+from torch import Tensor, nn
+from torch.distributed.tensor import DTensor
+
+from balanced.strategies.fsdp.placeholder import Placeholder, empty_like
+from balanced.strategies.fsdp.shards import ShardedWeights, most_rows, own_rows
+from balanced.utils import pytree, torch_internals
+from balanced.utils.errors import RunError
+
+T = TypeVar("T")
+Slot = tuple[dict[str, Any], str]  # a module's dict of parameters, and a key in it
+_INSTEAD = "Use parallel=balanced or parallel=ddp."
+
+
+class _Exit(torch.autograd.Function):
+    """The identity on a unit's output, which also makes it depend on the unit's `anchor`.
+
+    `fully_shard` gathers for the backward pass when an output's gradient arrives, and reduces when its inputs' leave.
+    Autograd runs later nodes first, so these two come before and after all of the unit's own nodes, whatever the
+    block's arguments are and whatever is done to its outputs in place.
+    """
+
+    @staticmethod
+    def forward(ctx: Any, anchor: Tensor, output: Tensor) -> Tensor:
+        ctx.set_materialize_grads(False)
+        return output.detach()
+
+    @staticmethod
+    def backward(ctx: Any, grad: Tensor | None) -> tuple[None, Tensor | None]:
+        if torch.is_grad_enabled():
+            raise RunError(f"parallel=fsdp cannot take a gradient with create_graph=True through a block. {_INSTEAD}")
+        return None, grad
+
+
+def _bytes(tensor: Tensor) -> Tensor:
+    return tensor.contiguous().flatten().view(torch.uint8)
+
+
+class Unit(nn.Module):
+    """The sharded weights of one block, or those of the rest of the model. `half` is the dtype to gather them in."""
+
+    def __init__(
+        self, names: Sequence[str], slots: Sequence[list[Slot]], weights: ShardedWeights, half: torch.dtype | None
+    ) -> None:
+        super().__init__()
+        self.names, self._slots, self._world = names, slots, weights.world
+        self._own, self._shapes = [weights.sharded[name] for name in names], [weights.shapes[name] for name in names]
+        self._dtypes = [half or weight.dtype for weight in self._own]
+        self._sizes = [most_rows(shape, self._world.size) * shape[1:].numel() for shape in self._shapes]  # padded
+        self.reduce_dtype = torch.float32 if half else next((w.dtype for w in self._own if w.requires_grad), None)
+        self._anchor = torch.zeros((), device=weights.device, requires_grad=True)
+        self._shards: list[DTensor] = []
+        self._placeholders: list[Placeholder] = []
+        self._gathered: dict[int, tuple[Tensor, Tensor]] = {}  # each with the memory that `fully_shard` fills
+        self._copies: list[tuple[int, Tensor, int]] = []  # given out by placeholders, with their versions
+        self._lending = self._running = self._audit = False
+        self._reached = 0
+        for index, (weight, shape) in enumerate(zip(self._own, self._shapes, strict=True)):
+            like = empty_like(shape, self._dtypes[index], weights.device)
+            fetch, refuse = partial(self._fetch, index), partial(self._refuse_write, index)
+            self._placeholders.append(Placeholder.of(like, weight.requires_grad, fetch, refuse))
+            on_meta = torch.empty(shape, dtype=weight.dtype, device="meta")
+            self.register_parameter(str(index), nn.Parameter(on_meta, weight.requires_grad))
+
+    @torch.no_grad()
+    def fill(self) -> None:
+        """Copy the model's shards into `fully_shard`'s, which the model's parameters share from then on."""
+        self._shards = list(torch_internals.own_parameters(self).values())
+        for weight, shard in zip(self._own, self._shards, strict=True):
+            weight.data = shard.to_local().detach().copy_(weight.data)
+
+    def __setattr__(self, name: str, value: Any) -> None:
+        """`fully_shard` sets each parameter to its gathered form or to its shard, and the model follows."""
+        super().__setattr__(name, value)
+        if name.isdecimal() and self._lending:
+            index = int(name)
+            self._lend(index, self._placeholders[index] if isinstance(value, DTensor) else self._note(index, value))
+
+    @contextmanager
+    def lending(self, audit: bool) -> Iterator[None]:
+        """Around a pass. An `audit` compares values, to find the writes to a weight that leave no other trace."""
+        self._lending, self._audit, self._reached = True, audit, 0
+        for index, placeholder in enumerate(self._placeholders):
+            self._lend(index, placeholder)
+        try:
+            yield
+            self.reshard()  # type: ignore[operator]  # after a pass with no backward half
+            self._check_uses()
+        finally:
+            self._lending = False
+            self._copies.clear()
+            for index, weight in enumerate(self._own):
+                self._lend(index, weight)
+
+    def run(self, function: Callable[..., T], /, *args: Any, **kwargs: Any) -> T:
+        """Call `function` with the weights gathered, and have them gathered again for its backward pass."""
+        if self._running:
+            return function(*args, **kwargs)
+        results: list[T] = []
+
+        def call(anchor: Tensor) -> tuple[Tensor, ...]:
+            gathered = [weight for weight, _ in self._gathered.values()]
+            versions = torch_internals.versions(gathered)
+            result = function(*args, **kwargs)
+            self._check_writes(versions, torch_internals.versions(gathered))
+            exits = self._exits(anchor, result)
+            results.append(pytree.map_tensors(lambda t: exits.get(id(t), t), result) if exits else result)
+            return tuple(exits.values())
+
+        self._running = True
+        try:
+            self(call, self._anchor)
+        finally:
+            self._running = False
+        return results.pop()
+
+    def forward(self, call: Callable[[Tensor], T], anchor: Tensor) -> T:
+        return call(anchor)
+
+    def take_reached(self) -> int:
+        """A bit for each weight that has got a gradient since the last call."""
+        reached, self._reached = self._reached, 0
+        return reached
+
+    def padded_size(self, bits: int) -> int:
+        """The elements of one rank in a reduce-scatter of these weights' gradients."""
+        return sum(size for index, size in enumerate(self._sizes) if bits >> index & 1)
+
+    def shard_bytes(self) -> Tensor:
+        """This rank's part of the all-gather, as `fully_shard` lays it out: the padded shards, one after another."""
+        sizes = [size * dtype.itemsize for size, dtype in zip(self._sizes, self._dtypes, strict=True)]
+        flat = self._anchor.new_zeros(sum(sizes), dtype=torch.uint8)
+        for part, weight, dtype in zip(flat.split(sizes), self._own, self._dtypes, strict=True):
+            part[: weight.numel() * dtype.itemsize] = _bytes(weight.detach().to(dtype))
+        return flat
+
+    def add_gradients(self, bits: int, flat: Tensor) -> None:
+        """Add this rank's part of a reduce-scatter that only other ranks had gradients for."""
+        chosen = [index for index in range(len(self.names)) if bits >> index & 1]
+        for index, padded in zip(chosen, flat.split([self._sizes[index] for index in chosen]), strict=True):
+            weight, shard = self._own[index], self._shards[index]
+            part = padded[: weight.numel()].view(weight.shape).to(weight.dtype)
+            if isinstance(shard.grad, DTensor):
+                shard.grad.to_local().add_(part)
+            else:
+                form: dict[str, Any] = {"shape": shard.shape, "stride": shard.stride()}
+                shard.grad = DTensor.from_local(part, shard.device_mesh, shard.placements, **form)
+
+    @torch.no_grad()
+    def move_gradients(self) -> None:
+        """Hand the summed gradients to the model's parameters."""
+        for weight, shard in zip(self._own, self._shards, strict=True):
+            weight.grad, shard.grad = shard.grad.to_local() if isinstance(shard.grad, DTensor) else None, None
+
+    def _lend(self, index: int, tensor: Tensor) -> None:
+        for parameters, key in self._slots[index]:
+            parameters[key] = tensor
+
+    def _note(self, index: int, weight: Tensor) -> Tensor:
+        """`fully_shard` keeps one gathered parameter for each weight, and frees and refills its memory."""
+        if index not in self._gathered:
+            self._gathered[index] = weight, weight.data
+            if weight.requires_grad:
+                weight.register_post_accumulate_grad_hook(partial(self._reach, index))  # type: ignore[no-untyped-call]
+        return weight
+
+    def _reach(self, index: int, weight: Tensor) -> None:
+        self._reached |= (weight.grad is not None) << index
+
+    def _exits(self, anchor: Tensor, result: Any) -> dict[int, Tensor]:
+        """What replaces the tensors in `result`, by their ids. A view of a weight must outlive the weight's memory."""
+        memory, exits = {weight.untyped_storage().data_ptr() for weight, _ in self._gathered.values()}, {}
+        for tensor in pytree.tensors(result):
+            plain = type(tensor) in (Tensor, nn.Parameter) and tensor.layout == torch.strided
+            output = tensor.clone() if plain and tensor.untyped_storage().data_ptr() in memory else tensor
+            if torch.is_grad_enabled() and not isinstance(output, Placeholder) and output.requires_grad:
+                output = _Exit.apply(anchor, output)  # type: ignore[no-untyped-call]
+            if output is not tensor:
+                exits[id(tensor)] = output
+        return exits
+
+    def _fetch(self, index: int) -> Tensor:
+        copy = self.run(lambda: self._gathered[index][0].clone())
+        if self._audit:
+            self._copies.append((index, copy.detach(), *torch_internals.versions([copy])))
+        return copy
+
+    def _check_writes(self, before: Sequence[int], after: Sequence[int]) -> None:
+        for (index, (weight, memory)), old, new in zip(self._gathered.items(), before, after, strict=True):
+            moved = weight.data_ptr() != memory.data_ptr()  # as by `weight.data = ...`
+            if old != new or ((moved or self._audit) and self._differs(index, weight)):
+                self._refuse_write(index)
+            if moved:
+                weight.data = memory
+
+    def _check_uses(self) -> None:
+        for index, copy, version in self._copies:
+            if torch_internals.versions([copy]) != [version] or self._differs(index, copy):
+                self._refuse_write(index)
+        for name, weight, placeholder in zip(self.names, self._own, self._placeholders, strict=True):
+            with torch_internals.as_plain_tensors():
+                if weight.grad is not None or placeholder.grad is not None:
+                    raise RunError(
+                        f"parallel=fsdp cannot gather model.{name} where it is used: the model or the task keeps a "
+                        "reference to it, or gives it to an autograd.Function outside its block. Read it from its "
+                        f"module at each use. Or: {_INSTEAD}"
+                    )
+
+    def _differs(self, index: int, whole: Tensor) -> bool:
+        own = self._own[index].detach().to(whole.dtype)
+        return not torch.equal(_bytes(own_rows(whole.detach(), self._world)), _bytes(own))
+
+    def _refuse_write(self, index: int) -> None:
+        raise RunError(
+            f"The forward pass writes to model.{self.names[index]}, and under parallel=fsdp it has only a copy of that "
+            f"weight, so the write would be lost. Make it in a callback's on_step. Or: {_INSTEAD}"
+        )

@@ -1,0 +1,160 @@
+"""Models with repeated blocks that do what `fully_shard` alone cannot take, as scenarios for three ranks."""
+
+from functools import partial
+
+import torch
+import torch.nn.functional as F
+from torch import nn
+from torch.utils.checkpoint import checkpoint
+
+from tests.support.scenarios import VOCAB, Images, Scenario, grouped_adamw, image_batch
+
+WIDTH = 7  # three ranks hold 3, 3 and 1 rows of it, and 1, 1 and none of a gate
+
+
+class Block(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.norm, self.up, self.down = nn.LayerNorm(WIDTH), nn.Linear(WIDTH, 2), nn.Linear(2, WIDTH)
+        self.gain = nn.Parameter(torch.tensor(0.5))
+
+    def forward(self, x):
+        return x + self.gain * self.down(self.up(self.norm(x)).tanh())
+
+
+class Stack(nn.Module):
+    """A tied head, a weight that is tied across blocks, a frozen block, and one that is called twice."""
+
+    def __init__(self, block=Block):
+        super().__init__()
+        self.embed, self.head = nn.Embedding(VOCAB, WIDTH), nn.Linear(WIDTH, VOCAB)
+        self.blocks = nn.ModuleList(block() for _ in range(4))
+        self.head.weight, self.blocks[3].up.weight = self.embed.weight, self.blocks[2].up.weight
+        self.blocks[1].requires_grad_(False)
+
+    def forward(self, ids):
+        x = self.embed(ids)
+        for block in (*self.blocks, self.blocks[0]):
+            x = self.through(block, x)
+        return self.head(x)
+
+    def through(self, block, x):
+        return block(x)
+
+
+class Adapted(Stack):
+    """As under LoRA: nothing before the first trained matrix has a gradient."""
+
+    def __init__(self):
+        super().__init__()
+        self.requires_grad_(False)
+        for block in self.blocks[1:]:
+            block.down.weight.requires_grad_()
+
+
+class Skipping(Stack):
+    """A block runs only for the rows that start with its own tokens, so ranks skip different ones."""
+
+    def forward(self, ids):
+        x = self.embed(ids)
+        for number, block in enumerate(self.blocks):
+            if (chosen := ids[:, 0] % 5 == number).any():
+                x = torch.where(chosen[:, None, None], block(x), x)
+        return self.head(x)
+
+
+class Routed(Block):
+    """Experts that some ranks leave unused, and one that all do."""
+
+    def __init__(self):
+        super().__init__()
+        self.experts = nn.ModuleList(nn.Linear(WIDTH, WIDTH) for _ in range(4))
+
+    def forward(self, x):
+        route, x = x[:, 0, :3].argmax(-1), super().forward(x)
+        for number, expert in enumerate(self.experts):
+            if (chosen := route == number).any():
+                x = torch.where(chosen[:, None, None], x + expert(x).tanh(), x)
+        return x
+
+
+class Reaching(Stack):
+    """It uses the blocks' weights and layers outside the blocks."""
+
+    def through(self, block, x):
+        x = x.to(block.down.weight.dtype) + block.down.weight.square().sum(1)
+        return block(x) + F.linear(block.up(x), block.down.weight)
+
+
+class InPlace(Block):
+    """It changes its input, returns a view and a weight, and keeps a result that it makes after its output."""
+
+    def forward(self, parts):
+        x = parts["x"].relu_()
+        output = self.down(self.up(x))
+        parts["extra"] = self.down(self.up(x).sin())
+        return output, self.down.weight.T[0]
+
+
+class Awkward(Stack):
+    def __init__(self):
+        super().__init__(InPlace)
+
+    def through(self, block, x):
+        output, row = block(parts := {"x": x + 0.5})
+        return output.add_(parts["extra"]).add_(row).tanh()
+
+
+class Checkpointed(Stack):
+    """Its own activation checkpointing: around the blocks in both of torch's ways, and inside one."""
+
+    def through(self, block, x):
+        if block is self.blocks[2]:
+            return checkpoint(lambda x: x + block.down(block.up(x)), x, use_reentrant=False)
+        return checkpoint(block, x, use_reentrant=block is self.blocks[3] and x.requires_grad)
+
+
+class Recurrent(Stack):
+    """Weights that stay whole: an RNN's, and one whose gradient a hook changes."""
+
+    def __init__(self):
+        super().__init__()
+        self.rnn = nn.GRU(WIDTH, WIDTH, batch_first=True)
+        self.blocks[0].down.weight.register_hook(lambda grad: 2 * grad)
+
+    def through(self, block, x):
+        return block(self.rnn(x)[0])
+
+
+class NormBlock(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.conv, self.norm = nn.Conv2d(2, 2, 3, padding=1, bias=False), nn.BatchNorm2d(2)
+
+    def forward(self, x):
+        return x + self.norm(self.conv(x)).tanh()
+
+
+def residual():
+    return nn.Sequential(NormBlock(), NormBlock(), NormBlock(), Images()).to(memory_format=torch.channels_last)
+
+
+class Residual(Scenario):
+    batchnorm = True
+
+
+short = partial(Scenario, sizes=(12, 7, 2, 12))
+images = partial(Residual, residual, image_batch, sizes=(12, 7, 12))
+SHARDED = {
+    "blocks": short(Stack, gpu0_bsz=1, optimizer=grouped_adamw, clip_norm=0.1),
+    "blocks, idle rank": short(Stack, split=(9, 0, 3), accumulate=4),
+    "adapters": short(Adapted, gpu0_bsz=0, optimizer=grouped_adamw),
+    "skipped blocks": short(Skipping, gpu0_bsz=2, optimizer=grouped_adamw),
+    "unused experts": short(partial(Stack, Routed), gpu0_bsz=1, optimizer=grouped_adamw, accumulate=2),
+    "weights outside their blocks": short(Reaching, gpu0_bsz=0, sizes=(12, 7)),
+    "in place": short(Awkward, gpu0_bsz=2),
+    "own checkpoints": short(Checkpointed, gpu0_bsz=0, sizes=(12, 7)),
+    "whole weights": short(Recurrent, gpu0_bsz=0, clip_norm=0.1, sizes=(12, 7)),
+    "batchnorm in blocks": images(gpu0_bsz=1, clip_norm=0.5),
+    "batchnorm in blocks, idle rank": images(gpu0_bsz=0, accumulate=2),
+}
