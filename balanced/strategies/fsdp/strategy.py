@@ -49,13 +49,17 @@ class FsdpStrategy(RankStrategy):
         self._calls: Any = None  # this rank's BatchNorm calls in the last step
         self._calls_by_rank: list[Any] = []
 
+    def train(self, batch: Any, size: int) -> Sums | None:
+        self._units.follow_edits(modules_too=False)  # a scheduler may freeze or unfreeze weights
+        return super().train(batch, size)
+
     def evaluate(self, batch: Any, size: int) -> Sums | None:
         self._coherence.audit()
         with torch.no_grad(), evaluating(self._modules):
             return self.recovery.run(lambda by: self._passes(batch, size, by)[0], lambda: None, size, training=False)
 
     def follow_edits(self, task_changed: bool = False) -> None:
-        self._units.follow_edits()
+        self._units.follow_edits(modules_too=True)
         super().follow_edits()
 
     def _passes(self, batch: Any, size: int, splitter: Splitter) -> Passes:

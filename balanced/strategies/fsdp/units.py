@@ -66,7 +66,7 @@ class Units:
         for unit in self._units:
             unit.fill()
         self._coordinator.take_over(self._units)
-        self._form = self._current_form()
+        self._flags, self._modules = self._trained(), list(self._model.modules())
 
     def _places(self, blocks: list[nn.Module]) -> tuple[dict[int, list[Slot]], dict[int, set[int]]]:
         """By a weight's id: where modules hold it, and the blocks that it is in, from 1. Outside all blocks is 0."""
@@ -84,13 +84,12 @@ class Units:
         visit(self._model, 0)
         return slots, homes
 
-    def _current_form(self) -> list[Any]:
-        flags = [weight.requires_grad for weight in self._weights.sharded.values()]
-        return [*flags, *map(id, self._model.modules())]
+    def _trained(self) -> list[bool]:
+        return [weight.requires_grad for weight in self._weights.sharded.values()]
 
-    def follow_edits(self) -> None:
-        """Take in weights that were frozen or unfrozen, and modules that were added."""
-        if self._current_form() != self._form:
+    def follow_edits(self, modules_too: bool) -> None:
+        """Take in weights that were frozen or unfrozen, and perhaps modules that were added."""
+        if self._trained() != self._flags or (modules_too and list(self._model.modules()) != self._modules):
             self.rebuild()
 
     def rebuild(self) -> None:
