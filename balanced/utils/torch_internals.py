@@ -113,7 +113,7 @@ def alone_in_memory(tensor: Tensor | None) -> bool:
 
 def without_storage(kind: type[Tensor], shape: Sequence[int], dtype: torch.dtype, device: torch.device) -> Tensor:
     """A tensor of the subclass `kind` that holds no values. Its `__torch_dispatch__` must supply them."""
-    return Tensor._make_wrapper_subclass(kind, shape, dtype=dtype, device=device, storage_size=0)  # type: ignore[arg-type]
+    return Tensor._make_wrapper_subclass(kind, shape, dtype=dtype, device=device, storage_size=0)
 
 
 def swap_tensors(a: Tensor, b: Tensor) -> None:
