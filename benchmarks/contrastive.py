@@ -6,7 +6,7 @@ import logging
 import statistics
 from collections.abc import Callable, Sequence
 from contextlib import suppress
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from functools import partial
 from itertools import count
 from typing import Any
@@ -18,7 +18,7 @@ from torch.utils.data import Dataset, default_collate
 from balanced.comm.world import World
 from balanced.core.devices import CPU, all_gpus, hardware_name, is_virtual
 from balanced.training.contrastive import Contrastive
-from benchmarks import product
+from benchmarks import links, product
 from benchmarks.contestants import fresh
 from benchmarks.timing import Finished, Result, Stopwatch
 from benchmarks.workloads import Workload
@@ -88,12 +88,12 @@ class _MeanPooled(nn.Module):
 
 
 def _cached_loss(size: Size, device: torch.device, watch: Stopwatch) -> Result:
-    """The peer on one device, in mini-batches as large as our shards, on a batch that is there already."""
+    """The peer on one device, in mini-batches as large as our micro-batches, on a batch that is there already."""
     from sentence_transformers import SentenceTransformer
     from sentence_transformers.sentence_transformer.losses import CachedMultipleNegativesRankingLoss
 
     model = SentenceTransformer(modules=[_MeanPooled(encoder(size.vocab, size.width, size.layers))], device=device)
-    rows = size.timed_batch // (_DEVICES * _MICRO_BATCHES)
+    rows = size.timed_batch // _MICRO_BATCHES
     loss_fn = CachedMultipleNegativesRankingLoss(model.train(), mini_batch_size=rows)
     optimizer, pairs = torch.optim.AdamW(model.parameters(), fused=True), Pairs(size.vocab, size.tokens, 0)
     sides = default_collate([pairs[index] for index in range(size.timed_batch)])
@@ -123,8 +123,8 @@ def speed(size: Size, devices: list[torch.device], rounds: int) -> None:
     settings = {
         "ordinary": plain,
         "one pass": ("task=contrastive",),
-        "ordinary, accumulated": (*plain, accumulated),
         "two passes": ("task=contrastive", accumulated),
+        "ordinary, accumulated": (*plain, accumulated),
     }
     contestants: dict[str, Callable[[Stopwatch], Result]] = {
         label: partial(product.timed, workload.config(*own), devices, world=World()) for label, own in settings.items()
@@ -138,9 +138,10 @@ def speed(size: Size, devices: list[torch.device], rounds: int) -> None:
     times: dict[str, list[float]] = {label: [] for label in contestants}
     for label in list(contestants) * rounds:
         fresh(devices)
-        watch = Stopwatch(devices, None)
-        watch = replace(watch, start=17, window=3, seconds=0) if devices[0] == CPU else watch
-        times[label].append(contestants[label](watch).step_ms)
+        # Steps 17 to 29 lie between two that a memory meter watches.
+        watch = Stopwatch(devices, None, start=3 if label == _PEER else 17, window=4, seconds=0)
+        with links.threads():
+            times[label].append(contestants[label](watch).step_ms)
         print(f"{label:24}{times[label][-1]:10.2f} ms a step of {size.timed_batch:,} pairs", flush=True)
     for a, b in ratios:
         ratio = statistics.median(x / y for x, y in zip(times[a], times[b], strict=True))
@@ -157,14 +158,19 @@ def peaks(size: Size, devices: list[torch.device]) -> list[int]:
 def main(arguments: Sequence[str] | None = None) -> None:
     parser = argparse.ArgumentParser("python -m benchmarks.contrastive", description=__doc__)
     parser.add_argument("--quick", action="store_true", help="a tiny model on the CPU, to show that it runs")
-    quick = parser.parse_args(arguments).quick
+    parser.add_argument("--rounds", type=int, default=3, help="turns that each contestant takes")
+    parser.add_argument("--no-memory", action="store_true", help="leave out the large batch, which needs 32 GiB")
+    options = parser.parse_args(arguments)
+    quick = options.quick
     if not (gpus := [CPU] if quick else all_gpus()):
         parser.error("there is no GPU: use --quick")
-    logging.getLogger("balanced").setLevel(logging.ERROR)
+    logging.getLogger("balanced").setLevel(logging.WARNING)
     size, devices = TINY if quick else MINILM, gpus[:_DEVICES] if len(gpus) >= _DEVICES else gpus[:1] * _DEVICES
     kind = "virtual devices" if is_virtual(devices) else "separate GPUs"
     print(f"{len(devices)} {kind} on {hardware_name(devices[0])}, torch {torch.__version__}")
-    speed(size, devices, 1 if quick else 3)
+    speed(size, devices, 1 if quick else options.rounds)
+    if options.no_memory:
+        return
     mib = " ".join(f"{peak / 2**20:,.1f}" for peak in peaks(size, devices))
     print(f"peaks with {size.large_batch:,} pairs a step, under a limit of {size.memory_limit}: {mib} MiB")
 
