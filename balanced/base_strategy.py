@@ -17,9 +17,9 @@ from balanced.core.metrics import LossFn, Sums
 from balanced.core.split import Splitter
 from balanced.core.weights import Weights
 from balanced.memory.oom_retry import BufferBackup, OomRetry
+from balanced.memory.recompute import Recomputation
 from balanced.optim.fused_adam import QuickAdam
 from balanced.optim.update import MakeOptimizer, Update, fuse, needs_closure, take_step
-from balanced.replication.sync_batchnorm.layers import norm_layers
 from balanced.utils.errors import SettingError
 from balanced.whole_batch.loss import WholeBatchLoss
 from balanced.whole_batch.schedule import Schedule
@@ -42,6 +42,7 @@ class Setup:
     recover: bool = True
     state_split: Sequence[int] | None = None  # the devices' proportions of the optimizer state
     left_alone: bool = False  # nothing changes the module or the optimizer's groups and state between steps
+    recomputation: Recomputation | None = None  # which `loss_fn` must obey: see its `around`
 
 
 class Strategy(ABC):
@@ -60,7 +61,8 @@ class Strategy(ABC):
         self.setup, self.streams, self.module = setup, streams, setup.module
         self._modules, self._weights = list(self.module.modules()), list(self.module.parameters())
         devices = [stream.device for stream in streams]
-        self.recovery = OomRetry(setup.splitter, devices, setup.recover, bool(norm_layers(self._modules)))
+        self.recomputation = setup.recomputation or Recomputation(self.module, False, len(setup.devices))
+        self.recovery = OomRetry(setup.splitter, devices, setup.recover, self.module, self.recomputation, setup.world)
         self._schedule: Schedule | None = None  # of a `WholeBatchLoss`
         if isinstance(setup.loss_fn, WholeBatchLoss):
             self._schedule = Schedule(setup.loss_fn, self.module, devices, setup.update.precision in ("bf16", "fp16"))
@@ -102,7 +104,8 @@ class Strategy(ABC):
         """Release any threads, hooks and graphs."""
 
     def _back_up(self, modules: Sequence[nn.Module]) -> None:
-        """Copy these modules' buffers before each step, if a forward pass may have to be run again."""
+        """Prepare for running a forward pass of these modules again: copy their buffers before each step."""
+        self.recomputation.forget_blocks()
         self._backup = BufferBackup(modules, self.setup.recover or self._schedule is not None)
 
     def _gradient(self, batch: Any, size: int) -> tuple[Sums, bool]:
