@@ -42,7 +42,8 @@ class Setup:
     recover: bool = True
     state_split: Sequence[int] | None = None  # the devices' proportions of the optimizer state
     left_alone: bool = False  # nothing changes the module or the optimizer's groups and state between steps
-    recomputation: Recomputation | None = None  # which `loss_fn` must obey: see its `around`
+    # It acts only where `loss_fn` was made by its `around`. The default never recomputes.
+    recomputation: Recomputation = field(default_factory=lambda: Recomputation(nn.Identity(), False, 0))
 
 
 class Strategy(ABC):
@@ -61,7 +62,7 @@ class Strategy(ABC):
         self.setup, self.streams, self.module = setup, streams, setup.module
         self._modules, self._weights = list(self.module.modules()), list(self.module.parameters())
         devices = [stream.device for stream in streams]
-        self.recomputation = setup.recomputation or Recomputation(self.module, False, len(setup.devices))
+        self.recomputation = setup.recomputation
         self.recovery = OomRetry(setup.splitter, devices, setup.recover, self.module, self.recomputation, setup.world)
         self._schedule: Schedule | None = None  # of a `WholeBatchLoss`
         if isinstance(setup.loss_fn, WholeBatchLoss):

@@ -131,7 +131,7 @@ class OomRetry:
             if training and self._recompute(full, one_row=splitter.accumulate >= largest):
                 splitter = first
             elif splitter.accumulate >= largest:
-                raise RunError(cannot_fit(self._devices, recomputing=bool(self.recomputation.devices)))
+                raise RunError(cannot_fit(self._devices, recomputing=training and bool(self.recomputation.devices)))
             else:
                 splitter = replace(splitter, accumulate=min(2 * splitter.accumulate, largest))
         if more := self.recomputation.devices - recomputed:

@@ -136,6 +136,12 @@ class Recomputation:
         """Find the blocks anew, after the module's layers have changed."""
         self._names = None
 
+    def resume(self, devices: Sequence[int]) -> None:
+        """Under `auto`, go on recomputing on the devices that did when the run was saved."""
+        if devices and self.optional:
+            self.devices = frozenset(devices)
+            log.info("As before, %s.", self.describe(devices))
+
     def everywhere(self, on: bool) -> "Recomputation":
         """One for the same module with a fixed setting, for measuring."""
         fixed = Recomputation(self._module, False, self._devices)
@@ -156,6 +162,10 @@ class Recomputation:
         """
         return function if self._setting is False and not self.devices else cast(F, _Recomputing(self, function))
 
+    def forward(self, model: nn.Module, /, *args: Any, **kwargs: Any) -> Any:
+        """Call a DataParallel's replica, as `around` would."""
+        return self.around(_call)(model, *args, **kwargs)
+
     def _say(self, message: str) -> None:
         if message not in self._said:
             self._said.add(message)
@@ -170,6 +180,10 @@ class Recomputation:
         if self._world.size > 1:
             return self._world.rank in self.devices
         return (stream := active_stream()) is None or stream.index in self.devices
+
+
+def _call(model: nn.Module, /, *args: Any, **kwargs: Any) -> Any:
+    return model(*args, **kwargs)
 
 
 class _Recomputing:
