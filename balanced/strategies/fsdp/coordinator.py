@@ -8,6 +8,7 @@ next. They take the earliest, and a rank that did not ask for it serves it: with
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager, nullcontext
 from enum import IntEnum
+from functools import partial
 from typing import Any, NamedTuple
 
 import torch
@@ -68,6 +69,16 @@ def _run(collective: Callable[..., Any], output: Tensor, given: Tensor) -> None:
             collective(output, given)
 
 
+def all_gather(output: Tensor, given: Tensor) -> None:
+    """Fill `output` with every rank's `given`. It travels as bytes, so a rank that serves needs no dtype."""
+    _run(_all_gather, output.view(torch.uint8), given.view(torch.uint8))
+
+
+def reduce_scatter(output: Tensor, given: Tensor) -> None:
+    """Fill `output` with this rank's part of the sum of every rank's `given`."""
+    _run(_reduce_scatter, output, given)
+
+
 class Coordinator:
     """Agrees with the other ranks on each collective, and serves theirs."""
 
@@ -85,8 +96,8 @@ class Coordinator:
         self._width = (_HEADER_BITS + max((len(unit.names) for unit in units), default=0)) // 8 + 1
         for index, unit in enumerate(units):
             sharded: Any = unit
-            sharded.set_custom_all_gather(_Collective(self._gather, index))
-            sharded.set_custom_reduce_scatter(_Collective(self._reduce, index))
+            sharded.set_custom_all_gather(Collective(partial(self._gather, index)))
+            sharded.set_custom_reduce_scatter(Collective(partial(self._reduce, index)))
 
     def wait_for(self, own: Request) -> list[Request]:
         """Serve the other ranks until `own` is next. Returns what each rank needs then."""
@@ -112,7 +123,7 @@ class Coordinator:
 
     def _gather(self, index: int, output: Tensor, given: Tensor) -> None:
         self.wait_for(Request(Kind.GATHER, index))
-        _run(_all_gather, output.view(torch.uint8), given.view(torch.uint8))
+        all_gather(output, given)
 
     def _reduce(self, index: int, output: Tensor, given: Tensor) -> None:
         unit = self._units[index]
@@ -120,7 +131,7 @@ class Coordinator:
         assert output.numel() == unit.padded_size(bits)
         self._reducing_on = torch.cuda.current_stream() if output.is_cuda else None
         self.wait_for(Request(Kind.REDUCE, index, bits))
-        _run(_reduce_scatter, output, given)
+        reduce_scatter(output, given)
 
     @contextmanager
     def _serving(self) -> Iterator[None]:
@@ -142,22 +153,22 @@ class Coordinator:
             self.serve_batchnorm()
         elif request.kind == Kind.GATHER:
             own = unit.shard_bytes()
-            _run(_all_gather, own.new_empty(ranks * len(own)), own)
+            all_gather(own.new_empty(ranks * len(own)), own)
         else:
             own = torch.empty(unit.padded_size(request.bits), dtype=unit.reduce_dtype, device=self._stream.device)
-            _run(_reduce_scatter, own, own.new_zeros(ranks * len(own)))
+            reduce_scatter(own, own.new_zeros(ranks * len(own)))
             if not self._failed:
                 unit.add_gradients(request.bits, own)
 
 
-class _Collective:
-    """What `set_custom_all_gather` and `set_custom_reduce_scatter` take. Gradients are always summed."""
+class Collective:
+    """What `set_custom_all_gather` and `set_custom_reduce_scatter` take, around `run(output, input)`."""
 
-    def __init__(self, run: Callable[[int, Tensor, Tensor], None], index: int) -> None:
-        self._run, self._index = run, index
+    def __init__(self, run: Callable[[Tensor, Tensor], None]) -> None:
+        self._run = run
 
     def allocate(self, size: Sequence[int], *, dtype: torch.dtype, device: torch.device) -> Tensor:
         return torch.empty(*size, dtype=dtype, device=device)
 
     def __call__(self, output_tensor: Tensor, input_tensor: Tensor, **_: Any) -> None:
-        self._run(self._index, output_tensor, input_tensor)
+        self._run(output_tensor, input_tensor)
