@@ -35,7 +35,11 @@ class _GivenShares(BalancedDataParallel):
     def __init__(self, setup: Setup) -> None:
         super().__init__(None, setup.module, setup.devices)
         self._batchnorm = setup.batchnorm  # the constructor refuses `device0`
+        self._recomputation = setup.recomputation
         self.streams = self._flow().streams
+
+    def forward(self, /, *args: Any, **kwargs: Any) -> Any:
+        return self.call(self._recomputation.forward, *args, **kwargs)
 
     def _shares(self, size: int) -> list[int]:
         return proportional(size, self.shares)  # a task may call the model with other rows than the batch's
@@ -44,7 +48,7 @@ class _GivenShares(BalancedDataParallel):
 class _OneDevice(_GivenShares):
     """With one device nothing is gathered, so the wrapper passes on the model's head for the chunked loss."""
 
-    forward = BalancedDataParallel.forward  # `wide_head` wants it in the same class as `before_head`
+    forward = _GivenShares.forward  # `wide_head` wants it in the same class as `before_head`
 
     @property
     def head(self) -> nn.Linear | None:

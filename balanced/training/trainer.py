@@ -282,6 +282,7 @@ class Trainer:
         heartbeat.beat(None)
         progress, splitter = self.progress, self.strategy.recovery.training
         progress.accumulate, progress.fitted = splitter.accumulate, splitter.fitted
+        progress.recomputing = sorted(self.strategy.recomputation.devices)
         progress.room = list(self.strategy.state_split) if self.strategy.state_split else None
         progress.peaks, progress.samples_per_s = self.meters.peaks, self._speed()
         self.callbacks.flush(progress.step)
@@ -316,6 +317,7 @@ class Trainer:
             "virtual": layout.virtual,
             "split": layout.split,
             "accumulate": self.strategy.recovery.training.accumulate,
+            "recomputing": sorted(self.strategy.recomputation.devices),
             "steps": progress.step,
             "train_loss": means(progress.epoch).get("loss"),
             "val_loss": progress.val.get("loss"),

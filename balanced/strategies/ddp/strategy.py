@@ -12,6 +12,7 @@ from balanced.core.batch import cut
 from balanced.core.devices import caller_stream
 from balanced.core.metrics import Sums, score, total
 from balanced.core.split import Splitter, spans
+from balanced.memory.oom_retry import OtherRankOutOfMemoryError
 from balanced.optim.update import separate_gradients
 from balanced.replication.replicate import evaluating
 from balanced.replication.sync_batchnorm.functional import sync_per_replica
@@ -63,7 +64,7 @@ class DdpStrategy(Strategy):
             rank_sync = self._rank_sync()
             sums, _, failure = self._passes(batch, size, splitter, rank_sync)
             if self._world.agree([failure is not None])[0] if rank_sync else failure:
-                raise failure or torch.OutOfMemoryError("Another rank ran out of memory.")
+                raise failure or OtherRankOutOfMemoryError()
             return sums
 
         self._coherence.audit()
@@ -158,7 +159,7 @@ class DdpStrategy(Strategy):
         usage = self._reducer.used(), [each.calls for each in moments]
         failed, changed, wrote = self._world.agree([failure is not None, usage != self._usage, self._coherence.wrote()])
         if failed:
-            raise failure or torch.OutOfMemoryError("Another rank ran out of memory.")
+            raise failure or OtherRankOutOfMemoryError()
         if changed:
             self._usage, self._usage_by_rank = usage, self._world.gather(usage)
         passes = [min(share, splitter.accumulate) for share in splitter.shares(size)]

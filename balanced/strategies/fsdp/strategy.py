@@ -14,6 +14,7 @@ from balanced.comm.copy import by_dtype
 from balanced.core.batch import cut
 from balanced.core.metrics import Sums, score, total
 from balanced.core.split import Splitter, spans
+from balanced.memory.oom_retry import OtherRankOutOfMemoryError
 from balanced.optim.update import separate_gradients, squared_norm
 from balanced.replication.replicate import evaluating
 from balanced.replication.sync_batchnorm.functional import sync_per_replica
@@ -85,7 +86,7 @@ class FsdpStrategy(RankStrategy):
             if rank_sync:
                 rank_sync.check_paths()
             if out_of_memory:  # any other error comes again in the retry
-                raise error if own_failure and error else torch.OutOfMemoryError("Another rank ran out of memory.")
+                raise error if own_failure and error else OtherRankOutOfMemoryError()
         if error is not None:
             raise error
         return total(parts) if parts else None, moments

@@ -42,8 +42,9 @@ class Progress:
     predicted: list[int] | None = None
     peaks: list[int] = field(default_factory=list)
     samples_per_s: float | None = None
-    # Taken when a run starts or resumes, and stored beside `progress`, whose keys earlier releases must know.
-    fingerprints: dict[str, fingerprint.Fingerprint] = field(default_factory=dict)
+    # These are stored beside `progress`, whose keys earlier releases must know.
+    recomputing: list[int] = field(default_factory=list)  # the devices that do, while the layout is the same
+    fingerprints: dict[str, fingerprint.Fingerprint] = field(default_factory=dict)  # taken at a start or a resume
 
 
 def _schedule(parts: Parts) -> dict[str, Any]:
@@ -78,6 +79,7 @@ def capture(parts: Parts, optimizer: Optimizer, scheduler: Any, update: Update, 
         "schedule": _schedule(parts),
         "order": parts.train_batches.state_dict(progress.step),
         "data": fields.pop("fingerprints"),
+        "recomputing": fields.pop("recomputing"),
         "progress": fields,
     }
 
