@@ -19,6 +19,7 @@ from balanced.core.devices import DeviceLike, emulated_bf16, resolve_devices
 from balanced.core.metrics import LossFn, PendingSums, Sums, add_up, means
 from balanced.core.split import make_splitter
 from balanced.engine.engine import Engine
+from balanced.memory.recompute import Recomputation
 from balanced.optim.update import MakeOptimizer, Update
 from balanced.planning.replan import Replanner
 from balanced.replication.replicate import refuse_nested
@@ -85,6 +86,7 @@ class BalancedStep:
         graphs: Replay CUDA graphs. Only for a model and loss whose Python does the same on every batch.
         shard_optimizer: False keeps the optimizer on device 0, for one that couples different tensors.
         recover: Redo a step in smaller micro-batches when a device runs out of memory.
+        recompute: Activation checkpointing of the module's repeated blocks. With `auto`, where memory needs it.
         dim: The batch axis.
     """
 
@@ -105,6 +107,7 @@ class BalancedStep:
         graphs: bool = False,
         shard_optimizer: bool = True,
         recover: bool = True,
+        recompute: bool | str = False,
         dim: int = 0,
     ) -> None:
         if not isinstance(module, nn.Module):
@@ -141,9 +144,10 @@ class BalancedStep:
             graphs=graphs,
             shard_optimizer=bool(shard_optimizer),
             recover=recover,
+            recomputation=Recomputation(module, recompute, len(resolved)),
         )
         checked = around_forward(loss_fn, partial(_OwnWeightsOnly, master=module))
-        self._engine = Engine(replace(setup, loss_fn=checked), dim)
+        self._engine = Engine(replace(setup, loss_fn=around_forward(checked, setup.recomputation.around)), dim)
         self._replanner = Replanner(self._engine, setup, limits, auto, dim) if auto or limits else None
         self._setup, self._dim = setup, dim
         self._last: Sums | None = None

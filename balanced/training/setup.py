@@ -46,7 +46,7 @@ def _resume(parts: Parts, world: World, folder: Path) -> tuple[dict[str, Any] | 
         log.warning("%s has no checkpoint yet: starting it from the beginning.", folder)
     if state is None and parts.config.init_from is not None:
         init_from(parts.model, parts.config.init_from, parts.frozen.digests)
-    progress = Progress(**state["progress"]) if state else Progress()
+    progress = Progress(**state["progress"], recomputing=state.get("recomputing", [])) if state else Progress()
     if len(set(world.gather(progress.step))) > 1:
         raise SettingError(f"resume={folder} is not the same on every machine: put it on a shared file system.")
     if world.rank == 0:
@@ -72,7 +72,10 @@ def _monitor(parts: Parts, world: World, folder: Path, progress: Progress) -> Mo
 def settled(parts: Parts, layout: Layout, setup: Setup, progress: Progress) -> tuple[Layout, Progress]:
     """A resumed run keeps its plan while the settings are the same. Any other is planned, if that was asked for."""
     asked = f"{layout.strategy} {list(map(str, layout.devices))} {layout.splitter} {layout.auto} {layout.limits}"
+    if (recompute := parts.config.parallel.recompute) != "auto":  # the plan depends on it
+        asked += f" recompute={recompute}"
     if progress.layout == asked:
+        setup.recomputation.resume(progress.recomputing)
         splitter = replace(layout.splitter, split=tuple(progress.split)) if layout.auto else layout.splitter
         if progress.accumulate > splitter.accumulate:
             splitter = replace(splitter, accumulate=progress.accumulate, fitted=progress.fitted or layout.batch_size)

@@ -6,6 +6,7 @@ from typing import Any
 
 from balanced.base_strategy import Setup
 from balanced.comm.world import World
+from balanced.memory.recompute import Recomputation
 from balanced.optim.update import Update
 from balanced.replication.sync_batchnorm.layers import DEVICE0, norm_layers, normalises, scripted_norm
 from balanced.training.build import Parts
@@ -70,6 +71,8 @@ def make_setup(parts: Parts, layout: Layout, world: World) -> Setup:
                 layout.strategy,
             )
         task = compiled(task, fixed_shapes=parts.graph_safe, replicas=len(layout.own_devices(world)))
+    recomputation = Recomputation(parts.model, parallel.recompute, len(layout.devices), world, "parallel.recompute")
+    task = around_forward(task, recomputation.around)
     if norm_layers(list(parts.model.modules())):
         task = around_forward(task, FixedStatistics)
     if parts.metrics.names:
@@ -87,4 +90,5 @@ def make_setup(parts: Parts, layout: Layout, world: World) -> Setup:
         None if parallel.shard_optimizer == "auto" else bool(parallel.shard_optimizer),
         parallel.recover,
         left_alone=not parts.callbacks and _edits_nothing(parts.config.scheduler),
+        recomputation=recomputation,
     )
