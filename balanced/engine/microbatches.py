@@ -5,11 +5,16 @@ from contextlib import ExitStack, nullcontext
 from dataclasses import dataclass
 from typing import Any
 
+import torch
+
 from balanced.core.batch import cut
 from balanced.core.devices import DeviceStream
 from balanced.core.split import Splitter, spans
 from balanced.engine.cuda_graphs.cache import Graph, Key, no_collection
+from balanced.engine.cuda_graphs.forms import hidden_in
 from balanced.engine.cuda_graphs.segments import replay_together
+from balanced.engine.cuda_graphs.transformers_path import transformers_told
+from balanced.engine.cuda_graphs.watch import PassWatch
 from balanced.engine.replica import Outcome, Replica
 from balanced.engine.replica_set import Passes, ReplicaSet
 from balanced.engine.whole_batch import ReplicaPasses
@@ -17,7 +22,7 @@ from balanced.replication.parallel_apply import ReplicaContext, ReplicaThreads
 from balanced.replication.replicate import evaluating
 from balanced.replication.sync_batchnorm.functional import Exchange, sync_per_replica
 from balanced.replication.sync_batchnorm.layers import uses_batch_statistics
-from balanced.utils import pytree
+from balanced.utils import pytree, torch_internals
 from balanced.whole_batch.schedule import Schedule
 
 
@@ -45,9 +50,7 @@ class MicroBatchRunner:
         """The forward and backward passes, after which each replica holds the gradient of its rows."""
         for replica in self._set.replicas:
             replica.follow_scale()
-        modes = self._set.master.state.modes()
-        for graphs in self._set.graphs.values():
-            graphs.follow_modes(modes)
+        self._set.follow_python()
         return self._run(batch, size, splitter, training=True)
 
     def evaluate(self, batch: Any, size: int, splitter: Splitter) -> Passes:
@@ -79,24 +82,58 @@ class MicroBatchRunner:
     def _run(self, batch: Any, size: int, splitter: Splitter, training: bool) -> Passes:
         passes: Passes = []
         whole_batch = self._set.batchnorm == "sync" and uses_batch_statistics(self._set.master.layers)
-        fresh, coherence = set(self._set.replicas), self._set.coherence
-        caches = self._set.graphs if training else {}
+        fresh = set(self._set.replicas)
         for rows in splitter.rows(size):
             shares = [span.stop - span.start for span in rows]
             shards = {r: cut(batch, rows[i], size, self._dim) for i, r in enumerate(self._set.replicas) if shares[i]}
             micro = _Micro(shards, shares, whole_batch and len(shards) > 1, fresh & shards.keys())
-            watches = coherence.watch(shares) if coherence.auditing else []
-            found = {r: c.look_up(shards[r], micro.sync, r in fresh) for r in shards if (c := caches.get(r.stream))}
-            keys = {r: key for r, (key, _) in found.items()}
-            outcomes = self._replay(micro, {r: graph for r, (_, graph) in found.items() if graph})
-            del found  # in a traceback, the graphs would outlive their pool
-            if not outcomes:
-                watches = watches or coherence.watch(shares)
-                outcomes = self._in_threads(micro, training, keys)
-            coherence.reconcile(watches, shares, replayed=bool(caches))
-            passes.append(dict(zip(shards, outcomes, strict=True)))
+            passes.append(dict(zip(shards, self._run_micro(micro, training), strict=True)))
             fresh -= micro.firsts
         return passes
+
+    def _run_micro(self, micro: _Micro, training: bool) -> list[Outcome]:
+        """One pass of each replica that has rows."""
+        coherence, policy, caches = self._set.coherence, self._set.policy, self._set.graphs if training else {}
+        watches = coherence.watch(micro.shares) if coherence.auditing else []
+        found = {
+            replica: cache.look_up(shard, micro.sync, replica in micro.firsts)
+            for replica, shard in micro.shards.items()
+            if (cache := caches.get(replica.stream))
+        }
+        keys = {replica: key for replica, (key, _) in found.items()}
+        outcomes = self._replay(
+            micro, {r: graph for r, (key, graph) in found.items() if graph and policy.allows(key[1])}
+        )
+        del found  # in a traceback, the graphs would outlive their pool
+        if outcomes:
+            policy.replayed()
+            coherence.reconcile(watches, micro.shares, replayed=True)
+            return outcomes
+        watches, watched = watches or coherence.watch(micro.shares), self._to_watch(micro, keys)
+        # Compiled code would hide from a watch what it reads.
+        with (
+            torch.compiler.set_stance("force_eager") if watched and torch_internals.compiler_loaded() else nullcontext()
+        ):
+            outcomes = self._in_threads(micro, training, keys, watched)
+        coherence.reconcile(watches, micro.shares, replayed=bool(caches))
+        if failure := next((cache.failure for cache in caches.values() if cache.failure), None):
+            if policy.strict:
+                self._set.drop_graphs()
+            policy.failed(failure)
+        if keys and not policy.after_passes([(keys[replica][1], watch) for replica, watch in watched.items()]):
+            self._set.forget_graphs()
+        return outcomes
+
+    def _to_watch(self, micro: _Micro, keys: dict[Replica, Key]) -> dict[Replica, PassWatch]:
+        """A watch on one replica for each form of input that needs one."""
+        watched, policy = {}, self._set.policy
+        for form, replica in {key[1]: replica for replica, key in reversed(keys.items())}.items():
+            others = (module for other in self._set.replicas if other is not replica for module in other.modules)
+            room = self._set.graphs[replica.stream].has_room()
+            if room and (watch := policy.watch(form, replica.modules[0], replica.stream.device, others)):
+                watch.habit = watch.habit or hidden_in(micro.shards[replica])
+                watched[replica] = watch
+        return watched
 
     def _replay(self, micro: _Micro, ready: dict[Replica, Graph]) -> list[Outcome] | None:
         """Replay all passes from this thread. None unless every replica has a graph, with the same sync points."""
@@ -116,24 +153,30 @@ class MicroBatchRunner:
                 outcomes.append(graph.outcome())
         return outcomes
 
-    def _in_threads(self, micro: _Micro, training: bool, keys: dict[Replica, Key]) -> list[Outcome]:
+    def _in_threads(
+        self, micro: _Micro, training: bool, keys: dict[Replica, Key], watched: dict[Replica, PassWatch]
+    ) -> list[Outcome]:
+        policy = self._set.policy
+
         def job(context: ReplicaContext) -> Outcome:
             replica, graphs = self._set.replicas[context.stream.index], self._set.graphs.get(context.stream)
-            shard = micro.shards[replica]
+            shard, watch = micro.shards[replica], watched.get(replica)
 
             def run(loaded: Any, exchange: Exchange) -> Outcome:
-                sync = sync_per_replica(exchange) if micro.sync else None
-                if training:
+                sync = sync_per_replica(watch.unwatched(exchange) if watch else exchange) if micro.sync else None
+                if not training:
+                    return replica.evaluate(loaded, sync, micro.shares)
+                with watch.watching() if watch else nullcontext():
                     return replica.train(loaded, sync, micro.shares, cache_casts=graphs is None)
-                return replica.evaluate(loaded, sync, micro.shares)
 
             if graphs is None:
                 if training and replica in micro.firsts:
                     replica.drop_grads()
                 return run(pytree.map_tensors(context.stream.load, shard), context.exchange)
-            if training:
-                return graphs.train(run, shard, context, keys[replica])
-            return graphs.eagerly(run, shard, context.exchange)
+            if not training:
+                return graphs.eagerly(run, shard, context.exchange)
+            with transformers_told(policy.capture_path):
+                return graphs.train(run, shard, context, keys[replica], policy.allows(keys[replica][1]))
 
         active = {replica.stream: micro.shares[replica.stream.index] for replica in micro.shards}
         with no_collection() if self._set.graphs else nullcontext():

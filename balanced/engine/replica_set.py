@@ -10,6 +10,7 @@ from balanced.core.devices import DeviceStream, barrier
 from balanced.core.metrics import LossFn, Sums, total
 from balanced.engine.coherence import Coherence
 from balanced.engine.cuda_graphs.cache import GraphCache
+from balanced.engine.cuda_graphs.policy import GraphPolicy
 from balanced.engine.replica import Outcome, Replica
 from balanced.optim.partition import make_layer_groups
 from balanced.optim.update import Update
@@ -33,11 +34,12 @@ class ReplicaSet:
         streams: Sequence[DeviceStream],
         update: Update,
         batchnorm: str,
-        graphs: bool,
+        graphs: bool | str,
+        left_alone: bool = False,
     ) -> None:
         self.streams, self.batchnorm = streams, batchnorm
         self._module, self._loss_fn, self._update = module, loss_fn, update
-        self._use_graphs = graphs
+        self.policy = GraphPolicy(graphs, module, loss_fn, left_alone)
         self.graphs: dict[DeviceStream, GraphCache] = {}
         self._tracker = WriteTracker()
         self._build()
@@ -65,6 +67,18 @@ class ReplicaSet:
         if not self.coherence.follow_master(force):
             self._build()
 
+    def follow_python(self) -> None:
+        """Before a training step: drop the graphs that would no longer do what the Python does."""
+        if not self.graphs:
+            return
+        if not self.policy.begin_step():
+            self.forget_graphs()
+        if not self.policy.enabled:
+            self.drop_graphs()
+        modes = self.master.state.modes()
+        for graphs in self.graphs.values():
+            graphs.follow_modes(modes)
+
     def forget_graphs(self) -> None:
         """Have every replica run its Python again, and capture that anew."""
         for stream in self.graphs:
@@ -72,16 +86,16 @@ class ReplicaSet:
 
     def _forget_graphs(self, stream: DeviceStream) -> None:
         if stream in self.graphs:
-            self.graphs[stream].follow_modes(None)
+            self.graphs[stream].forget()
 
     def drop_graphs(self, renew: bool = True) -> None:
         """Free all CUDA graphs and their memory. With `renew`, later steps capture new ones."""
         while self.graphs:
             self.graphs.popitem()[1].close()
-        if renew and self._use_graphs:
+        if renew and self.policy.enabled:
             tolerance = _GRAPH_TOLERANCE[self._update.precision]
             able = [replica for replica in self.replicas if replica.stream.device.type == _CAPTURES_ON]
-            self.graphs = {replica.stream: GraphCache(replica, len(self.streams), tolerance) for replica in able}
+            self.graphs = {r.stream: GraphCache(r, len(self.streams), tolerance, self.policy) for r in able}
 
     def grown(self) -> set[torch.device]:
         """The GPUs whose graphs may have taken more memory since the last call."""

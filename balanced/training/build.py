@@ -11,6 +11,7 @@ from torch.optim import Optimizer
 from torch.optim.lr_scheduler import ReduceLROnPlateau
 
 from balanced.core.metrics import LossFn
+from balanced.engine.cuda_graphs.policy import declares_graph_safe
 from balanced.replication.replicate import evaluating, is_lazy
 from balanced.training.callbacks.base import HOOKS
 from balanced.training.checkpoint.frozen import FrozenWeights
@@ -70,11 +71,8 @@ class Parts:
 
     @property
     def graph_safe(self) -> bool:
-        """Whether the model and the task declare `graph_safe`. It is not inherited, as a subclass may branch."""
-        return all(
-            vars(type(x)).get("graph_safe") or getattr(x, "__dict__", {}).get("graph_safe")
-            for x in (self.model, self.task)
-        )
+        """Whether the model and the task declare `graph_safe`."""
+        return declares_graph_safe(self.model, self.task)
 
     def make_optimizer(self, weights: list[nn.Parameter]) -> Optimizer:
         """The optimizer for `weights`: those of the model, or of a copy of it, in the usual order."""

@@ -5,12 +5,12 @@ third, on data that the capture has not seen. With `torch.compile`, those three 
 """
 
 import gc
-import operator
 import threading
+import traceback
+from collections import deque
 from collections.abc import Callable, Hashable, Iterator
-from contextlib import ExitStack, contextmanager
+from contextlib import ExitStack, contextmanager, suppress
 from dataclasses import dataclass
-from functools import partial
 from typing import Any
 
 import torch
@@ -18,6 +18,9 @@ from torch import Tensor
 
 from balanced.comm.collectives import Reduce
 from balanced.core.metrics import Sums
+from balanced.engine.cuda_graphs.code import raised_at
+from balanced.engine.cuda_graphs.forms import form_of
+from balanced.engine.cuda_graphs.policy import GraphPolicy
 from balanced.engine.cuda_graphs.segments import SegmentedGraph
 from balanced.engine.replica import Outcome, Replica
 from balanced.memory.oom_retry import BufferBackup
@@ -26,11 +29,10 @@ from balanced.replication.sync_batchnorm.functional import Exchange
 from balanced.replication.sync_batchnorm.layers import PassMoments
 from balanced.replication.thread_safety import exclusively
 from balanced.utils import pytree, torch_internals
-from balanced.utils.errors import GraphError
 
-_MOST_GRAPHS = 8
+_MOST_GRAPHS = 16
 _MOST_SHAPES = 1024
-_WAY_OUT = "Train without graphs (parallel.graphs=false, or graphs=False)"
+_ended: list[object] = []  # torch aborts if a pool is freed while another is in use
 Pass = Callable[[Any, Exchange], Outcome]  # of a shard on its device, and with its all-reduce
 Key = tuple[bool, Hashable, bool]  # whether BatchNorm is synchronised, the inputs' form, whether it is a step's first
 
@@ -81,8 +83,9 @@ class GraphCache:
     Call `eagerly` and `train` in the replica's scope, under `no_collection`.
     """
 
-    def __init__(self, replica: Replica, devices: int, tolerance: float) -> None:
-        self._replica, self._devices, self._tolerance = replica, devices, tolerance
+    def __init__(self, replica: Replica, devices: int, tolerance: float, policy: GraphPolicy) -> None:
+        self._replica, self._devices, self._tolerance, self._policy = replica, devices, tolerance, policy
+        self.failure: str | None = None  # why nothing more may be replayed
         self._graphs: dict[Key, Graph] = {}
         self._anchor: torch.cuda.CUDAGraph | None = None  # a pool that has lost its last graph takes no other
         self._seen: set[Hashable] = set()
@@ -126,16 +129,22 @@ class GraphCache:
         """Drop the graphs if the modes changed: others may use other weights, and all graphs share the gradients."""
         if modes != self._modes:
             self._modes = modes
-            self._clear()
-            self._seen.clear()
+            self.forget()
+
+    def forget(self) -> None:
+        """Drop the graphs, and have each shape run eagerly once more before it is captured."""
+        self._clear()
+        self._seen.clear()
 
     def look_up(self, shard: Any, sync: bool, first: bool) -> tuple[Key, Graph | None]:
         """A training pass's key, which `train` needs, and its graph if that has passed its check."""
         self._drop_if_overlapped()
-        # Plain values are baked into a graph, so they belong to its key.
-        signature = tuple((x.shape, x.dtype) if isinstance(x, Tensor) else repr(x) for x in pytree.leaves(shard))
-        graph = self._graphs.get(key := (sync, signature, first))
+        graph = self._graphs.get(key := (sync, form_of(shard), first))
         return key, graph if graph and graph.checked else None
+
+    def has_room(self) -> bool:
+        """Whether it takes another graph. None makes way, so that many shapes cause no captures without end."""
+        return len(self._graphs) < _MOST_GRAPHS
 
     def prepare(self, graph: Graph | None, first: bool) -> None:
         """Leave the gradients as a replay of `graph`, or else an eager pass, must find them."""
@@ -144,43 +153,65 @@ class GraphCache:
         elif first and not (graph and graph.writes):
             torch_internals.zero_all(self._grads())
 
-    def train(self, run: Pass, shard: Any, context: ReplicaContext, key: Key) -> Outcome:
-        """Run a training pass eagerly, or capture, check or replay it, whichever is due for its `key`."""
-        run, first = partial(self._reaching_the_same_weights, run), key[2]
+    def train(self, run: Pass, shard: Any, context: ReplicaContext, key: Key, allowed: bool = True) -> Outcome:
+        """Run a training pass eagerly or, if that is `allowed` and due for its `key`, capture, check or replay it.
+
+        The outcome and the gradients are right even if it sets `failure`.
+        """
+        first = key[2]
         visit = key, threading.get_ident()  # a thread cannot make its cuDNN and cuBLAS handles while it captures
-        graph = self._graphs.get(key)
         suspended = torch_internals.compiler_suspended()  # the pass would run other code than the graph's
+        graph = self._graphs.get(key) if allowed else None
         if graph is not None and not graph.checked:
             if not suspended:
                 return self._check(graph, run, shard, context, first)
             graph = None
-        elif graph is None and visit in self._seen and not suspended and self._may_capture(first):
+        elif allowed and graph is None and visit in self._seen and not suspended and self._may_capture(first):
             with exclusively():
-                graph = self._graphs[key] = self._capture(run, shard, writes=not self._graphs)
+                graph = self._capture(run, shard, key)
         self.prepare(graph, first)
         if graph is None:
             compiled = torch_internals.graphs_compiled()
-            outcome = self.eagerly(run, shard, context.exchange)
+            outcome = self._eager_step(run, shard, context.exchange, first)
             # Nothing can be compiled in a capture, and a pass that compiled may have changed what its guards look at.
             if not suspended and compiled == torch_internals.graphs_compiled() and len(self._seen) < _MOST_SHAPES:
                 self._seen.add(visit)
             return outcome
         graph.load(shard)
         graph.segments.replay(context.exchange)
+        self._policy.replayed()
         return graph.outcome()
 
     def _may_capture(self, first: bool) -> bool:
         """The first graph must be of a step's first pass, as it replaces the gradients."""
-        return len(self._graphs) < _MOST_GRAPHS and (first or bool(self._graphs))
+        return self.has_room() and (first or bool(self._graphs))
 
-    def _reaching_the_same_weights(self, run: Pass, loaded: Any, exchange: Exchange) -> Outcome:
-        """`run`, refused if it skips a weight: that would get an old gradient, or zeros where one device has none."""
-        before = torch_internals.versions(self._grads())
-        outcome = run(loaded, exchange)
-        after = torch_internals.versions(self._grads())
-        if self._graphs and (len(before) != len(after) or any(map(operator.eq, before, after))):
-            raise _differs("they reach other weights")
+    def _eager_step(self, run: Pass, shard: Any, exchange: Exchange, first: bool) -> Outcome:
+        """`eagerly`, for a training pass that adds to the graphs' gradients, if there are any."""
+        before = self._versions()
+        outcome = self.eagerly(run, shard, exchange)
+        if self._graphs and not self._reached_the_same_weights(before) and first:
+            # One device would have no gradient for a weight that it skipped, and here there are zeros.
+            pairs = zip(self._replica.grads, before, self._versions(), strict=True)
+            self._replica.grads = [None if old == new else grad for grad, old, new in pairs]
         return outcome
+
+    def _versions(self) -> list[int | None]:
+        versions = iter(torch_internals.versions(self._grads()))
+        return [None if grad is None else next(versions) for grad in self._replica.grads]
+
+    def _reached_the_same_weights(self, before: list[int | None]) -> bool:
+        """Whether the pass since `before` added to each of the graphs' gradients, and made no other."""
+        pairs = zip(before, self._versions(), strict=True)
+        if not (same := all(new is None if old is None else new != old for old, new in pairs)):
+            self._differs("they reach other weights")
+        return same
+
+    def _differs(self, how: str) -> None:
+        self.failure = self.failure or (
+            f"a replay differs from the eager step ({how}). It skips Python, so the model or the loss probably "
+            "branches or counts there"
+        )
 
     def _grads(self) -> list[Tensor]:
         return [grad for grad in self._replica.grads if grad is not None]
@@ -195,67 +226,118 @@ class GraphCache:
             self._clear()
         self._borrowed = False
 
-    def _capture(self, run: Pass, shard: Any, writes: bool) -> Graph:
-        """The first graph `writes` the gradients, which saves zeroing and adding. All later passes add to those."""
-        stream = self._replica.stream
-        if writes:
-            self._replica.drop_grads()
-        static = pytree.map_tensors(stream.load, shard)
-        segments, addresses = SegmentedGraph(self._devices), self._replica.addresses()
+    def _capture(self, run: Pass, shard: Any, key: Key) -> Graph | None:
+        """The first graph `writes` the gradients, which saves zeroing and adding. All later passes add to those.
+
+        A capture computes nothing, so after a failure the pass can simply be run eagerly.
+        """
+        replica, stream = self._replica, self._replica.stream
+        if writes := not self._graphs:
+            replica.drop_grads()
+        static, segments = pytree.map_tensors(stream.load, shard), SegmentedGraph(self._devices)
+        weights, grads, versions = [weight.data for weight in replica.weights], list(replica.grads), self._versions()
         torch.cuda.synchronize(stream.device)
         try:
             outcome = segments.capture(lambda cut: run(static, cut), self._pool, stream.device)
-        except (torch.OutOfMemoryError, GraphError):
-            raise
-        except RuntimeError as error:
-            cause = str(error.__context__ or error).splitlines()[0]
-            raise GraphError(
-                f"The model cannot be captured as a CUDA graph ({cause}). {_WAY_OUT}, "
-                "or remove what makes the host wait, such as .item() or branching on a tensor."
-            ) from error
-        if addresses != self._replica.addresses():
-            raise GraphError(
-                f"The forward pass moves weights, as flatten_parameters() does: remove that. Or: {_WAY_OUT}."
-            )
-        self._held, self._anchor, self.may_have_grown = self._live_blocks(), segments.graphs[0], True
-        return Graph(segments, pytree.tensors(static), outcome, writes)
+        except Exception as error:
+            if self._policy.strict and isinstance(error, torch.OutOfMemoryError):
+                raise
+            self.failure = _cannot_capture(error)
+            traceback.clear_frames(error.__traceback__)  # they hold tensors that were never computed
+            _end_capture(stream.device)
+        self._anchor = segments.graphs[0] if segments.graphs else self._anchor
+        for weight, data in zip(replica.weights, weights, strict=True):
+            if weight.data_ptr() != data.data_ptr():
+                weight.data, self.failure = data, "the forward pass moves weights, as flatten_parameters() does"
+        if self.failure or not (writes or self._reached_the_same_weights(versions)):
+            replica.grads = grads
+            return None
+        self._held, self.may_have_grown = self._live_blocks(), True
+        graph = self._graphs[key] = Graph(segments, pytree.tensors(static), outcome, writes)
+        return graph
 
     def _check(self, graph: Graph, run: Pass, shard: Any, context: ReplicaContext, first: bool) -> Outcome:
         """Compare a replay with an eager pass from the same state. The replay reuses the latter's all-reduces."""
-        grads, points = self._grads(), iter(graph.segments.sync_points)
-        earlier = [] if first else [grad.to("cpu", copy=True) for grad in grads]
-        buffers, random_state = BufferBackup(self._replica.modules, also=self._replica.written), context.rng.state()
-        buffers.save()
+        grads, points = self._grads(), deque(graph.segments.sync_points)
+        earlier = [] if first else _on_host(grads)
+        rewind = self._kept(context)
 
         def recording(key: Hashable, local: Tensor, reduce: Reduce) -> Tensor:
-            if (point := next(points, None)) is None or point.key != key:
-                raise _differs("they reach other BatchNorm layers")
-            point.set_result(result := context.exchange(key, local, reduce))
+            result = context.exchange(key, local, reduce)
+            if points and points[0].key == key:
+                points.popleft().set_result(result)
+            else:
+                self._differs("they reach other BatchNorm layers")
             return result
+
+        def recorded(key: Hashable, local: Tensor, reduce: Reduce) -> Tensor:
+            return reduce(points.popleft().gathered)
 
         def fingerprint(outcome: Outcome) -> Tensor:
             return torch.cat([outcome.sums.values[:2], torch.stack(torch_internals.norms(grads))]).cpu()
 
         torch_internals.zero_all(grads)
-        outcome = self.eagerly(run, shard, recording)
+        outcome = self._eager_step(run, shard, recording, first)
+        if points:
+            self._differs("they reach other BatchNorm layers")
         self._drop_if_overlapped()
-        if self._graphs and (eager := fingerprint(outcome)).isfinite().all():  # else the check must wait
-            buffers.restore()
-            context.rng.restore(random_state)
+        if self._graphs and not self.failure and (eager := fingerprint(outcome)).isfinite().all():  # else it must wait
+            # Python that was not judged may count its calls, so it must not run again if the replay is wrong.
+            results = None if self._policy.judges or self._policy.strict else (_on_host(grads), self._kept(context))
+            rewind()
             torch_internals.zero_all(grads)
             graph.load(shard)
             graph.segments.replay(None)
-            replayed = fingerprint(outcome := graph.outcome())
-            if not ((replayed - eager).abs() <= self._tolerance * (eager.abs() + eager[2:].max())).all():
-                raise _differs(f"loss {replayed[0]:.6g} against {eager[0]:.6g}")
-            graph.checked = True
+            replayed = fingerprint(graph.written)
+            graph.checked = bool(((replayed - eager).abs() <= self._tolerance * (eager.abs() + eager[2:].max())).all())
+            if graph.checked:
+                outcome = graph.outcome()
+                self._policy.in_use()
+            else:
+                self._differs(f"loss {replayed[0]:.6g} against {eager[0]:.6g}")
+            if results and self.failure:
+                for grad, kept in zip(grads, results[0], strict=True):
+                    grad.copy_(kept)
+                results[1]()
+            elif self._policy.judges and self.failure:
+                rewind()
+                torch_internals.zero_all(grads)
+                points.extend(graph.segments.sync_points)
+                outcome = self.eagerly(run, shard, recorded)
         for grad, before in zip(grads, earlier, strict=False):
             grad.add_(before.to(grad.device))
         return outcome._replace(ready={})  # the gradients were not final at those events
 
+    def _kept(self, context: ReplicaContext) -> Callable[[], None]:
+        """A function that puts the buffers and the generator back as they are now."""
+        buffers, random_state = BufferBackup(self._replica.modules, also=self._replica.written), context.rng.state()
+        buffers.save()
 
-def _differs(how: str) -> GraphError:
-    return GraphError(
-        f"A CUDA graph's replay differs from the eager step ({how}). A replay skips Python, so the model or the "
-        f"loss probably branches or counts there. {_WAY_OUT}."
-    )
+        def put_back() -> None:
+            buffers.restore()
+            context.rng.restore(random_state)
+
+        return put_back
+
+
+def _on_host(tensors: list[Tensor]) -> list[Tensor]:
+    return [tensor.to("cpu", copy=True) for tensor in tensors]
+
+
+def _cannot_capture(error: BaseException) -> str:
+    while error.__context__ is not None and not isinstance(error, torch.OutOfMemoryError):
+        error = error.__context__  # ending a spoilt capture raises again
+    if isinstance(error, torch.OutOfMemoryError):
+        return "a capture ran out of memory"
+    cause = ": ".join(filter(None, [raised_at(error), str(error).strip().partition("\n")[0]]))
+    return f"the model cannot be captured ({cause}). Nothing in it may make the host wait, as .item() does"
+
+
+def _end_capture(device: torch.device) -> None:
+    """After a capture that CUDA gave up, torch's generator refuses to draw until another one has ended well."""
+    pool, graph = torch.cuda.MemPool(), torch.cuda.CUDAGraph()
+    with suppress(RuntimeError):  # CUDA reports that capture's error once more
+        torch.zeros(1, device=device)
+    with torch_internals.capturing(graph, pool, device):
+        torch.zeros(1, device=device)
+    _ended.append((graph, pool))

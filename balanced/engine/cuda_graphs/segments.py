@@ -13,7 +13,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from balanced.comm.collectives import Reduce, all_reduce_into
+from balanced.comm.collectives import Reduce, all_gather_into
 from balanced.core.devices import DeviceStream
 from balanced.replication.sync_batchnorm.functional import Exchange
 from balanced.utils import torch_internals
@@ -126,9 +126,7 @@ def replay_together(passes: Mapping[DeviceStream, SegmentedGraph], start: Callab
 
 
 def _all_gather(streams: Sequence[DeviceStream], sync_points: Sequence[SyncPoint]) -> None:
-    absent = len(sync_points[0].gathered) - len(streams)
-    parts, places = [point.local for point in sync_points], [point.gathered for point in sync_points]
-    all_reduce_into(parts, places, streams, lambda stacked: _padded(stacked, absent))
+    all_gather_into([point.local for point in sync_points], [point.gathered for point in sync_points], streams)
 
 
 def _padded(stacked: Tensor, rows: int) -> Tensor:
