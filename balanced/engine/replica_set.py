@@ -11,6 +11,7 @@ from balanced.core.metrics import LossFn, Sums, total
 from balanced.engine.coherence import Coherence
 from balanced.engine.cuda_graphs.cache import GraphCache
 from balanced.engine.cuda_graphs.policy import GraphPolicy
+from balanced.engine.flat_weights import wants_flat
 from balanced.engine.replica import Outcome, Replica
 from balanced.optim.partition import make_layer_groups
 from balanced.optim.update import Update
@@ -49,7 +50,8 @@ class ReplicaSet:
         self.replicas, home = list[Replica](), self.streams[0]
         barrier(self.streams)
         for stream in self.streams:
-            self.replicas.append(Replica(stream, home, self._module, self._loss_fn, self._update, self.batchnorm))
+            options = self._loss_fn, self._update, self.batchnorm, wants_flat(self.streams)
+            self.replicas.append(Replica(stream, home, self._module, *options))
         barrier(self.streams)
         self.master = self.replicas[0]
         if any(map(home.apart_from, self.streams)):
