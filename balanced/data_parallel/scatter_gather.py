@@ -1,6 +1,7 @@
 """DataParallel's flow of data: copy the module, cut the batch, run the replicas and gather their outputs."""
 
 from collections.abc import Callable, Sequence
+from functools import partial
 from itertools import count
 from typing import Any
 
@@ -80,11 +81,18 @@ class ScatterGather:
         sync = pooling and self._batchnorm == "sync" and len(active) >= self._quorum
         joint = JointBatchNorm(self._nodes)
 
+        norms: dict[DeviceStream, BatchNormOverride] = {}
+
+        def take_over(stream: DeviceStream, own: list[nn.Module]) -> None:
+            if pooling:
+                norms[stream] = BatchNormOverride(norm_layers(own), joint.at(stream) if sync else None, shares)
+                norms[stream].install()
+
         barrier(streams)
         # Checkpointing may run a replica again during backward. So device 0 runs a clone too if its layers stay taken
         # over until then, or if the module is to get another replica's attributes.
         clone_home = pooling or max(active, key=active.__getitem__) is not home
-        replicas = _replicate(master, self._tensors, home, list(active), clone_home, self._cloners)
+        replicas = _replicate(master, self._tensors, home, list(active), clone_home, self._cloners, take_over)
         watches = [Watch(replicas[stream], stream, share) for stream, share in active.items()]
         audited = self._tracker.begin_step((torch.is_grad_enabled(), master.modes()))
         before = Watch(master, home, 0).checksums() if audited else None
@@ -95,12 +103,10 @@ class ScatterGather:
                     shards[stream] = pytree.map_tensors(stream.load, cut(batch, rows, sum(shares), self._dim))
 
         def job(context: ReplicaContext) -> tuple[Any, PassMoments]:
-            own = replicas[context.stream].modules
-            norms = BatchNormOverride(norm_layers(own) if pooling else [], joint.at(context) if sync else None, shares)
-            if pooling:
-                norms.install()
-                replicas[context.stream].record()  # so that the replaced `forward` is not taken for a write
-            return function(own[0], shards.pop(context.stream)), norms.take_moments()
+            stream = context.stream
+            joint.contexts[stream] = context
+            output = function(replicas[stream].modules[0], shards.pop(stream))
+            return output, norms[stream].take_moments() if pooling else PassMoments()
 
         outputs, moments = zip(*self.threads.run(job, active, sync=sync), strict=True)
         joint.running.clear()
@@ -168,6 +174,7 @@ def _replicate(
     streams: list[DeviceStream],
     clone_home: bool,
     cloners: list[Cloner],
+    adapt: Callable[[DeviceStream, list[nn.Module]], None],
 ) -> dict[DeviceStream, ModuleState]:
     if where := next((t.device for t in tensors if t.device != home.device), None):
         raise DeviceError(
@@ -178,8 +185,8 @@ def _replicate(
     replicas = {}
     for stream, new in zip(away, broadcast(tensors, home, away), strict=True):
         with stream.scope():
-            replicas[stream] = cloners[stream.index](tensors, new, home.device, stream.device)
+            replicas[stream] = cloners[stream.index](tensors, new, home.device, stream.device, partial(adapt, stream))
     if home in streams:
         own = list(master.tensors.values())
-        replicas[home] = cloners[0](own, own, home.device, home.device) if clone_home else master
+        replicas[home] = cloners[0](own, own, home.device, home.device, partial(adapt, home)) if clone_home else master
     return replicas

@@ -109,12 +109,11 @@ class ModuleState:
         return self.objects, self.containers, self.tensors
 
     def like(self, modules: list[nn.Module], *parts: Any) -> "ModuleState":
-        """The snapshot of a clone, without walking it: from its `objects`, `containers`, `tensors` and `empty`."""
+        """A clone's state, from its `objects`, `containers`, `tensors` and `empty`. It has yet to `record`."""
         state = object.__new__(ModuleState)
         vars(state).update(vars(self), modules=modules)
         vars(state).pop("ids", None)
         state.objects, state.containers, state.tensors, state.empty = parts
-        state.record()
         return state
 
     def record(self) -> None:

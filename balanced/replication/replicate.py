@@ -151,6 +151,10 @@ def _alias(tensor: Tensor, old: Sequence[Tensor], new: Sequence[Tensor]) -> Tens
     return None
 
 
+def _is_constant(value: Any) -> bool:
+    return type(value) in ATOMS or (type(value) is tuple and all(map(_is_constant, value)))
+
+
 class Cloner:
     """Makes clones of a module tree that share nothing mutable with it, for as long as `state` is unchanged.
 
@@ -172,15 +176,24 @@ class Cloner:
         self._templates = [
             (
                 {name: blanks.get(id(value), value) for name, value in vars(module).items()} | self._extra,
-                {name: v for name, v in vars(module).items() if type(v) not in ATOMS and id(v) not in blanks},
+                {name: v for name, v in vars(module).items() if id(v) not in blanks and not _is_constant(v)},
             )
             for module in state.modules
         ]
+        held = (vars(module).get(name) for module in state.modules for name in torch_internals.REGISTRIES)
+        registries = [each for each in held if type(each) is dict and each]
+        self._registries = {id(each): (list(each), list(map(id, each.values()))) for each in registries}
+        self._registered = {id(part): part for each in registries for part in each.values()}
 
     def __call__(
-        self, old: Sequence[Tensor], new: Sequence[Tensor], home: torch.device, device: torch.device
+        self,
+        old: Sequence[Tensor],
+        new: Sequence[Tensor],
+        home: torch.device,
+        device: torch.device,
+        adapt: Callable[[list[nn.Module]], None] | None = None,
     ) -> ModuleState:
-        """A clone in which each tensor of `new` stands for that of `old`."""
+        """A clone in which each tensor of `new` stands for that of `old`. What `adapt` does to it is no write."""
 
         def move(tensor: Tensor) -> Tensor:
             if isinstance(tensor, PerShare):
@@ -196,6 +209,9 @@ class Cloner:
         state, known = self._state, self._blanks | dict(zip(map(id, old), new, strict=True))
         translate = Translator(state, known, move, lambda t: t.to(device) if t.device == home else t)
         clones = [translate.shell(module) for module in state.modules]
+        known.update({key: translate(part) for key, part in self._registered.items() if key not in known})
+        for key, (names, parts) in self._registries.items():
+            known[key] = dict(zip(names, map(known.__getitem__, parts), strict=True))
         for module, clone, (ready, rest) in zip(state.modules, clones, self._templates, strict=True):
             if isinstance(module, torch.jit.ScriptModule):
                 translate.populate(module)
@@ -203,7 +219,11 @@ class Cloner:
                 vars(clone).update(ready, training=module.training, **translate.contents(rest))
         objects, rest, tensors = map(translate.counterparts, (state.objects, self._rest, state.tensors))
         empty = [*self._blanks.values(), *map(translate, self._empty)]
-        return state.like(clones, objects, self._containers | rest, tensors, empty)
+        cloned = state.like(clones, objects, self._containers | rest, tensors, empty)
+        if adapt:
+            adapt(clones)
+        cloned.record()
+        return cloned
 
 
 def clone_modules(
@@ -228,7 +248,9 @@ def refuse_nested(module: nn.Module) -> None:
 
 def is_lazy(module: nn.Module) -> bool:
     """Whether any of its parameters or buffers has no shape yet."""
-    return any(nn.parameter.is_lazy(t) for t in (*module.parameters(), *module.buffers()))
+    registries = torch_internals.own_parameters, torch_internals.own_buffers
+    kinds = {type(t) for inner in module.modules() for own in registries for _, t in own(inner).items()}
+    return any(issubclass(kind, nn.parameter.UninitializedTensorMixin) for kind in kinds)
 
 
 @contextmanager

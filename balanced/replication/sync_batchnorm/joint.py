@@ -182,15 +182,16 @@ class JointBatchNorm:
         self.running = [True]  # emptied once all replicas have returned; the nodes hold it, and must not hold all this
         self._calls: defaultdict[tuple[DeviceStream, int], list[_Call]] = defaultdict(list)
         self.constants: defaultdict[DeviceStream, Constants] = defaultdict(Constants)
+        self.contexts: dict[DeviceStream, ReplicaContext] = {}  # each job enters its own
 
-    def at(self, context: ReplicaContext) -> Normalise:
+    def at(self, stream: DeviceStream) -> Normalise:
         """The `Normalise` of one replica."""
-        return partial(self._normalise, context)
+        return partial(self._normalise, stream)
 
     def _normalise(
-        self, context: ReplicaContext, layer: int, x: Tensor, weight: Tensor | None, bias: Tensor | None, eps: float
+        self, stream: DeviceStream, layer: int, x: Tensor, weight: Tensor | None, bias: Tensor | None, eps: float
     ) -> Normalised:
-        stream, differentiable, x = context.stream, torch.is_grad_enabled(), dense(x)
+        differentiable, x = torch.is_grad_enabled(), dense(x)
         keep = x.requires_grad and differentiable and torch_internals.saves_through_hooks()
         x = _SaveInput.apply(x) if keep else own_node(x, stream)
         calls, recorded = self._calls[stream, layer], None
@@ -200,7 +201,7 @@ class JointBatchNorm:
             else:
                 own = statistics_of(x, eps)
                 share = _Share(x, weight, bias, self.constants[stream].message(own), x.grad_fn if keep else None)
-                y, whole, is_first = context.collective(layer, share, partial(self._normalise_all, eps))
+                y, whole, is_first = self.contexts[stream].collective(layer, share, partial(self._normalise_all, eps))
                 calls.append(_Call(own, whole, differentiable))
                 recorded = whole if is_first and whole.size else None
         return _TriggerRecompute.apply(y) if keep else y, recorded
