@@ -19,7 +19,9 @@ from balanced.utils.torch_internals import TorchDispatchMode
 
 def _dense(value: Any) -> Iterator[Tensor]:
     if isinstance(value, Tensor):
-        if value.layout == torch.strided:
+        if hasattr(value, "to_local"):  # a DTensor's own storage has the size of all shards, and no memory
+            yield from _dense([getattr(value, name) for name in value.__tensor_flatten__()[0]])  # type: ignore[attr-defined]
+        elif value.layout == torch.strided:
             yield value
     elif isinstance(value, list | tuple):
         for item in value:
@@ -54,6 +56,7 @@ class MemoryTracker(TorchDispatchMode):
         self._blocks: dict[int, _Block] = {}
         self._lock = threading.RLock()  # reentrant: the collector can free a tensor while it is held
         self._last = 0
+        self._gathered: set[int] = set()  # FSDP's gathered weights, which it frees by resizing their storage
         self.live: Counter[int] = Counter()
         self.peak: Counter[int] = Counter()
 
@@ -70,6 +73,10 @@ class MemoryTracker(TorchDispatchMode):
         result = func(*args, **(kwargs or {}))
         if not func.is_view:  # a view of the whole batch is not the device's memory
             self.charge(func, args, result)
+        if func.namespace == "fsdp":
+            for tensor in _dense(kwargs.get("out") if kwargs else None):
+                self.adopt(tensor, self._last)
+                self._gathered.add(id(tensor.untyped_storage()))
         return result
 
     def charge(self, func: Any, args: Any, result: Any) -> int:
@@ -102,6 +109,11 @@ class MemoryTracker(TorchDispatchMode):
                     return  # such as a batch on the host, on its way to a GPU
                 self._blocks[key] = _Block(index, 0, weakref.ref(storage, lambda _: self._free(key)))
             block = self._blocks[key]
+            for other in list(self._gathered):
+                if (held := self._blocks.get(other)) is None or not held.alive():  # an empty storage is false
+                    self._gathered.discard(other)
+                    if held:
+                        self.live[held.index], held.size = self.live[held.index] - held.size, 0
             self.live[block.index] += storage.nbytes() - block.size
             block.size = storage.nbytes()
             self.peak[block.index] = max(self.peak[block.index], self.live[block.index])
