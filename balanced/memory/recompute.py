@@ -102,6 +102,7 @@ class Recomputation:
         self._module, self._setting, self._devices, self._world = module, setting, devices, world or World()
         self._names: list[str] | None = None
         self._said: set[str] = set()
+        self._in_pass: set[int] = set()  # the replicas that it is applied to, by id
         self.devices: frozenset[int] = frozenset()  # the indices of those that recompute
         if setting is True and self.blocks:
             self.devices = frozenset(range(devices))
@@ -155,16 +156,30 @@ class Recomputation:
         who = "every device recomputes" if 1 < self._devices == len(others) + 1 else who
         return f"{who} the activations of {len(self.blocks)} blocks"
 
-    def around(self, function: F) -> F:
-        """`function(model, ...)`, in which the module or a replica recomputes if its device is to.
+    @contextmanager
+    def applied(self, model: nn.Module) -> Iterator[None]:
+        """Around a forward pass of the module or of a replica, which recomputes if its device is to.
 
-        The modules are as they were when it returns. A DataParallel in place of `model` is left to its replicas.
+        Afterwards the modules are as they were. A DataParallel in place of `model` is left to its replicas.
         """
+        if not self._applies(model) or id(model) in self._in_pass:
+            yield
+            return
+        self._in_pass.add(id(model))
+        try:
+            with _installed([model.get_submodule(name) for name in self.blocks], self._run):
+                yield
+        finally:
+            self._in_pass.discard(id(model))
+
+    def around(self, function: F) -> F:
+        """`function(model, ...)`, with recomputation `applied` to `model`."""
         return function if self._setting is False and not self.devices else cast(F, _Recomputing(self, function))
 
     def forward(self, model: nn.Module, /, *args: Any, **kwargs: Any) -> Any:
-        """Call a DataParallel's replica, as `around` would."""
-        return self.around(_call)(model, *args, **kwargs)
+        """Call a DataParallel's replica, with recomputation `applied`."""
+        with self.applied(model):
+            return model(*args, **kwargs)
 
     def _say(self, message: str) -> None:
         if message not in self._said:
@@ -182,10 +197,6 @@ class Recomputation:
         return (stream := active_stream()) is None or stream.index in self.devices
 
 
-def _call(model: nn.Module, /, *args: Any, **kwargs: Any) -> Any:
-    return model(*args, **kwargs)
-
-
 class _Recomputing:
     """What `Recomputation.around` returns."""
 
@@ -193,8 +204,5 @@ class _Recomputing:
         self._recomputation, self._function = recomputation, function
 
     def __call__(self, model: nn.Module, /, *args: Any, **kwargs: Any) -> Any:
-        own = self._recomputation
-        if not own._applies(model):
-            return self._function(model, *args, **kwargs)
-        with _installed([model.get_submodule(name) for name in own.blocks], own._run):
+        with self._recomputation.applied(model):
             return self._function(model, *args, **kwargs)
