@@ -117,7 +117,7 @@ class ReplicaPasses(BatchPasses):
         if not self.training:
             return []
         barrier(streams)
-        grads = [_sent(own, master.stream, x.stream) for own, x in zip(gathered.gradients(), shards, strict=True)]
+        grads = [sent(own, master.stream, x.stream) for own, x in zip(gathered.gradients(), shards, strict=True)]
         barrier(streams)
         return grads
 
@@ -192,7 +192,7 @@ def _exchange(
     return exchanges[replica](key, tensor, reduce)
 
 
-def _sent(grads: FeatureGrads, source: DeviceStream, target: DeviceStream) -> FeatureGrads:
+def sent(grads: FeatureGrads, source: DeviceStream, target: DeviceStream) -> FeatureGrads:
     """`grads` in `target`'s own memory. Call it between barriers."""
     arrived = iter(copies([grad for grad in grads if grad is not None], source, target))
     return [None if grad is None else next(arrived) for grad in grads]
