@@ -137,13 +137,6 @@ def all_gather_into(parts: Sequence[Tensor], places: Sequence[Tensor], streams: 
             carry(gathered, place, first, stream)
 
 
-def all_reduce_into(
-    parts: Sequence[Tensor], places: Sequence[Tensor], streams: Sequence[DeviceStream], reduce: Reduce
-) -> None:
-    """`all_gather_into`."""
-    all_gather_into(parts, places, streams)
-
-
 def all_reduce(parts: Sequence[Tensor], streams: Sequence[DeviceStream], reduce: Reduce) -> list[Tensor]:
     """`reduce` of one tensor from each device, on each. Unlike `all_reduce_in_place` it is differentiable."""
     with streams[0].scope():
