@@ -18,6 +18,7 @@ from balanced.core.batch import count_rows, narrow
 from balanced.core.devices import DeviceLike, emulated_bf16, resolve_devices
 from balanced.core.metrics import LossFn, PendingSums, Sums, add_up, means
 from balanced.core.split import make_splitter
+from balanced.engine.cuda_graphs.policy import AUTO, DECLARED, declares_graph_safe
 from balanced.engine.engine import Engine
 from balanced.memory.recompute import Recomputation
 from balanced.optim.update import MakeOptimizer, Update
@@ -83,7 +84,8 @@ class BalancedStep:
         clip_norm: Clip by the global gradient norm.
         precision: `bf16` and `fp16` use autocast; `fp32` and `fp64` leave the dtypes as they are.
         batchnorm: `sync` for statistics of the whole batch, `local` for each share's own.
-        graphs: Replay CUDA graphs. Only for a model and loss whose Python does the same on every batch.
+        graphs: Replay CUDA graphs. `auto` does so where the first steps show that a replay does what the Python would,
+            and follows later changes. True is a promise that the Python does the same on every batch.
         shard_optimizer: False keeps the optimizer on device 0, for one that couples different tensors.
         recover: Redo a step in smaller micro-batches when a device runs out of memory.
         recompute: Activation checkpointing of the module's repeated blocks. With `auto`, where memory needs it.
@@ -104,7 +106,7 @@ class BalancedStep:
         clip_norm: float | None = None,
         precision: str = "fp32",
         batchnorm: str = "sync",
-        graphs: bool = False,
+        graphs: bool | str = False,
         shard_optimizer: bool = True,
         recover: bool = True,
         recompute: bool | str = False,
@@ -133,6 +135,11 @@ class BalancedStep:
         if isinstance(loss_fn, WholeBatchLoss) and str(graphs) == "auto":
             log.info(RUNS_EAGERLY)
             graphs = False
+        if isinstance(graphs, str):
+            one_of("graphs", graphs, (True, False, AUTO))
+            graphs = DECLARED if declares_graph_safe(module, loss_fn) else AUTO
+        else:
+            graphs = bool(graphs)
         setup = Setup(
             module,
             loss_fn,

@@ -24,7 +24,7 @@ parallel:
   memory_limit: null # a budget for all devices or for each: 300MiB, [4GiB,12GiB]
   batchnorm: sync # or local; device0 is DataParallel's habit, to compare against
   reduction: exact # mean_of_means is the usual habit, to compare against
-  graphs: auto # CUDA graphs under balanced; auto uses them for models that declare graph_safe
+  graphs: auto # CUDA graphs under balanced; auto uses them where a replay does what the Python would
   shard_optimizer: auto # auto spreads optimizer state under balanced, and not under ddp
   recompute: auto # activation checkpointing of repeated blocks; auto is where memory needs it
   recover: true # redo a step in smaller micro-batches when memory runs out

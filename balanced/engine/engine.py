@@ -35,7 +35,9 @@ class Engine(Strategy):
             raise refuse_graphs("graphs=True", "graphs=False")
         streams, update = make_streams(setup.devices, own_streams=True), setup.update
         setup.module.to(setup.devices[0])
-        self.replica_set = ReplicaSet(setup.module, setup.loss_fn, streams, update, setup.batchnorm, setup.graphs)
+        self.replica_set = ReplicaSet(
+            setup.module, setup.loss_fn, streams, update, setup.batchnorm, setup.graphs, setup.left_alone
+        )
         self._runner = MicroBatchRunner(self.replica_set, dim)
         super().__init__(setup, streams)
         self._optimizer_graph: OptimizerGraph | None = None

@@ -22,6 +22,7 @@ from balanced.training.checkpoint import files as checkpoints
 from balanced.training.checkpoint.state import Progress, check_fits, fingerprints, restore
 from balanced.training.checkpoint.weights import init_from
 from balanced.training.config import Config
+from balanced.training.graphs import report_graphs
 from balanced.training.instantiate import build
 from balanced.training.layout import Layout
 from balanced.training.monitor import Monitor, warn_of_mode
@@ -136,10 +137,10 @@ def prepared(config: Config, layout: Layout, world: World, folder: Path) -> Iter
     facts = {
         "hardware": [name for names in world.gather([hardware_name(d) for d in devices]) for name in names],
         "train_samples": parts.train_batches.samples,
-        "graphs": setup.graphs and layout.capabilities.honours("graphs"),
         **({"one_device_samples_per_s": alone} if alone else {}),
         "torch": str(torch.__version__),
     }
+    report_graphs(facts, parts, layout, strategy)
     try:
         trainer = Trainer(
             parts, layout, strategy, scheduler, setup.update, meters, world, folder, progress, monitor, facts

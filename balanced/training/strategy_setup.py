@@ -10,11 +10,12 @@ from balanced.memory.recompute import Recomputation
 from balanced.optim.update import Update
 from balanced.replication.sync_batchnorm.layers import DEVICE0, norm_layers, normalises, scripted_norm
 from balanced.training.build import Parts
+from balanced.training.graphs import wants_graphs
 from balanced.training.layout import Layout
 from balanced.training.task_wrappers import FixedStatistics, compiled, keeping_outputs, mean_of_means
 from balanced.training.whole_set import metric_inputs
 from balanced.utils import pytree
-from balanced.whole_batch.loss import RUNS_EAGERLY, WholeBatchLoss, around_forward, refuse_graphs
+from balanced.whole_batch.loss import WholeBatchLoss, around_forward, refuse_graphs
 
 log = logging.getLogger("balanced")
 _EDIT_NOTHING = "torch.optim.lr_scheduler.", "balanced.optim.schedules."
@@ -28,22 +29,11 @@ def _edits_nothing(node: Any) -> bool:
     )
 
 
-def wants_graphs(parts: Parts, layout: Layout) -> bool:
-    """Whether the run asks for CUDA graphs and has a GPU."""
-    setting = parts.config.parallel.graphs
-    if isinstance(parts.task, WholeBatchLoss):
-        return False
-    wanted = parts.graph_safe if setting == "auto" else bool(setting)
-    return wanted and any(device.type == "cuda" for device in layout.devices)
-
-
 def _name_limits_of_whole_batch(parts: Parts, layout: Layout) -> None:
     """Say which settings do not hold for a `WholeBatchLoss`."""
     parallel, capabilities = parts.config.parallel, layout.capabilities
     if parallel.graphs is True:
         raise refuse_graphs("parallel.graphs=true", "parallel.graphs=auto or false")
-    if parallel.graphs == "auto" and capabilities.honours("graphs") and any(d.type == "cuda" for d in layout.devices):
-        log.info(RUNS_EAGERLY)
     if parallel.reduction != "exact" and capabilities.honours("reduction"):
         log.warning("A WholeBatchLoss cannot honour parallel.reduction=%s: it is taken once.", parallel.reduction)
     if parts.config.trainer.compile and not capabilities.gathers_outputs:
