@@ -3,7 +3,7 @@
 import platform
 import threading
 from collections.abc import Iterable, Iterator, Sequence
-from contextlib import AbstractContextManager, contextmanager, nullcontext
+from contextlib import AbstractContextManager, nullcontext
 from dataclasses import dataclass, replace
 from functools import cache
 from typing import Any
@@ -133,18 +133,9 @@ class DeviceStream:
     def __str__(self) -> str:
         return f"device {self.index} ({self.device})"
 
-    @contextmanager
-    def scope(self) -> Iterator[None]:
+    def scope(self) -> AbstractContextManager[None]:
         """Work done inside is queued on this stream, and its memory counts as this entry's."""
-        outer = active_stream()
-        back = None if self.cuda is None else torch_internals.switch_stream(self.cuda)
-        _scope.stream = self
-        try:
-            yield
-        finally:
-            _scope.stream = outer
-            if back:
-                back()
+        return _Scope(self)
 
     def apart_from(self, other: "DeviceStream") -> bool:
         """Whether the two are on different hardware, so that neither can read the other's memory."""
@@ -153,6 +144,25 @@ class DeviceStream:
     def load(self, tensor: Tensor) -> Tensor:
         """This entry's own copy of `tensor`. Call it inside `scope`."""
         return tensor.to(self.device, non_blocking=self.device.type == "cuda", copy=True)
+
+
+class _Scope:
+    """A class and not a generator, which costs more: a step may enter hundreds."""
+
+    __slots__ = "_back", "_outer", "_stream"
+
+    def __init__(self, stream: DeviceStream) -> None:
+        self._stream = stream
+
+    def __enter__(self) -> None:
+        self._outer, cuda = active_stream(), self._stream.cuda
+        self._back = None if cuda is None else torch_internals.switch_stream(cuda)
+        _scope.stream = self._stream
+
+    def __exit__(self, *_: object) -> None:
+        _scope.stream = self._outer
+        if self._back:
+            self._back()
 
 
 def active_stream() -> DeviceStream | None:

@@ -5,6 +5,7 @@ from contextlib import contextmanager, nullcontext
 from functools import partial
 from typing import Any
 
+import torch
 from torch import nn
 from torch.optim import Optimizer
 
@@ -121,9 +122,18 @@ class Engine(Strategy):
                 passes = self._runner.whole_batch(self._schedule, self._restore_buffers, batch, size, splitter)
             else:
                 passes = self._runner.train(batch, size, splitter)
-        for device in self.replica_set.grown() if self.recovery.enabled else ():
-            check_headroom(self.optimizer, device)
-        return passes
+        try:
+            for device in self.replica_set.grown() if self.recovery.enabled else ():
+                check_headroom(self.optimizer, device)
+            return passes
+        except torch.OutOfMemoryError:
+            if not self.replica_set.policy.judges:
+                raise
+        # Nobody asked for these graphs, so they go before more micro-batches may change the result.
+        self.replica_set.policy.give_up("their memory leaves too little for the optimizer's step")
+        del passes
+        self._undo()
+        return self._attempt(batch, size, splitter)
 
     @contextmanager
     def _placing_state(self, size: int) -> Iterator[None]:
