@@ -5,6 +5,7 @@ import traceback
 import warnings
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import AbstractContextManager, ExitStack, contextmanager, suppress
+from functools import partial
 from importlib import import_module
 from operator import attrgetter
 from typing import Any
@@ -102,6 +103,19 @@ def is_intercepted(module: nn.Module) -> bool:
         getattr(module, f"_{kind}_hooks") or getattr(shared, f"_global_{kind}_hooks")
         for kind in ("forward", "forward_pre", "backward", "backward_pre")
     )
+
+
+@contextmanager
+def around_calls(module: nn.Module, wrapper: Callable[..., Any]) -> Iterator[None]:
+    """A block in which calling `module` runs `wrapper(call, *args, **kwargs)`. `call` has the hooks and `forward`."""
+    compiled = module._compiled_call_impl  # where `nn.Module.compile` puts its own wrapper
+    vars(module)["_compiled_call_impl"] = partial(wrapper, compiled or module._call_impl)
+    try:
+        yield
+    finally:
+        del vars(module)["_compiled_call_impl"]
+        if compiled is not None:
+            vars(module)["_compiled_call_impl"] = compiled
 
 
 def alone_in_memory(tensor: Tensor | None) -> bool:

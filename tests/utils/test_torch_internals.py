@@ -12,6 +12,7 @@ import torch
 from torch import nn
 
 import balanced
+from balanced.utils import torch_internals
 
 ROOT = Path(balanced.__file__).parents[1]
 INTERNALS = ROOT / "balanced/utils/torch_internals.py"
@@ -35,6 +36,7 @@ INDIRECT = [
 IN_SOURCE = {
     "_opt_called": "torch.optim.lr_scheduler",
     "_wrapped_by_lr_sched": "torch.optim.lr_scheduler",
+        "_call_impl _compiled_call_impl": nn.Module(),
     "_former_parameters": "torch.nn.parallel.replicate",
     "_is_replica": "torch.nn.modules.module",
     "compile_inner": "torch._dynamo.convert_frame",
@@ -197,3 +199,12 @@ def test_no_other_module_uses_a_private_interface():
 )
 def test_a_private_use_is_noticed(code):
     assert private_uses(ast.parse(code), ours={"_modules"})
+
+
+def test_a_wrapper_around_calls_is_outside_the_hooks_and_goes_away():
+    layer, seen = nn.Identity(), []
+    layer.register_forward_pre_hook(lambda *_: seen.append("hook"))
+    before = dict(vars(layer))
+    with torch_internals.around_calls(layer, lambda call, x: seen.append("wrapper") or call(x) + 1):
+        assert layer(1) == 2
+    assert layer(1) == 1 and seen == ["wrapper", "hook", "hook"] and vars(layer) == before
