@@ -37,7 +37,7 @@ class Setup:
     update: Update = field(default_factory=Update)
     world: World = field(default_factory=World)
     batchnorm: str = "sync"
-    graphs: bool = False
+    graphs: bool | str = False  # or `AUTO` or `DECLARED`, as `GraphPolicy` takes them
     shard_optimizer: bool | None = None  # None: the strategy's default
     recover: bool = True
     state_split: Sequence[int] | None = None  # the devices' proportions of the optimizer state
