@@ -57,7 +57,7 @@ class Transformer(nn.Module):
             self.head.weight = self.words.weight
 
     def before_head(self, ids: Tensor) -> Tensor:
-        """The features for `head`. A task may call the two in place of `forward`, so that must do nothing else."""
+        """The features [batch, tokens, width] for `head`."""
         x = self.words(ids) + self.places.weight[: ids.size(1)]  # [batch, tokens, width]
         features: Tensor = self.norm(self.blocks(x))
         return features

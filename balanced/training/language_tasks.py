@@ -11,7 +11,6 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
-from balanced.memory.chunked_loss import sliced_loss, wide_head
 from balanced.replication.sync_batchnorm.functional import wide_dtype
 from balanced.training.generation import continuations, decoded, generated, rolled
 from balanced.training.task_parts import (
@@ -55,20 +54,13 @@ class _NextToken(Classification):
         if not isinstance(self.generation, Mapping):
             raise ValueError(f"task.generation={self.generation!r} must be a dict of arguments for generate()")
 
-    def __call__(self, model: nn.Module, batch: Any) -> tuple[Tensor, Tensor, dict[str, Tensor]]:
+    def _score(self, model: nn.Module, batch: Any) -> tuple[Tensor, Tensor, dict[str, Tensor]]:
         args, kwargs, targets = self._call(bare(model), batch)
-        head = wide_head(model) if self.sliced else None
-        run: Any = model if head is None else model.before_head
-        output = run(*args, **kwargs)
-        rows, targets = self._logits(output, targets).flatten(0, 1), targets.flatten().long()
-        counted = targets != IGNORED
-        if head is not None:
-            loss, best = sliced_loss(head, rows, targets, counted, self.label_smoothing)
-        elif torch.is_autocast_enabled(rows.device.type):
-            loss, best = self._loss(rows, targets), rows.argmax(1)
-        else:  # frozen weights may be in half precision
-            loss, best = self._loss(rows.to(wide_dtype(rows)), targets), rows.argmax(1)
-        count, metrics = counted.sum(), {"accuracy": (best == targets).sum()}
+        output = model(*args, **kwargs)
+        logits, targets = self._logits(output, targets).flatten(0, 1), targets.flatten().long()
+        casts = torch.is_autocast_enabled(logits.device.type)  # without it, frozen weights may be in half precision
+        loss = self._loss(logits if casts else logits.to(wide_dtype(logits)), targets)
+        count, metrics = (targets != IGNORED).sum(), {"accuracy": (logits.argmax(1) == targets).sum()}
         if terms := _router_losses(bare(model), output):
             metrics["router_loss"] = torch.stack(terms).sum().to(loss.dtype) * count
             loss = loss + metrics["router_loss"]

@@ -8,6 +8,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
+from balanced.memory.chunked_loss.stand_in import StandIn
 from balanced.replication.sync_batchnorm.functional import wide_dtype
 from balanced.strategies.dp import Recast
 from balanced.utils.errors import RunError
@@ -88,6 +89,9 @@ def check_cross_entropy(label_smoothing: Any, sliced: Any) -> None:
 
 def cross_entropy(logits: Tensor, targets: Tensor, smoothing: float) -> Tensor:
     """The loss of logits [N, classes], summed in at least fp32."""
+    if not torch.compiler.is_compiling() and isinstance(logits, StandIn):  # a sum spares the chunks a second pass
+        wide = logits.to(wide_dtype(logits))
+        return F.cross_entropy(wide, targets, ignore_index=IGNORED, reduction="sum", label_smoothing=smoothing)
     # CUDA's autocast takes this softmax in half precision too, but then copies all of it to fp32 to pick from it.
     # Only smoothing needs that, for its sum over the classes.
     with torch.autocast("cuda", enabled=False) if logits.is_cuda and not smoothing else nullcontext():

@@ -6,7 +6,7 @@ from typing import Any, ClassVar
 
 from torch import Tensor, nn
 
-from balanced.memory.chunked_loss import sliced_loss, wide_head
+from balanced.memory.chunked_loss.heads import ChunkedLoss
 from balanced.replication.sync_batchnorm.functional import wide_dtype
 from balanced.training.task_parts import (
     IGNORED,
@@ -41,17 +41,16 @@ class Classification:
         check_cross_entropy(self.label_smoothing, self.sliced)
 
     def __call__(self, model: nn.Module, batch: Any) -> tuple[Tensor, Tensor, dict[str, Tensor]]:
+        result: tuple[Tensor, Tensor, dict[str, Tensor]] = ChunkedLoss(self._score, self.sliced)(model, batch)
+        return result
+
+    def _score(self, model: nn.Module, batch: Any) -> tuple[Tensor, Tensor, dict[str, Tensor]]:
         inputs, targets = self._unpack(batch)
-        head = wide_head(model) if self.sliced else None
-        rows = logits_of(call(model if head is None else model.before_head, inputs))
-        _check_shapes(rows, targets, " before the head" * (head is not None))
-        rows, targets = rows.reshape(-1, rows.size(-1)), targets.reshape(-1).long()
-        counted = targets != IGNORED
-        if head is None:
-            loss, best = self._loss(rows, targets), rows.argmax(1)
-        else:
-            loss, best = sliced_loss(head, rows, targets, counted, self.label_smoothing)
-        return loss, counted.sum(), {"accuracy": (best == targets).sum()}
+        logits = logits_of(call(model, inputs))
+        _check_shapes(logits, targets)
+        logits, targets = logits.reshape(-1, logits.size(-1)), targets.reshape(-1).long()
+        loss = self._loss(logits, targets)
+        return loss, (targets != IGNORED).sum(), {"accuracy": (logits.argmax(1) == targets).sum()}
 
     def metric_inputs(self, model: nn.Module, batch: Any) -> tuple[Tensor, Tensor]:
         """Probabilities [N, classes] and targets [N], with a row for each target that is not ignored."""
@@ -76,18 +75,18 @@ class Classification:
         return labelled(batch, self.target, "classification")
 
 
-def _check_shapes(rows: Any, targets: Tensor, where: str = "") -> None:
+def _check_shapes(rows: Any, targets: Tensor) -> None:
     if not isinstance(rows, Tensor) or rows.shape[:-1] != targets.shape or targets.is_floating_point():
         raise RunError(
             f"task=classification needs whole-number targets and an output with their shape plus an axis of "
-            f"classes, but got targets {list(targets.shape)} ({targets.dtype}) and output {shape_of(rows)}{where}. "
+            f"classes, but got targets {list(targets.shape)} ({targets.dtype}) and output {shape_of(rows)}. "
             "Change the model or the data, or give a task of your own."
         )
 
 
 def labels_are_inputs(task: Any, batch: Any) -> bool:
     """Whether the default task would score each token against itself. Padding aside, masked-LM labels differ."""
-    if type(task).__call__ is not Classification.__call__:
+    if type(task).__call__ is not Classification.__call__ or type(task)._score is not Classification._score:
         return False
     tokens, labels = task._unpack(batch)
     if isinstance(tokens, Mapping):  # an encoder-decoder may well be asked to copy

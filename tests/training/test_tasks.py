@@ -131,7 +131,7 @@ def test_perplexity_does_not_overflow_and_is_not_given_for_a_smoothed_loss():
 
 
 @pytest.mark.parametrize("form", ["ids", "dict", "next tokens", "repeated"])
-def test_causal_lm_shifts_once_for_our_own_model_and_chunks_its_loss(form, monkeypatch):
+def test_causal_lm_shifts_once_for_our_own_model(form):
     torch.manual_seed(0)
     model, ids = Transformer(64, 9, width=8, layers=1), torch.stack(rows(9, 9, 9, 9))
     batch = {
@@ -142,9 +142,7 @@ def test_causal_lm_shifts_once_for_our_own_model_and_chunks_its_loss(form, monke
     }[form]
 
     def mean_loss(plain):
-        loss = F.cross_entropy(plain(ids[:, :-1]).flatten(0, 1), ids[:, 1:].flatten())
-        monkeypatch.setattr(Transformer, "forward", lambda self, ids: pytest.fail("all logits were computed"))
-        return loss
+        return F.cross_entropy(plain(ids[:, :-1]).flatten(0, 1), ids[:, 1:].flatten())
 
     assert_same_step(model, CausalLM(), batch, mean_loss)
 

@@ -1,0 +1,101 @@
+"""A loss function during which the model's wide layers return stand-ins for their logits."""
+
+import threading
+from collections.abc import Callable
+from types import MethodType
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from balanced.memory.chunked_loss.recipe import Recipe, is_ordinary
+from balanced.memory.chunked_loss.stand_in import Family
+from balanced.utils import torch_internals
+from balanced.whole_batch.loss import WholeBatchLoss
+
+_WIDE = 4  # a head has more outputs per input than a feed-forward layer's four
+
+
+class _Thread(threading.local):
+    """The loss functions that are running in this thread."""
+
+    def __init__(self) -> None:
+        self.off = False
+        self.families: dict[nn.Module, list[Family]] = {}  # by head: what its loss function has deferred so far
+
+
+_thread = _Thread()
+
+
+def wide_heads(model: nn.Module) -> list[nn.Linear]:
+    """The layers that may give logits: of the wide `nn.Linear`s, the widest and the last."""
+    wide: list[nn.Linear] = []
+    todo, seen = [model], set()
+    while todo:
+        module = todo.pop()
+        if module is None or id(module) in seen:
+            continue
+        seen.add(id(module))
+        if isinstance(module, nn.Linear):
+            if type(module).forward is nn.Linear.forward and module.out_features > _WIDE * module.in_features > 0:
+                wide.append(module)
+        elif not (isinstance(module, nn.DataParallel) and len(module.device_ids) > 1):  # that gathers the logits
+            todo.extend(torch_internals.own_modules(module).values())
+    widest = max((layer.out_features for layer in wide), default=0)
+    return [layer for layer in wide if layer is wide[0] or layer.out_features == widest]
+
+
+def forward(head: nn.Linear, input: Tensor) -> Tensor:
+    """A head's `forward` during a `ChunkedLoss`. A method is pickled by its name, so this one must have that one's."""
+    if torch.compiler.is_compiling() or (families := _thread.families.get(head)) is None or _thread.off:
+        return nn.Linear.forward(head, input)
+    # Activation checkpointing runs the layer again after the loss function has returned, and must see the same ops.
+    if torch_internals.saves_through_hooks() or torch_internals.in_transform() or torch.jit.is_tracing():
+        return nn.Linear.forward(head, input)
+    if any(family.is_real and family.width == head.out_features for family in families):  # such layers give no logits
+        return nn.Linear.forward(head, input)
+    weight, bias = head.weight, head.bias
+    ordinary = all(is_ordinary(tensor) for tensor in (input, weight, bias) if tensor is not None)
+    if not ordinary or (recipe := Recipe.of_linear(input, weight, bias)) is None:
+        return torch.nn.functional.linear(input, weight, bias)
+    families.append(family := Family(recipe))
+    return family.stand_in(recipe)
+
+
+class ChunkedLoss:
+    """`loss_fn(model, ...)`, with the cross-entropy of the model's wide layers taken in chunks.
+
+    If it is not `enabled`, or `loss_fn.sliced` is false, the logits stay whole even for a `ChunkedLoss` inside.
+    Whatever stand-ins are still held when `loss_fn` returns become real tensors, and the model is left as it was.
+    """
+
+    def __init__(self, loss_fn: Callable[..., Any], enabled: bool = True) -> None:
+        self._loss_fn, self._enabled = loss_fn, enabled
+
+    def __call__(self, model: nn.Module, /, *args: Any, **kwargs: Any) -> Any:
+        if torch.compiler.is_compiling():
+            return self._loss_fn(model, *args, **kwargs)
+        was_off = _thread.off
+        off = was_off or not self._enabled or getattr(self._loss_fn, "sliced", True) is False
+        heads = [] if off or not isinstance(model, nn.Module) else wide_heads(model)
+        heads = [head for head in heads if not torch_internals.is_intercepted(head)]
+        families: list[Family] = []
+        try:
+            _thread.off = off
+            for head in heads:
+                _thread.families[head], vars(head)["forward"] = families, MethodType(forward, head)
+            result = self._loss_fn(model, *args, **kwargs)
+        finally:
+            _thread.off = was_off
+            for head in heads:
+                _thread.families.pop(head, None)
+                if getattr(vars(head).get("forward"), "__func__", None) is forward:
+                    del vars(head)["forward"]
+        for family in families:  # now, as the optimizer is about to change the weight
+            family.make_real()
+        return result
+
+
+def chunked(loss_fn: Callable[..., Any], enabled: bool = True) -> Callable[..., Any]:
+    """`loss_fn` as a `ChunkedLoss`. A `WholeBatchLoss` stays as it is."""
+    return loss_fn if isinstance(loss_fn, WholeBatchLoss) else ChunkedLoss(loss_fn, enabled)

@@ -1,0 +1,224 @@
+"""A tensor that stands for logits, and turns into the real one at any use that needs their values."""
+
+import weakref
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
+from typing import Any
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+
+from balanced.memory.chunked_loss.cross_entropy import aliases, argmax, cross_entropy, gradients
+from balanced.memory.chunked_loss.recipe import UNDERSTOOD, Operation, Recipe, Sources, apply, functions, linear, record
+from balanced.utils import pytree, torch_internals
+from balanced.utils.errors import RunError
+
+_WAY_OUT = "Use trainer.chunked_loss=false, or chunked_loss=False in the library."
+_PROPERTIES = "shape", "dtype", "device", "ndim", "layout", "requires_grad", "is_cuda", "is_nested", "is_sparse"
+_METADATA = functions("size dim numel is_floating_point __len__") | {getattr(Tensor, n).__get__ for n in _PROPERTIES}
+_ARGMAX = functions("argmax")
+Path = tuple[Operation, ...]  # from the layer's output to one of the tensors that are made of it
+
+
+class StandIn(Tensor):
+    """Logits that have not been computed. It has their shape, dtype and gradient, and no values."""
+
+    family: "Family"
+    recipe: Recipe
+    became: Tensor | None = None  # on what is left of it, once its Python object is the real tensor
+
+    @classmethod
+    def __torch_function__(cls, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        kwargs = kwargs or {}
+        if func in _METADATA:
+            with torch_internals.as_plain_tensors():
+                return func(*args, **kwargs)
+        if torch.compiler.is_compiling():
+            return torch.compiler.disable(_call)(func, args, kwargs)
+        return _call(func, args, kwargs)
+
+    @classmethod
+    def __torch_dispatch__(cls, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:  # type: ignore[override]
+        """For code that does not pass through Python, such as TorchScript. Autograd has seen the op already."""
+        args, kwargs = _replaced((args, kwargs or {}), lambda each: each.family.values(each))
+        return func(*args, **kwargs)
+
+
+def _stand_ins(value: Any) -> list[StandIn]:
+    if isinstance(value, tuple | list):
+        return [each for part in value for each in _stand_ins(part)]
+    return [value] if isinstance(value, StandIn) else []
+
+
+def _replaced(call: tuple[Sequence[Any], dict[str, Any]], change: Callable[[StandIn], Any]) -> Any:
+    def one(value: Any) -> Any:
+        if not _stand_ins(value):
+            return value
+        return pytree.map_tensors(lambda each: change(each) if isinstance(each, StandIn) else each, value)
+
+    return [one(value) for value in call[0]], {name: one(value) for name, value in call[1].items()}
+
+
+def _call(func: Any, args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
+    given = _stand_ins([*args, *kwargs.values()])
+    position = next((i for i, each in enumerate(args) if each is given[0]), None) if len(given) == 1 else None
+    if position is not None and (result := given[0].family.deferred(func, args, kwargs, position)) is not None:
+        return result
+    if func in (torch.autograd.grad, torch.autograd.backward) and any(each.family.in_loss for each in given):
+        raise RunError(f"The gradient by the logits is asked for, but their loss was taken in chunks. {_WAY_OUT}")
+    if _below_autograd():
+        return StandIn.__torch_dispatch__(func, (), args, kwargs)
+    for family in [each.family for each in given]:
+        family.make_real()
+    args, kwargs = _replaced((args, kwargs), lambda each: each.became)
+    return func(*args, **kwargs)
+
+
+def _below_autograd() -> bool:
+    """Whether this is a dispatch mode's call, in the middle of an op that autograd has seen."""
+    with torch.enable_grad():
+        return not torch.is_inference_mode_enabled() and not torch.empty(0, requires_grad=True)[:].grad_fn
+
+
+class _Link(torch.autograd.Function):
+    """Makes a stand-in. Its gradient serves users of autograd that Python does not see, such as another `Function`."""
+
+    @staticmethod
+    def forward(ctx: Any, recipe: Recipe, *sources: Any) -> Tensor:
+        ctx.operations, ctx.sources = recipe.operations, sources
+        return torch_internals.without_storage(StandIn, recipe.shape, recipe.dtype, recipe.rows.device)
+
+    @staticmethod
+    def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
+        with _recording(grad.device):
+            logits = apply(ctx.operations, linear(own := aliases(ctx.sources)), own)
+        return None, *gradients(logits, own, ctx.needs_input_grad[1:], grad)
+
+
+class _WithValues(torch.autograd.Function):
+    """An ordinary tensor with a stand-in's history, and the values that its `__torch_dispatch__` has worked on."""
+
+    @staticmethod
+    def forward(ctx: Any, stand_in: StandIn) -> Tensor:
+        return stand_in.family.values(stand_in).detach()
+
+    @staticmethod
+    def backward(ctx: Any, grad: Tensor) -> Tensor:
+        return grad
+
+
+@contextmanager
+def _recording(device: torch.device, inference: bool = False) -> Iterator[None]:
+    """The context for a recipe's operations, wherever they are run late. Activation checkpointing must not see them."""
+    with torch.inference_mode(inference), torch.enable_grad(), torch.autocast(device.type, enabled=False):
+        if not torch_internals.saves_through_hooks():
+            yield
+            return
+        own_hooks = torch.autograd.graph.saved_tensors_hooks(Tensor.detach, lambda tensor: tensor)
+        with own_hooks, torch_internals.past_selective_checkpointing():
+            yield
+
+
+class Family:
+    """The stand-ins that come from one call of a layer. They become real together, as they may be views of one another.
+
+    It holds no stand-in itself, so one that the model has let go of is never computed.
+    """
+
+    def __init__(self, recipe: Recipe) -> None:
+        self.width, self.is_real, self.in_loss = recipe.width, False, False
+        self._real: dict[Path, Tensor] = {}  # what became real after a loss, until that loss's backward pass
+        self._members: list[weakref.ref[Tensor]] = []
+        self._values: dict[Path, Tensor] = {}
+        self._aliases: Sources = ()
+        self._inference = torch.is_inference_mode_enabled()
+        self._weights = [each for each in recipe.sources[1:] if each is not None]
+        self._versions = torch_internals.versions(self._weights)
+
+    def stand_in(self, recipe: Recipe) -> Tensor:
+        """A new member."""
+        made: StandIn = _Link.apply(recipe, *recipe.inputs())
+        made.family, made.recipe = self, recipe
+        self._members.append(weakref.ref(made))
+        return made
+
+    def deferred(self, func: Any, args: Sequence[Any], kwargs: dict[str, Any], position: int) -> Tensor | None:
+        """The result of `func` for the member `args[position]`, or None if that needs the real tensor."""
+        if self.is_real or self._values or self._inference != torch.is_inference_mode_enabled():
+            return None
+        if torch_internals.saves_through_hooks() or torch_internals.in_transform():
+            return None
+        recipe = args[position].recipe
+        if func in UNDERSTOOD:
+            try:
+                made = record(recipe if torch.is_grad_enabled() else recipe.detached(), func, args, kwargs, position)
+            except (TypeError, IndexError, RuntimeError) as error:
+                if isinstance(error, torch.OutOfMemoryError):
+                    raise
+                return None  # the real tensor gives torch's own message
+            return None if made is None else self.stand_in(made)
+        if position or not (func is F.cross_entropy or func in _ARGMAX):
+            return None
+        self._check_weights()
+        if func in _ARGMAX:
+            return argmax(recipe, *args[1:], **kwargs)
+        loss = cross_entropy(recipe, self._watched, *args[1:], **kwargs)
+        self.in_loss |= loss is not None and loss.requires_grad
+        return loss
+
+    def make_real(self) -> None:
+        """Turn each member that is still held into an ordinary tensor, in place."""
+        if not (members := self._held()):
+            return
+        self._check_weights()
+        made: dict[Path, Tensor] = {}
+        with _recording(members[0].device, self._inference):
+            own = aliases(members[0].recipe.sources[:3])
+            for member in members:
+                path, operands = member.recipe.operations, member.recipe.sources[3:]
+                real = _WithValues.apply(member) if self._values else _computed(path, (*own, *operands), made)
+                if sum(real is each for each in made.values()) > 1:  # as after `.float()` of fp32
+                    real = real.view_as(real)
+                torch_internals.swap_tensors(member, real)
+                del vars(member)["family"], vars(member)["recipe"]
+                vars(real).update(family=self, became=member)  # autograd may hold the former stand-in
+                made[path] = member
+                if self.in_loss and not self._values:
+                    self._real[path], self._aliases = member, own
+        self.is_real, self._members, self._values = True, [], {}
+
+    def values(self, member: StandIn) -> Tensor:
+        """A member's values, without their history."""
+        if member.became is not None:
+            return member.became.detach()
+        recipe = member.recipe
+        if not self._values:
+            self._check_weights()
+            with torch.no_grad(), torch.autocast(recipe.rows.device.type, enabled=False):
+                for each in self._held():
+                    _computed(each.recipe.operations, each.recipe.sources, self._values)
+        return self._values[recipe.operations]
+
+    def _held(self) -> list[StandIn]:
+        return [each for each in (member() for member in self._members) if isinstance(each, StandIn)]
+
+    def _check_weights(self) -> None:
+        if torch_internals.versions(self._weights) != self._versions:
+            raise RunError(f"A wide layer's weight was changed in place before its output was used. {_WAY_OUT}")
+
+    def _watched(self, path: Sequence[Operation], sources: Sources) -> tuple[Tensor, Sources] | None:
+        """The real logits of a loss that was taken in chunks, if someone has since asked for their gradient."""
+        before = {p: tensor for p, tensor in self._real.items() if p == tuple(path[: len(p)])}
+        if not any(t.retains_grad or torch_internals.has_gradient_hooks(t) for t in before.values()):
+            self._real = {p: tensor for p, tensor in self._real.items() if p not in before}
+            return None
+        own = (*self._aliases, *sources[3:])
+        with _recording(own[0].device):
+            return _computed(tuple(path), own, before), own
+
+
+def _computed(path: Path, sources: Sources, made: dict[Path, Tensor]) -> Tensor:
+    if path not in made:
+        made[path] = path[-1](_computed(path[:-1], sources, made), sources) if path else linear(sources)
+    return made[path]
