@@ -5,6 +5,7 @@ generators, and whatever goes through `second_pass.once`.
 """
 
 import random
+import threading
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from typing import Any
@@ -19,6 +20,8 @@ from balanced.utils import pytree, torch_internals
 from balanced.utils.second_pass import block_pass, in_second_pass, once
 from balanced.utils.torch_internals import TorchDispatchMode
 
+_thread = threading.local()
+
 
 class _KeptDraws(TorchDispatchMode):
     """Keeps what random ops give in the first pass, for the second.
@@ -28,7 +31,7 @@ class _KeptDraws(TorchDispatchMode):
 
     def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         kwargs = kwargs or {}
-        if torch.Tag.nondeterministic_seeded not in func.tags or not _draws(func, args, kwargs):
+        if not draws(func, args, kwargs):
             return func(*args, **kwargs)
         result = None if in_second_pass() else func(*args, **kwargs)
         if func is torch.ops.aten.native_dropout.default:  # its mask is enough
@@ -45,11 +48,23 @@ class _KeptDraws(TorchDispatchMode):
         return args[0] if in_place else pytree.map_tensors(torch.clone, kept)
 
 
-def _draws(op: Any, args: Sequence[Any], kwargs: dict[str, Any]) -> bool:
-    """Attention's kernels count as random even with no dropout."""
+def draws(op: Any, args: Sequence[Any], kwargs: dict[str, Any]) -> bool:
+    """Whether an ATen op draws random numbers. Attention's kernels are tagged so even with no dropout."""
+    if torch.Tag.nondeterministic_seeded not in getattr(op, "tags", ()) or "backward" in op.__name__:
+        return False
     if "attention" in op.__name__:
         return bool(torch_internals.named_arguments(op, args, kwargs).get("dropout_p"))
     return op is not torch.ops.aten.native_dropout.default or args[2] is not False
+
+
+@contextmanager
+def cut_before_backward() -> Iterator[None]:
+    """Around a pass whose capture is cut between forward and backward, as a `WholeBatchLoss`'s is."""
+    _thread.cut = True
+    try:
+        yield
+    finally:
+        _thread.cut = False
 
 
 def _capturing(device: torch.device) -> bool:
@@ -120,7 +135,7 @@ def checkpointed(forward: Callable[..., Any], modules: Sequence[nn.Module], argu
     `cut` says that a capture of this pass may be cut into several CUDA graphs.
     """
     device = next(modules[0].parameters()).device
-    keep_draws = cut and _capturing(device)
+    keep_draws = (cut or getattr(_thread, "cut", False)) and _capturing(device)
     passes = _Passes(forward, modules, arguments, keep_draws)
     # The empty tensor tells torch whose generator and autocast to restore.
     return checkpoint(passes, torch.empty(0, device=device), use_reentrant=False, preserve_rng_state=not keep_draws)
