@@ -1,6 +1,6 @@
 """What a `WholeBatchLoss`'s `forward` returns: checking it, gathering it, and passing its gradient back in."""
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, replace
 from typing import Any, NamedTuple
 
@@ -8,7 +8,7 @@ import torch
 from torch import Tensor, nn
 
 from balanced.comm.collectives import gather
-from balanced.core.devices import DeviceStream
+from balanced.core.devices import DeviceStream, caller_stream
 from balanced.core.metrics import LossFn
 from balanced.utils import pytree
 from balanced.utils.errors import RunError
@@ -154,3 +154,9 @@ def surrogate_loss(features: Features, grads: FeatureGrads) -> Tensor:
         return torch.zeros((), device=features.stream.device)
     loss: Tensor = _Inject.apply([grad for _, grad in pairs], *(tensor for tensor, _ in pairs))
     return loss
+
+
+def without_the_loss(forward: Callable[..., Any], model: nn.Module, shard: Any) -> tuple[Tensor, int]:
+    """A `WholeBatchLoss`'s pass over one shard, as an ordinary loss function."""
+    features = Features.of(forward(model, shard), None, caller_stream(0, next(model.parameters()).device))
+    return surrogate_loss(features, [torch.ones_like(t) if t.requires_grad else None for t in features.tensors]), 1

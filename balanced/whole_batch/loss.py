@@ -47,8 +47,13 @@ class KeepingOutputs(WholeBatchLoss):
         self.outputs = outputs
 
 
+def on_each_shard(task: LossFn) -> Callable[..., Any]:
+    """The part of `task` that runs on each shard: a `WholeBatchLoss`'s `forward`, or all of it."""
+    return task.forward if isinstance(task, WholeBatchLoss) else task
+
+
 def around_forward(task: LossFn, wrap: Callable[[Any], Any]) -> LossFn:
-    """`task`, with `wrap` around the part that runs on each shard: a `WholeBatchLoss`'s `forward`, or all of it."""
+    """`task`, with `wrap` around the part that runs `on_each_shard`."""
     wrapped: LossFn = WholeBatchLoss(wrap(task.forward), task.loss) if isinstance(task, WholeBatchLoss) else wrap(task)
     return wrapped
 

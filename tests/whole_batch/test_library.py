@@ -1,6 +1,5 @@
 """`WholeBatchLoss` as the loss function of `BalancedStep` and of `net.loss`."""
 
-import logging
 import weakref
 from functools import partial
 
@@ -158,18 +157,12 @@ def test_features_that_cannot_be_gathered_are_named(forward, message):
         BalancedDataParallel(2, model, CPUS).loss(task, batch)
 
 
-def test_what_cannot_work_is_refused(caplog):
+def test_what_cannot_work_is_refused():
     model, batch = towers()
     with pytest.raises(SettingError, match=r"forward='mine\.embed'.*_partial_"):
         WholeBatchLoss("mine.embed", info_nce)
-    with pytest.raises(SettingError, match="graphs=True is not supported with a WholeBatchLoss"):
-        BalancedStep(model, TASK, SGD, CPUS, graphs=True)
     with pytest.raises(SettingError, match=r"uses device 0's image\.0\.weight"):
         BalancedStep(model, WholeBatchLoss(lambda _, shard: embed(model, shard), info_nce), SGD, CPUS)(batch)
-    with caplog.at_level(logging.INFO, "balanced"):
-        step = BalancedStep(model, TASK, SGD, CPUS, graphs="auto")
-        step(batch), step(batch)
-    assert caplog.text.count("runs without CUDA graphs") == 1
 
 
 def test_a_budget_that_the_loss_alone_exceeds_is_refused_by_name():

@@ -127,11 +127,10 @@ def test_the_plan_allows_for_the_loss_on_device_0(train, strategy, limit, passes
 
 
 def test_settings_that_cannot_hold_are_named(train):
-    train(*job("parallel.graphs=true"), ok=False).refused("parallel.graphs=true is not supported with a WholeBatchLoss")
     train(*job("task.temperature=0"), ok=False).refused("task.temperature=0 must be a number above 0")
     train("task=contrastive", "model=mlp", ok=False).refused("pairs of inputs", "got an input and a label")
-    result = train(*job("trainer.compile=true", "parallel.reduction=mean_of_means"))
-    assert "cannot honour trainer.compile=true" in result.err and "cannot honour parallel.reduction" in result.err
+    result = train(*job("parallel.reduction=mean_of_means"))
+    assert "cannot honour parallel.reduction" in result.err
     assert_same_state(result.weights, plain_loop(result)[0].state_dict())
 
 

@@ -15,7 +15,7 @@ from balanced.core.batch import cut
 from balanced.core.devices import DeviceStream
 from balanced.core.metrics import Sums, score
 from balanced.core.split import spans
-from balanced.memory.oom_retry import BufferBackup
+from balanced.memory.oom_retry import BufferBackup, OtherRankOutOfMemoryError
 from balanced.optim.update import separate_gradients
 from balanced.replication.sync_batchnorm.functional import sync_per_replica
 from balanced.replication.sync_batchnorm.layers import BatchNormOverride, PassMoments
@@ -225,7 +225,7 @@ class RankPasses(BatchPasses):
 
     def _take_failure(self) -> BaseException:
         failure, self._failure = self._failure, None
-        return failure or torch.OutOfMemoryError("Another rank ran out of memory.")
+        return failure or OtherRankOutOfMemoryError()
 
     def _agree(self, value: T, passes: int) -> list[T]:
         """Every rank's `value`, unless any has failed. It copies what the last `passes` wrote to all ranks."""
