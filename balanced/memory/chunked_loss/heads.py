@@ -66,17 +66,19 @@ class ChunkedLoss:
     """`loss_fn(model, ...)`, with the cross-entropy of the model's wide layers taken in chunks.
 
     If it is not `enabled`, or `loss_fn.sliced` is false, the logits stay whole even for a `ChunkedLoss` inside.
+    Without `in_training` they do so wherever gradients are on.
     Whatever stand-ins are still held when `loss_fn` returns become real tensors, and the model is left as it was.
     """
 
-    def __init__(self, loss_fn: Callable[..., Any], enabled: bool = True) -> None:
-        self._loss_fn, self._enabled = loss_fn, enabled
+    def __init__(self, loss_fn: Callable[..., Any], enabled: bool = True, in_training: bool = True) -> None:
+        self._loss_fn, self._enabled, self._in_training = loss_fn, enabled, in_training
 
     def __call__(self, model: nn.Module, /, *args: Any, **kwargs: Any) -> Any:
         if torch.compiler.is_compiling():
             return self._loss_fn(model, *args, **kwargs)
         was_off = _thread.off
-        off = was_off or not self._enabled or getattr(self._loss_fn, "sliced", True) is False
+        enabled = self._enabled and (self._in_training or not torch.is_grad_enabled())
+        off = was_off or not enabled or getattr(self._loss_fn, "sliced", True) is False
         heads = [] if off or not isinstance(model, nn.Module) else wide_heads(model)
         heads = [head for head in heads if not torch_internals.is_intercepted(head)]
         families: list[Family] = []
@@ -96,6 +98,6 @@ class ChunkedLoss:
         return result
 
 
-def chunked(loss_fn: Callable[..., Any], enabled: bool = True) -> Callable[..., Any]:
+def chunked(loss_fn: Callable[..., Any], enabled: bool = True, in_training: bool = True) -> Callable[..., Any]:
     """`loss_fn` as a `ChunkedLoss`. A `WholeBatchLoss` stays as it is."""
-    return loss_fn if isinstance(loss_fn, WholeBatchLoss) else ChunkedLoss(loss_fn, enabled)
+    return loss_fn if isinstance(loss_fn, WholeBatchLoss) else ChunkedLoss(loss_fn, enabled, in_training)
