@@ -14,6 +14,7 @@ from balanced.core.devices import DeviceLike, DeviceStream, all_gpus, parse_devi
 from balanced.core.metrics import divisor, score
 from balanced.core.split import make_splitter
 from balanced.data_parallel.scatter_gather import ScatterGather
+from balanced.memory.chunked_loss.heads import chunked
 from balanced.replication.replicate import evaluating, is_lazy, refuse_nested
 from balanced.replication.sync_batchnorm.layers import POLICIES, scripted_norm
 from balanced.utils import pytree
@@ -55,9 +56,11 @@ class BalancedDataParallel(nn.DataParallel[nn.Module]):
         dim: The batch axis of inputs and outputs.
         batchnorm: `sync` for statistics of the whole batch, `local` for each share's own.
         output_dim: The batch axis of the outputs where it is not `dim`: a number, or a tuple or dict of them.
+        chunked_loss: In `loss`, take a wide last layer and its cross-entropy in chunks, and never all logits.
     """
 
     _scatter_gather: ScatterGather | None = None  # made in the first call
+    _chunked_loss = False  # for wrappers that were pickled without it
 
     def __init__(
         self,
@@ -69,11 +72,13 @@ class BalancedDataParallel(nn.DataParallel[nn.Module]):
         *,
         batchnorm: str = "sync",
         output_dim: Any = None,
+        chunked_loss: bool = False,
     ) -> None:
         nn.Module.__init__(self)
         if not isinstance(module, nn.Module):
             raise SettingError(f"module={module!r} is not an nn.Module: call BalancedDataParallel(gpu0_bsz, module).")
         one_of("batchnorm", batchnorm, POLICIES)
+        one_of("chunked_loss", chunked_loss, (True, False))
         refuse_nested(module)
         for stage in _STAGES:
             if getattr(type(self), stage) is not getattr(nn.DataParallel, stage):
@@ -93,7 +98,7 @@ class BalancedDataParallel(nn.DataParallel[nn.Module]):
         self.training = module.training
         make_splitter(len(self._devices), gpu0_bsz)  # a wrong value fails here, not at the first call
         self._batchnorm = batchnorm
-        self._output_dim = output_dim
+        self._output_dim, self._chunked_loss = output_dim, chunked_loss
         self._proven: Proven = set()
         self._output = next(iter(self._devices), None)
         if output_device is not None:
@@ -128,7 +133,7 @@ class BalancedDataParallel(nn.DataParallel[nn.Module]):
             return (total / divisor(sums.count)).to(self._output, total.dtype)
 
         def summed(module: nn.Module, /, *args: Any, **kwargs: Any) -> tuple[Tensor, Tensor]:
-            loss, sums = score(loss_fn(module, *args, **kwargs))
+            loss, sums = score((chunked(loss_fn) if self._chunked_loss else loss_fn)(module, *args, **kwargs))
             return loss, sums.count
 
         losses, counts = self._run(summed, args, kwargs, None)
