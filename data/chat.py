@@ -7,8 +7,8 @@ from contextlib import suppress
 from pathlib import Path
 
 import torch
+import torch.nn.functional as F
 from torch import Tensor
-from torch.nn.utils.rnn import pad_sequence
 from torch.utils.data import Dataset
 
 from balanced.utils.cache import once
@@ -18,6 +18,7 @@ from .chat_template import ChatTemplate, Ids, Mask
 from .conversations import Chat, read_chats
 from .folders import some
 from .holdout import held_out
+from .padding import padded_length
 from .settings import check_part, existing
 from .text import IGNORED
 
@@ -66,12 +67,17 @@ class Chats(Dataset[dict[str, Tensor]]):
         return {"input_ids": ids.long(), "labels": ids.long().where(answers, IGNORED)}
 
     def collate(self, samples: Sequence[dict[str, Tensor]]) -> dict[str, Tensor]:
-        """A batch that is padded on the right, to its longest chat."""
+        """A batch that is padded on the right, to one of a few lengths."""
         ids, labels = ([sample[key] for sample in samples] for key in ("input_ids", "labels"))
+        length = padded_length(max(map(len, ids)), self.context)
+
+        def padded(rows: list[Tensor], value: int) -> Tensor:
+            return torch.stack([F.pad(row, (0, length - len(row)), value=value) for row in rows])
+
         return {
-            "input_ids": pad_sequence(ids, batch_first=True, padding_value=self._pad),
-            "attention_mask": pad_sequence([torch.ones_like(row) for row in ids], batch_first=True),
-            "labels": pad_sequence(labels, batch_first=True, padding_value=IGNORED),
+            "input_ids": padded(ids, self._pad),
+            "attention_mask": padded([torch.ones_like(row) for row in ids], 0),
+            "labels": padded(labels, IGNORED),
         }
 
 

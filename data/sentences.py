@@ -4,6 +4,7 @@ import logging
 from collections.abc import Sequence
 from typing import Any
 
+import numpy as np
 import torch
 from torch import Tensor
 from torch.utils.data import Dataset
@@ -14,6 +15,7 @@ from balanced.utils.hugging_face import load_tokenizer
 
 from .folders import some
 from .holdout import held_out
+from .padding import padded_length
 from .records import Column
 from .settings import check_part, existing
 from .table import Table, class_names, listed_classes, read_table
@@ -85,7 +87,7 @@ def _targets(table: Table, classes: list[str], label_type: str) -> list[Any]:
 
 
 class _PaddingCollator:
-    """Tokenizes a batch and pads it to its longest text. The mask hides the padding, so results do not change."""
+    """Tokenizes a batch and pads it to one of a few lengths. The mask hides the padding, so results do not change."""
 
     def __init__(self, name: str | None, max_length: int) -> None:
         if name is None:
@@ -100,10 +102,12 @@ class _PaddingCollator:
     def __call__(self, samples: Sequence[tuple[str, Any]]) -> dict[str, Tensor]:
         texts, labels = zip(*samples, strict=True)
         dtype = torch.float64 if isinstance(labels[0], float) else None  # the trainer casts it to the model's
-        return {
-            **self._encode(list(texts), padding=True, return_tensors="pt"),
-            "labels": torch.tensor(labels, dtype=dtype),
-        }
+        encoded = self._encode(list(texts))
+        length = padded_length(max(map(len, encoded["input_ids"])), self.max_length)
+        padded = self.tokenizer.pad(dict(encoded), padding="max_length", max_length=length, verbose=False)
+        # NumPy reads nested lists many times faster than torch and the tokenizer do.
+        inputs = {name: torch.from_numpy(np.array(rows, dtype=np.int64)) for name, rows in padded.items()}
+        return inputs | {"labels": torch.tensor(labels, dtype=dtype)}
 
     def _encode(self, texts: list[str], **options: Any) -> Any:
         return self.tokenizer(texts, truncation=True, max_length=self.max_length, **options)

@@ -128,7 +128,7 @@ class MicroBatchRunner:
         """A watch on one replica for each form of input that needs one."""
         watched, policy = {}, self._set.policy
         for form, replica in {key[1]: replica for replica, key in reversed(keys.items())}.items():
-            others = (module for other in self._set.replicas if other is not replica for module in other.modules)
+            others = [module for other in self._set.replicas if other is not replica for module in other.modules]
             room = self._set.graphs[replica.stream].has_room()
             if room and (watch := policy.watch(form, replica.modules[0], replica.stream.device, others)):
                 watch.habit = watch.habit or hidden_in(micro.shards[replica])

@@ -10,6 +10,7 @@ import torch
 from torch.utils._pytree import tree_leaves, tree_map_only
 
 from balanced.engine import replica_set
+from balanced.engine.cuda_graphs import code
 from balanced.training import setup
 from balanced.utils import torch_internals
 
@@ -107,6 +108,7 @@ def graphs_on_the_cpu():
         stack.enter_context(mock.patch.multiple(torch.cuda, **cuda))
         stack.enter_context(mock.patch.object(torch_internals, "capturing", _capturing))
         stack.enter_context(mock.patch.object(replica_set, "_CAPTURES_ON", "cpu"))
+        stack.enter_context(mock.patch.object(code, "_LIBRARIES", code._LIBRARIES | {__name__}))  # no user's code
         stack.enter_context(torch_internals.dispatching([_Recorder()]))
         yield
 

@@ -2,6 +2,7 @@
 
 import dis
 import importlib.util
+import re
 import sys
 import traceback
 from contextlib import suppress
@@ -11,7 +12,8 @@ from types import CodeType, FrameType
 from typing import Any, NamedTuple
 
 _LIBRARIES = sys.stdlib_module_names - {"__main__"} | {"torch", "numpy", "balanced"}
-_ANY_ATTRIBUTE = frozenset({"getattr", "vars", "__dict__", "attrgetter", "asdict", "astuple"})
+_ANY_ATTRIBUTE = frozenset({"vars", "__dict__", "attrgetter", "asdict", "astuple"})
+_CONSTANT_GETATTR = re.compile(r"getattr LOAD_\w+ (LOAD_ATTR )*LOAD_CONST (LOAD_(?!ATTR|METHOD)\w+ )?(PRE)?CALL\b")
 _ANY_GLOBAL = frozenset({"globals", "eval", "exec"})
 _GLOBAL_OPS = "LOAD_GLOBAL", "STORE_GLOBAL", "DELETE_GLOBAL", "LOAD_NAME"
 _INSTALLED = "site-packages", "dist-packages"
@@ -19,7 +21,7 @@ _INSTALLED = "site-packages", "dist-packages"
 
 def is_library(module: Any) -> bool:
     """Whether the module of this name is Python's, torch's, NumPy's or ours. Their own globals are not followed."""
-    return str(module).partition(".")[0] in _LIBRARIES
+    return module in _LIBRARIES or str(module).partition(".")[0] in _LIBRARIES
 
 
 def is_installed(filename: Any) -> bool:
@@ -50,7 +52,17 @@ def read_code(frame: FrameType) -> Code:
     own = not (library or is_installed(code.co_filename))
     if own and names & _ANY_GLOBAL:
         names = frozenset(namespace)
-    return Code(attributes, names, imports, namespace, library, own and bool(_ANY_ATTRIBUTE & set(code.co_names)))
+    return Code(attributes, names, imports, namespace, library, own and _computes_names(code))
+
+
+def _computes_names(code: CodeType) -> bool:
+    """Whether it may reach an attribute whose name is no constant."""
+    ops = " ".join(
+        "getattr" if op.argval == "getattr" else op.opname
+        for op in dis.get_instructions(code)
+        if op.opname != "PUSH_NULL"
+    )
+    return bool(_ANY_ATTRIBUTE & set(code.co_names)) or "getattr" in _CONSTANT_GETATTR.sub("", ops)
 
 
 def _strings(constants: Any) -> list[str]:

@@ -1,0 +1,261 @@
+"""The tests of `graphs="auto"`. They run on graphs that are recorded on the CPU, and on real ones."""
+
+import contextvars
+import copy
+import functools
+import logging
+import re
+import threading
+from contextlib import ExitStack
+from functools import partial
+from types import SimpleNamespace
+from unittest import mock
+
+import numpy as np
+import pytest
+import torch
+import torch.nn.functional as F
+
+from balanced import BalancedStep
+from balanced.engine.cuda_graphs.cache import GraphCache
+from balanced.engine.cuda_graphs.segments import SegmentedGraph
+from tests.support import habits, spies
+from tests.support.habits import HABITS, Net, Reversal, squares, trained, verdicts
+from tests.support.scenarios import assert_same_state
+
+WEIGHT, TABLE, ARRAY, SCALAR = 1.0, {"weights": [1.0]}, np.ones(1), torch.ones(())
+VARIABLE, UNREAD = contextvars.ContextVar("weight", default=1.0), 0
+SETTINGS = SimpleNamespace(weight=1.0, unread=0)
+
+
+class Slotted:
+    __slots__ = ("weight",)
+
+
+SLOTTED = Slotted()
+
+
+@functools.cache
+def cached_settings():
+    return SimpleNamespace(weight=1.0)
+
+
+def closure():
+    weight = 1.0
+
+    def set_weight(value):
+        nonlocal weight
+        weight = value
+
+    return (lambda: weight), set_weight
+
+
+OUTSIDE = {  # how a loss reads a weight, and how the loop sets it
+    "global": (lambda: WEIGHT, lambda value: globals().update(WEIGHT=value)),
+    "closure": closure(),
+    "entry": (lambda: TABLE["weights"][0], partial(TABLE["weights"].__setitem__, 0)),
+    "attribute": (lambda: SETTINGS.weight, partial(setattr, SETTINGS, "weight")),
+    "computed name": (lambda: getattr(SETTINGS, "WEIGHT".lower()), partial(setattr, SETTINGS, "weight")),
+    "other module": (lambda: habits.TURN, partial(setattr, habits, "TURN")),
+    "slot": (lambda: SLOTTED.weight, partial(setattr, SLOTTED, "weight")),
+    "array": (lambda: float(ARRAY[0]), ARRAY.fill),
+    "host tensor": (lambda: SCALAR, SCALAR.fill_),
+    "context variable": (VARIABLE.get, VARIABLE.set),
+    "cached object": (lambda: cached_settings().weight, partial(setattr, cached_settings(), "weight")),
+}
+
+
+class Declared(Net):
+    graph_safe = True
+
+
+def declared_squares(model, x):
+    return squares(model, x)
+
+
+declared_squares.graph_safe = True
+
+
+def spoilt_checks():
+    """The replay in a check leaves wrong gradients."""
+
+    def replay(self, exchange, real=SegmentedGraph.replay):
+        real(self, exchange)
+        for grad in () if exchange else threads.cache._grads():
+            grad.add_(1)
+
+    def check(self, *arguments, real=GraphCache._check):
+        threads.cache = self
+        return real(self, *arguments)
+
+    threads, stack = threading.local(), ExitStack()
+    stack.enter_context(mock.patch.object(SegmentedGraph, "replay", replay))
+    stack.enter_context(mock.patch.object(GraphCache, "_check", check))
+    return stack
+
+
+class AutoGraphs:
+    """A subclass has a fixture `devices`."""
+
+    pytestmark = pytest.mark.filterwarnings("ignore::balanced.utils.errors.ReplicaWarning")
+
+    @pytest.fixture(autouse=True)
+    def _messages(self, caplog, monkeypatch):
+        caplog.set_level(logging.INFO, "balanced")
+        monkeypatch.setattr(habits, "TURN", habits.TURN)
+
+    @staticmethod
+    def as_without_graphs(make, devices, **options):
+        expected = trained(make, devices, False, **options)[1]
+        step, state = trained(make, devices, "auto", **options)
+        assert_same_state(state, expected)
+        return step
+
+    @pytest.mark.parametrize("options", [{}, {"accumulate": 2, "gpu0_bsz": 2, "sizes": (12, 12, 10), "steps": 13}])
+    @pytest.mark.parametrize("norm", [False, True])
+    def test_a_model_that_declares_nothing_is_replayed(self, devices, caplog, norm, options):
+        step = self.as_without_graphs(partial(Net, norm=norm), devices, **options)
+        assert [said[:16] for said in verdicts(caplog)] == ["CUDA graphs: yes"]
+        with spies.calls_of("replica threads") as threads:
+            step(torch.randn(options.get("sizes", [8])[0], 4, dtype=torch.float64))
+        assert not threads.called
+
+    @pytest.mark.parametrize("name", HABITS)
+    def test_a_habit_is_named_once_and_changes_no_weight(self, devices, caplog, name):
+        habit, message = HABITS[name]
+        step = self.as_without_graphs(partial(Net, habit), devices)
+        (said,) = verdicts(caplog)
+        assert re.match(rf"CUDA graphs: no, \S*habits.py:\d+ .*{message}", said) and not spies.graph_count(step)
+
+    def test_a_hook_that_collects_outputs_gets_them_all(self, devices):
+        outputs = []
+
+        def make():
+            (model := Net()).first.register_forward_hook(lambda layer, x, y: outputs.append(y.detach()))
+            return model
+
+        trained(make, devices, "auto")
+        assert len(outputs) == 10 * len(devices)
+
+    def test_a_habit_of_one_shape_is_found(self, devices, caplog):
+        make = partial(Net, lambda model, x: habits.late_global(model, x) if len(x) == 3 else x)
+        self.as_without_graphs(make, devices, sizes=(8,) * 4 + (6,) * 10, steps=14)
+        assert [said[:15] for said in verdicts(caplog)] == ["CUDA graphs: ye", "CUDA graphs: no"]
+
+    def test_a_cache_that_is_filled_once_is_no_habit(self, devices):
+        cache = {}
+
+        def cached(model, x):
+            return x * cache.setdefault(len(x), 1 / len(x))
+
+        def between(step, number):
+            cache.clear() if number == 0 else None
+
+        assert spies.graph_count(self.as_without_graphs(partial(Net, cached), devices, between=between))
+
+    @pytest.mark.parametrize("name", OUTSIDE)
+    def test_a_change_between_steps_takes_effect_at_once(self, devices, name):
+        read, write = OUTSIDE[name]
+
+        def between(step, number):
+            if number in (0, 5):
+                assert not number or spies.graph_count(step) or not step._setup.graphs
+                write(3.0 if number else 1.0)
+
+        step = self.as_without_graphs(partial(Net, lambda model, x: x * read()), devices, between=between, steps=8)
+        assert spies.graph_count(step)
+
+    @pytest.mark.parametrize(("kind", "loss_fn"), [(Net, squares), (Declared, declared_squares)])
+    def test_a_change_that_only_the_backward_pass_reads_takes_effect(self, devices, kind, loss_fn):
+        def between(step, number):
+            Reversal.strength = -1.0 if number > 4 else 1.0
+
+        make = partial(kind, lambda model, x: Reversal.apply(x, False))
+        assert spies.graph_count(self.as_without_graphs(make, devices, between=between, loss_fn=loss_fn))
+
+    def test_a_value_that_changes_at_every_step_ends_in_eager_passes(self, devices, caplog):
+        def between(step, number):
+            SETTINGS.weight = 1 + number / 10
+
+        step = self.as_without_graphs(partial(Net, lambda model, x: x * SETTINGS.weight), devices, between=between)
+        (said,) = verdicts(caplog)
+        assert re.search(r"no, SETTINGS.weight, which \S+:\d+ reads, keeps changing", said)
+        assert not spies.graph_count(step)
+
+    def test_what_the_pass_does_not_read_may_change(self, devices):
+        def between(step, number):
+            global UNREAD
+            UNREAD = SETTINGS.unread = number
+            SETTINGS.weight = float("2")  # another object, with the same value
+
+        make = partial(Net, lambda model, x: x * SETTINGS.weight)
+        assert spies.graph_count(self.as_without_graphs(make, devices, between=between))
+
+    def test_plain_values_of_a_batch_are_not_baked_in(self, devices):
+        def loss_fn(model, batch):
+            return squares(model, batch["x"] * batch.get("scale", 1) + batch.get("shift", 0))
+
+        states = []
+        for graphs in False, "auto":
+            step = trained(Net, devices, graphs, loss_fn, steps=0)[0]
+            for extra in [{"scale": 2}] * 4 + [{"scale": 3}, {"shift": 2}]:
+                step({"x": torch.randn(8, 4, dtype=torch.float64), **extra})
+            states.append(step.module.state_dict())
+        assert_same_state(*states)
+
+    @pytest.mark.parametrize("accumulate", [1, 2])
+    @pytest.mark.parametrize("norm", [False, True])
+    @pytest.mark.parametrize(
+        ("habit", "message"),
+        [
+            (lambda model, x: x * x.sum().item(), r"cannot be captured \(\S*auto_graphs.py:\d+"),
+            (lambda model, x: habits.SEEN.append(id(model)) or x * habits.SEEN.count(id(model)), "a replay differs"),
+        ],
+    )
+    def test_a_false_declaration_ends_in_eager_passes(self, devices, caplog, habit, message, norm, accumulate):
+        make = partial(Declared, habit, norm, 0.5 * (devices[0].type == "cuda"))
+        step = self.as_without_graphs(make, devices, loss_fn=declared_squares, accumulate=accumulate, steps=6)
+        (said,) = verdicts(caplog)
+        assert re.search(message, said) and not spies.graph_count(step)
+
+    @pytest.mark.parametrize("norm", [False, True])
+    def test_a_replay_that_fails_its_check_leaves_the_eager_result(self, devices, caplog, norm):
+        with spoilt_checks():
+            self.as_without_graphs(partial(Net, None, norm, 0.5 * (devices[0].type == "cuda")), devices, steps=6)
+        assert "a replay differs" in verdicts(caplog)[-1]
+
+    @pytest.mark.parametrize("sizes", [(8,) * 4 + (6,) * 3, (6,) * 4 + (8,) * 3])
+    def test_shapes_that_use_other_weights_end_in_eager_passes(self, devices, caplog, sizes):
+        def make():
+            model = Net(lambda model, x: model.extra(x) if len(x) == 4 else x)
+            model.extra = torch.nn.Linear(4, 4)
+            return model
+
+        self.as_without_graphs(make, devices, sizes=sizes)
+        assert "reach other weights" in verdicts(caplog)[-1]
+
+    def test_bert_is_replayed_with_a_mask_and_equals_a_plain_loop(self, devices, caplog):
+        transformers = pytest.importorskip("transformers")
+        sizes = {"vocab_size": 20, "hidden_size": 8, "num_hidden_layers": 1, "num_attention_heads": 1}
+        config = transformers.BertConfig(intermediate_size=8, **sizes)
+        config.hidden_dropout_prob = config.attention_probs_dropout_prob = 0.0
+        plain = transformers.BertForSequenceClassification(config).double()
+
+        def loss_fn(model, batch):
+            logits = model(input_ids=batch[0], attention_mask=batch[1]).logits
+            return F.cross_entropy(logits, batch[2], reduction="sum"), len(logits)
+
+        sgd = partial(torch.optim.SGD, lr=0.1)
+        step, optimizer = (
+            BalancedStep(copy.deepcopy(plain), loss_fn, sgd, devices, graphs="auto"),
+            sgd(plain.parameters()),
+        )
+        for number in range(8):
+            lengths = torch.randint(2, 7, (4, 1)) if number % 3 else torch.full((4, 1), 6)
+            batch = torch.randint(20, (4, 6)), (torch.arange(6) < lengths).long(), torch.randint(2, (4,))
+            step(batch)
+            optimizer.zero_grad()
+            (loss_fn(plain, batch)[0] / 4).backward()
+            optimizer.step()
+        assert [said[:16] for said in verdicts(caplog)] == ["CUDA graphs: yes"]
+        torch.testing.assert_close(step.module.state_dict(), plain.state_dict(), rtol=0, atol=1e-9, check_device=False)
