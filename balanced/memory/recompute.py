@@ -1,6 +1,7 @@
 """Recomputation (activation checkpointing) of a model's repeated blocks, on the devices that need it."""
 
 import logging
+import threading
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import contextmanager
 from functools import partial
@@ -23,6 +24,7 @@ from balanced.utils.errors import SettingError
 F = TypeVar("F", bound=Callable[..., Any])
 _LIBRARIES = "torch.", "transformers.", "accelerate.", "peft.", "balanced."  # whose hooks bear being run twice
 _FORWARD_HOOKS = [name for name in torch_internals.HOOK_DICTS if "forward" in name and name.endswith("hooks")]
+_thread = threading.local()
 log = logging.getLogger("balanced")
 
 
@@ -102,7 +104,6 @@ class Recomputation:
         self._module, self._setting, self._devices, self._world = module, setting, devices, world or World()
         self._names: list[str] | None = None
         self._said: set[str] = set()
-        self._in_pass: set[int] = set()  # the replicas that it is applied to, by id
         self.devices: frozenset[int] = frozenset()  # the indices of those that recompute
         if setting is True and self.blocks:
             self.devices = frozenset(range(devices))
@@ -162,15 +163,15 @@ class Recomputation:
 
         Afterwards the modules are as they were. A DataParallel in place of `model` is left to its replicas.
         """
-        if not self._applies(model) or id(model) in self._in_pass:
+        if not self._applies(model) or getattr(_thread, "applied", False):
             yield
             return
-        self._in_pass.add(id(model))
+        _thread.applied = True
         try:
             with _installed([model.get_submodule(name) for name in self.blocks], self._run):
                 yield
         finally:
-            self._in_pass.discard(id(model))
+            _thread.applied = False
 
     def around(self, function: F) -> F:
         """`function(model, ...)`, with recomputation `applied` to `model`."""
