@@ -1,13 +1,17 @@
 """Models with repeated blocks that do what `fully_shard` alone cannot take, as scenarios for three ranks."""
 
+from dataclasses import replace
 from functools import partial
 
 import torch
+import torch.distributed as dist
 import torch.nn.functional as F
 from torch import nn
 from torch.utils.checkpoint import checkpoint
 
-from tests.support.scenarios import VOCAB, Images, Scenario, grouped_adamw, image_batch
+from balanced.memory.recompute import Recomputation
+from balanced.strategies import BUILDERS
+from tests.support.scenarios import SCENARIOS, VOCAB, Images, Scenario, assert_matches, grouped_adamw, image_batch, run
 
 WIDTH = 7  # three ranks hold 3, 3 and 1 rows of it, and 1, 1 and none of a gate
 
@@ -158,3 +162,65 @@ SHARDED = {
     "batchnorm in blocks": images(gpu0_bsz=1, clip_norm=0.5),
     "batchnorm in blocks, idle rank": images(gpu0_bsz=0, accumulate=2),
 }
+
+
+def recomputing(setup):
+    """A builder for `run`: `fsdp`, with rank 1 alone keeping its activations."""
+    recomputation = Recomputation(setup.module, True, len(setup.devices), setup.world)
+    recomputation.devices -= {1}
+    return BUILDERS["fsdp"](replace(setup, loss_fn=recomputation.around(setup.loss_fn), recomputation=recomputation))
+
+
+def out_of_memory(*_):
+    raise torch.OutOfMemoryError("planted")
+
+
+class Short(Stack):
+    """Rank 1 runs out of memory between two blocks: in forward with four rows or more, in backward with two."""
+
+    def through(self, block, x):
+        if dist.is_initialized() and dist.get_rank() == 1 and block is self.blocks[2]:
+            if len(x) >= 4:
+                out_of_memory()
+            if len(x) >= 2 and x.requires_grad:
+                x.register_hook(out_of_memory)
+        return block(x)
+
+
+SHARDED["out of memory"] = short(Short, optimizer=grouped_adamw, sizes=(12, 7))
+
+
+def every_scenario(names, recomputed, devices, world):
+    """Results by scenario's name, without and with recomputation."""
+    every = SCENARIOS | SHARDED
+    results = [(name, run("fsdp", every[name], devices, world)) for name in names]
+    return results + [(name, run("fsdp", every[name], devices, world, build=recomputing)) for name in recomputed]
+
+
+def assert_all_match(results):
+    for name, result in results:
+        try:
+            assert_matches(result, (SCENARIOS | SHARDED)[name])
+        except AssertionError as error:
+            raise AssertionError(f"{name}: {error}") from None
+
+
+class Wide(nn.Module):
+    """Its weights outweigh all else."""
+
+    def __init__(self, width=128, blocks=24):
+        super().__init__()
+        self.first, self.last = nn.Linear(6, width), nn.Linear(width, 3)
+        self.blocks = nn.Sequential(*(WideBlock(width) for _ in range(blocks)))
+
+    def forward(self, x):
+        return self.last(self.blocks(self.first(x)))
+
+
+class WideBlock(nn.Module):
+    def __init__(self, width):
+        super().__init__()
+        self.linear = nn.Linear(width, width)
+
+    def forward(self, x):
+        return x + self.linear(x).tanh() / 8

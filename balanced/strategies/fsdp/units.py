@@ -4,7 +4,6 @@ import gc
 from collections import defaultdict
 from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager
-from functools import partial
 from typing import Any, TypeVar
 
 import torch
@@ -109,8 +108,7 @@ class Units:
             for unit in self._units:
                 stack.enter_context(unit.lending(audit))
             for block, unit in zip(self._blocks, self._units[1:], strict=True):
-                stack.callback(_restore_forward, block, vars(block).get("forward"))
-                vars(block)["forward"] = partial(unit.run, block.forward)
+                stack.enter_context(torch_internals.around_calls(block, unit.run))  # outside any recomputation
             yield
 
     def run(self, task: Callable[[], T]) -> T:
@@ -123,9 +121,3 @@ class Units:
         """Hand the summed gradients to the model's parameters."""
         for unit in self._units:
             unit.move_gradients()
-
-
-def _restore_forward(block: nn.Module, forward: Any) -> None:
-    del vars(block)["forward"]
-    if forward is not None:
-        vars(block)["forward"] = forward
