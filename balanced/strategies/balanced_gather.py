@@ -15,7 +15,6 @@ from balanced.core.collation import rows_per_sample
 from balanced.core.devices import DeviceStream
 from balanced.core.metrics import LossFn, Sums, score
 from balanced.core.split import proportional
-from balanced.memory.chunked_loss import wide_head
 from balanced.strategies.main_device import Extract, MainDeviceStrategy
 from balanced.utils import pytree
 from balanced.utils.errors import RunError, SplitError
@@ -45,20 +44,6 @@ class _GivenShares(BalancedDataParallel):
         return proportional(size, self.shares)  # a task may call the model with other rows than the batch's
 
 
-class _OneDevice(_GivenShares):
-    """With one device nothing is gathered, so the wrapper passes on the model's head for the chunked loss."""
-
-    forward = _GivenShares.forward  # `wide_head` wants it in the same class as `before_head`
-
-    @property
-    def head(self) -> nn.Linear | None:
-        return wide_head(self.module)
-
-    @property
-    def before_head(self) -> Any:
-        return self.module.before_head
-
-
 class _CalledError(Exception):
     """Ends a task at its first call of the model. It holds that call's arguments."""
 
@@ -78,7 +63,7 @@ class GatherStrategy(MainDeviceStrategy):
 
     def __init__(self, setup: Setup, net: nn.Module | None = None) -> None:
         """`net` splits the model's inputs in place of our own wrapper."""
-        self._wrapper = _GivenShares(setup) if len(setup.devices) > 1 else _OneDevice(setup)
+        self._wrapper = _GivenShares(setup)
         self._net = net or self._wrapper
         self.task_in_replicas: bool | None = None  # for batches of `Samples`; None until the first
         super().__init__(setup, () if net else self._wrapper.streams)

@@ -45,7 +45,6 @@ def torch_dp(setup: Setup) -> Strategy:
 def build(setup: Setup) -> Strategy:
     """torch's DataParallel on separate GPUs, and elsewhere our wrapper with the same rules."""
     # Without a GPU torch's class silently runs the bare module, and on one GPU it hides whose memory is whose.
-    # With a single device, `Recast` would hide the model's head from the task, and the plan counts on the chunked loss.
     if len(setup.devices) > 1 and separate_gpus(setup.devices):
         return torch_dp(setup)
     return GatherStrategy(replace(setup, batchnorm=DEVICE0))

@@ -16,17 +16,19 @@ from balanced.core.batch import cut
 from balanced.core.devices import CPU, caller_stream, current_gpu
 from balanced.core.metrics import LossFn, add_up, score
 from balanced.core.split import spans
-from balanced.memory.chunked_loss import wide_head
+from balanced.memory.chunked_loss.heads import wide_heads
 from balanced.optim.update import Update, fuse, needs_closure
 from balanced.replication.sync_batchnorm.layers import norm_layers, normalises, scripted_norm
 from balanced.strategies import BUILDERS
 from balanced.training.build import build_parts
+from balanced.training.chunking import chunked_task
 from balanced.training.config import Config
+from balanced.training.graphs import wants_graphs
 from balanced.training.layout import Layout
 from balanced.training.loading.order import Order, seed_step
 from balanced.training.parity.comparison import Difference, Record, RowCount, differences, distance, norm, state_of
 from balanced.training.planning import planned
-from balanced.training.strategy_setup import make_setup, wants_graphs
+from balanced.training.strategy_setup import make_setup
 from balanced.training.tasks import Classification
 from balanced.utils import pytree
 from balanced.utils.errors import RunError
@@ -56,7 +58,7 @@ def _copied(model: nn.Module) -> nn.Module:
 
 
 def _unsliced(task: LossFn) -> LossFn:
-    """The default task as it calls the model's `forward`. Any other stays as it is."""
+    """A built-in task without the chunked loss. Any other stays as it is."""
     if isinstance(task, Classification):
         object.__setattr__(task := copy.copy(task), "sliced", False)  # a subclass may have another constructor
     return task
@@ -198,7 +200,7 @@ class ParityCheck:
     ) -> Record:
         """A plain loop at fixed weights. With `pieces` it runs the strategy's shares one after another."""
         model, record = self._new_model(), Record()
-        task = self.parts.task if sliced else _unsliced(self.parts.task)
+        task = chunked_task(self.parts, self.layout) if sliced else _unsliced(self.parts.task)
         if change:
             change(model)
         for step in range(self.steps):
@@ -294,8 +296,8 @@ def likely_causes(check: ParityCheck, expected: Record, found: list[Difference])
         ]
     if limit := scripted_norm(check.setup.module):
         return [limit]
-    if wide_head(check.setup.module) and differ(check.on_one_device(sliced=True), expected):
-        return ["the model's forward is not head(before_head(...)). Make it so, or use +task.sliced=false."]
+    if wide_heads(check.setup.module) and differ(check.on_one_device(sliced=True), expected):
+        return ["the chunked loss. Use trainer.chunked_loss=false."]
     causes, layout, setup = [], check.layout, check.setup
     if normalises(setup.module):
         if layout.capabilities.even_chunks:
