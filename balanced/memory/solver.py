@@ -16,6 +16,7 @@ class Curve:
     """Peak bytes by rows. Each moment of a pass is a straight line in the rows, and the peak is the highest."""
 
     lines: tuple[tuple[float, float], ...]  # (bytes, bytes per row)
+    few: "Curve | None" = None  # the peak wherever it is lower: while the rows do not fill a chunk of the loss
 
     @classmethod
     def of(cls, lines: Iterable[tuple[float, float]]) -> "Curve":
@@ -28,20 +29,23 @@ class Curve:
         return cls(tuple(hull))
 
     def __call__(self, rows: float) -> float:
-        return max(a + b * rows for a, b in self.lines)
+        peak = max(a + b * rows for a, b in self.lines)
+        return min(peak, self.few(rows)) if self.few else peak
 
     def __add__(self, more: float) -> "Curve":
-        return Curve(tuple((a + more, b) for a, b in self.lines))
+        return Curve(tuple((a + more, b) for a, b in self.lines), self.few and self.few + more)
 
     def __or__(self, other: "Curve") -> "Curve":
-        return Curve.of(self.lines + other.lines)
+        few = (self.few or self) | (other.few or other) if self.few or other.few else None
+        return Curve(Curve.of(self.lines + other.lines).lines, few)
 
     def rows_within(self, budget: float, most: int) -> int:
         """The most rows that fit `budget`, up to `most`."""
+        few = self.few.rows_within(budget, most) if self.few else 0
         for a, b in self.lines:
             if a + b * most > budget:
                 most = int((budget - a) // b) if a < budget else 0
-        return most
+        return max(most, few)
 
 
 def _hidden(low: tuple[float, float], middle: tuple[float, float], high: tuple[float, float]) -> bool:

@@ -58,10 +58,11 @@ class CostModel:
     def devices(self, micro_batch: int, batch: int) -> list[Device]:
         """The solver's devices. `micro_batch` is the rows of all devices, which matters if outputs are gathered."""
         made: dict[tuple[int, bool, tuple[int, ...]], Device] = {}
-        devices = []
+        devices, pooled = [], self.graphs and self._strategy.persistent_replicas
         for index, (costs, budget, owned) in enumerate(zip(self.costs, self.budgets, self._owned(), strict=True)):
             if (key := (id(costs), index == 0, owned)) not in made:
-                made[key] = _with_loss(self._device(costs, index == 0, owned, micro_batch), costs, index == 0, batch)
+                device = self._device(costs, index == 0, owned, micro_batch)
+                made[key] = _with_loss(device, costs, index == 0, batch, pooled)
             devices.append(replace(made[key], budget=budget, **self._timing(index)))
         return devices
 
@@ -230,16 +231,18 @@ class CostModel:
         )
 
 
-def _with_loss(device: Device, costs: Costs, first: bool, batch: int) -> Device:
+def _with_loss(device: Device, costs: Costs, first: bool, batch: int, pooled: bool) -> Device:
     """`device` with what a `WholeBatchLoss` adds. Device 0 takes the loss, with a share or without."""
     if (loss := costs.whole_batch) is None:
         return device
     held = 2 * loss.features * batch  # its features and their gradients, between two passes: at most the batch's
     if not first:
         return replace(device, repeated=device.repeated + held)
-    # In one pass the loss comes on top of the activations. Between two there are none.
+    # In one pass the loss comes on top of the activations. Between two there are none, but graphs keep their memory.
     taking = device.idle + loss.peak(batch)
     repeated = (device.repeated + (held + loss.grads)) | Curve(((taking, 0),))
+    if pooled:
+        repeated = device.repeated + (held + loss.peak(batch))
     return replace(device, idle=taking, once=device.once + loss.peak(batch), repeated=repeated)
 
 

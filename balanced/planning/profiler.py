@@ -19,6 +19,7 @@ from balanced.data_parallel.scatter_gather import ScatterGather
 from balanced.engine.cuda_graphs.cache import no_collection
 from balanced.engine.replica import Replica
 from balanced.memory.budget import available
+from balanced.memory.chunked_loss.chunks import one_chunk
 from balanced.memory.optimizer_cost import StateCost, measure_state
 from balanced.memory.solver import Curve
 from balanced.memory.tracker import MemoryTracker
@@ -213,7 +214,13 @@ class MemoryProfiler:
         return {op: (line(few[0], many[0]), line(few[1], many[1])) for op, few, many in pairs}
 
     def _curve(self, run: Callable[[Any], None], batches: Callable[[int], Any], fresh: bool) -> Curve:
-        return Curve.of(line for line, _ in self._lines(run, batches, fresh).values())
+        """A chunked loss holds the logits of all rows or of one chunk, whichever are fewer, so both are measured."""
+        with one_chunk(full=True) as chunks:
+            curve = Curve.of(line for line, _ in self._lines(run, batches, fresh).values())
+        if chunks.fill is None or chunks.fill >= self._rows[0]:
+            return curve
+        with one_chunk(full=False):
+            return replace(curve, few=Curve.of(line for line, _ in self._lines(run, batches, fresh).values()))
 
     def _gathered(self, share: int, once: Curve) -> list[Sides]:
         """With no share for device 0, all that it holds is what gathering costs."""

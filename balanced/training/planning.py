@@ -18,6 +18,7 @@ from balanced.planning.plan import Planner
 from balanced.planning.profiler import MemoryProfiler, Workload, profiling
 from balanced.replication.sync_batchnorm.layers import DEVICE0
 from balanced.training.build import Parts
+from balanced.training.chunking import chunked_task
 from balanced.training.layout import Layout
 from balanced.training.loading.batches import BatchSource
 from balanced.training.loading.source import Source
@@ -68,8 +69,9 @@ def longest(source: Source) -> list[int]:
 
 
 def make_planner(parts: Parts, layout: Layout, setup: Setup) -> Planner:
-    """The planner of a run. It measures the task as configured, without `make_setup`'s wrappers."""
-    setup = replace(setup, loss_fn=parts.task, batchnorm=setup.batchnorm if len(layout.devices) > 1 else DEVICE0)
+    """The planner of a run. It measures the task as configured, without `make_setup`'s other wrappers."""
+    batchnorm = setup.batchnorm if len(layout.devices) > 1 else DEVICE0
+    setup = replace(setup, loss_fn=chunked_task(parts, layout), batchnorm=batchnorm)
     return Planner(layout.strategy, setup, layout.limits, limit_setting(parts), layout.virtual)
 
 
@@ -109,7 +111,8 @@ def one_device_speed(parts: Parts, layout: Layout) -> float | None:
     try:
         with profiling(parts.model, device):
             batch = parts.train.batch([row % len(parts.train) for row in range(rows)])
-            workload = Workload(parts.model, parts.task, parts.make_optimizer, lambda _: batch, batchnorm=DEVICE0)
+            task = chunked_task(parts, layout)
+            workload = Workload(parts.model, task, parts.make_optimizer, lambda _: batch, batchnorm=DEVICE0)
             workload = replace(workload, precision=parts.config.trainer.precision)
             speed = rows / MemoryProfiler(workload, device, False).seconds(rows)
     except Exception:  # cuBLAS, cuDNN and the host each report a lack of memory in their own way

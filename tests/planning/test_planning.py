@@ -125,7 +125,7 @@ def test_the_step_plans_again_for_longer_inputs():
 
     def loss_fn(model, shard):
         seen.append(tuple(shard[0].shape))
-        return Classification()(model, shard)
+        return Classification(sliced=False)(model, shard)
 
     bare = nn.Sequential(nn.Embedding(9, 4), nn.Linear(4, 1000)).double()
     sgd = partial(torch.optim.SGD, lr=0.1)
@@ -254,7 +254,7 @@ def test_the_longest_batch_has_each_fields_longest():
 def token_step(limit, seen):
     def loss_fn(model, shard):
         seen.append(len(shard[0]))
-        return Classification()(model, shard)
+        return Classification(sliced=False)(model, shard)
 
     model = nn.Sequential(nn.Embedding(9, 4), nn.Linear(4, 1000))
     return BalancedStep(model, loss_fn, partial(torch.optim.SGD, lr=0.1), CPUS[:2], "auto", memory_limit=limit)
