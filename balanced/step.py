@@ -20,6 +20,7 @@ from balanced.core.metrics import LossFn, PendingSums, Sums, add_up, means
 from balanced.core.split import make_splitter
 from balanced.engine.cuda_graphs.policy import AUTO, DECLARED, declares_graph_safe
 from balanced.engine.engine import Engine
+from balanced.memory.chunked_loss.heads import chunked
 from balanced.memory.recompute import Recomputation
 from balanced.optim.update import MakeOptimizer, Update
 from balanced.planning.replan import Replanner
@@ -89,6 +90,7 @@ class BalancedStep:
         shard_optimizer: False keeps the optimizer on device 0, for one that couples different tensors.
         recover: Redo a step in smaller micro-batches when a device runs out of memory.
         recompute: Activation checkpointing of the module's repeated blocks. With `auto`, where memory needs it.
+        chunked_loss: Take a wide last layer and its cross-entropy in chunks, so that no device holds all logits.
         dim: The batch axis.
     """
 
@@ -110,6 +112,7 @@ class BalancedStep:
         shard_optimizer: bool = True,
         recover: bool = True,
         recompute: bool | str = False,
+        chunked_loss: bool = False,
         dim: int = 0,
     ) -> None:
         if not isinstance(module, nn.Module):
@@ -140,6 +143,8 @@ class BalancedStep:
             graphs = DECLARED if declares_graph_safe(module, loss_fn) else AUTO
         else:
             graphs = bool(graphs)
+        one_of("chunked_loss", chunked_loss, (True, False))
+        loss_fn = chunked(loss_fn) if chunked_loss else loss_fn
         setup = Setup(
             module,
             loss_fn,

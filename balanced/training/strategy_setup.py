@@ -10,6 +10,7 @@ from balanced.memory.recompute import Recomputation
 from balanced.optim.update import Update
 from balanced.replication.sync_batchnorm.layers import DEVICE0, norm_layers, normalises, scripted_norm
 from balanced.training.build import Parts
+from balanced.training.chunking import chunked_task, say_if_logits_stay_whole
 from balanced.training.graphs import wants_graphs
 from balanced.training.layout import Layout
 from balanced.training.task_wrappers import FixedStatistics, compiled, keeping_outputs, mean_of_means
@@ -49,7 +50,8 @@ def make_setup(parts: Parts, layout: Layout, world: World) -> Setup:
         log.warning("parallel=%s cannot honour parallel.batchnorm=%s: %s.", layout.strategy, parallel.batchnorm, why)
     if split and (limit := scripted_norm(parts.model)):
         log.warning("%s", limit)
-    task = parts.task
+    task = chunked_task(parts, layout)
+    say_if_logits_stay_whole(parts, layout)
     if whole := isinstance(task, WholeBatchLoss):
         _name_limits_of_whole_batch(parts, layout)
     if parallel.reduction == "mean_of_means" and capabilities.honours("reduction") and not whole:
