@@ -36,7 +36,8 @@ INDIRECT = [
 IN_SOURCE = {
     "_opt_called": "torch.optim.lr_scheduler",
     "_wrapped_by_lr_sched": "torch.optim.lr_scheduler",
-        "_call_impl _compiled_call_impl": nn.Module(),
+    "_call_impl": "torch.nn.modules.module",
+    "_compiled_call_impl": "torch.nn.modules.module",
     "_former_parameters": "torch.nn.parallel.replicate",
     "_is_replica": "torch.nn.modules.module",
     "compile_inner": "torch._dynamo.convert_frame",
