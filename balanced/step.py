@@ -1,6 +1,5 @@
 """`BalancedStep`: the `balanced` strategy, for a loop of one's own."""
 
-import logging
 import warnings
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import replace
@@ -30,10 +29,9 @@ from balanced.utils import pytree, torch_internals
 from balanced.utils.errors import RunError, SettingError, one_of, whole_number
 from balanced.utils.tensors import to_cpu
 from balanced.utils.units import parse_limits
-from balanced.whole_batch.loss import RUNS_EAGERLY, WholeBatchLoss, around_forward
+from balanced.whole_batch.loss import WholeBatchLoss, around_forward
 
 STATE_FORMAT = 1
-log = logging.getLogger("balanced")
 
 
 class _OwnWeightsOnly:
@@ -135,9 +133,6 @@ class BalancedStep:
             whole_number("gpu0_bsz", gpu0_bsz, 0, ", 'auto' to plan it, or None for an even split")
         splitter = make_splitter(len(resolved), None if auto else gpu0_bsz, split, accumulate)
         limits = parse_limits("memory_limit", memory_limit, len(resolved))
-        if isinstance(loss_fn, WholeBatchLoss) and str(graphs) == "auto":
-            log.info(RUNS_EAGERLY)
-            graphs = False
         if isinstance(graphs, str):
             one_of("graphs", graphs, (True, False, AUTO))
             graphs = DECLARED if declares_graph_safe(module, loss_fn) else AUTO

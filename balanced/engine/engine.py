@@ -21,7 +21,6 @@ from balanced.engine.sharded_optimizer import ShardedOptimizer
 from balanced.engine.state_placement import StatePlacer
 from balanced.replication.replicate import is_lazy
 from balanced.utils.errors import SettingError
-from balanced.whole_batch.loss import WholeBatchLoss, refuse_graphs
 
 
 class Engine(Strategy):
@@ -32,8 +31,6 @@ class Engine(Strategy):
     def __init__(self, setup: Setup, dim: int = 0) -> None:
         if is_lazy(setup.module):
             raise SettingError("The module has lazy parameters with no shape yet: run one forward pass first.")
-        if setup.graphs and isinstance(setup.loss_fn, WholeBatchLoss):
-            raise refuse_graphs("graphs=True", "graphs=False")
         streams, update = make_streams(setup.devices, own_streams=True), setup.update
         setup.module.to(setup.devices[0])
         self.replica_set = ReplicaSet(

@@ -16,7 +16,7 @@ from balanced.training.layout import Layout
 from balanced.training.task_wrappers import FixedStatistics, compiled, keeping_outputs, mean_of_means
 from balanced.training.whole_set import metric_inputs
 from balanced.utils import pytree
-from balanced.whole_batch.loss import WholeBatchLoss, around_forward, refuse_graphs
+from balanced.whole_batch.loss import WholeBatchLoss, around_forward, compile_forward
 
 log = logging.getLogger("balanced")
 _EDIT_NOTHING = "torch.optim.lr_scheduler.", "balanced.optim.schedules."
@@ -30,17 +30,6 @@ def _edits_nothing(node: Any) -> bool:
     )
 
 
-def _name_limits_of_whole_batch(parts: Parts, layout: Layout) -> None:
-    """Say which settings do not hold for a `WholeBatchLoss`."""
-    parallel, capabilities = parts.config.parallel, layout.capabilities
-    if parallel.graphs is True:
-        raise refuse_graphs("parallel.graphs=true", "parallel.graphs=auto or false")
-    if parallel.reduction != "exact" and capabilities.honours("reduction"):
-        log.warning("A WholeBatchLoss cannot honour parallel.reduction=%s: it is taken once.", parallel.reduction)
-    if parts.config.trainer.compile and not capabilities.gathers_outputs:
-        log.warning("A WholeBatchLoss cannot honour trainer.compile=true: it runs eagerly.")
-
-
 def make_setup(parts: Parts, layout: Layout, world: World) -> Setup:
     """The strategy's `Setup`, with a warning for each setting that cannot hold for this model."""
     parallel, trainer = parts.config.parallel, parts.config.trainer
@@ -52,17 +41,19 @@ def make_setup(parts: Parts, layout: Layout, world: World) -> Setup:
         log.warning("%s", limit)
     task = chunked_task(parts, layout)
     say_if_logits_stay_whole(parts, layout)
-    if whole := isinstance(task, WholeBatchLoss):
-        _name_limits_of_whole_batch(parts, layout)
-    if parallel.reduction == "mean_of_means" and capabilities.honours("reduction") and not whole:
-        task = mean_of_means(task)
-    if trainer.compile and not (capabilities.gathers_outputs or whole):
+    if parallel.reduction == "mean_of_means" and capabilities.honours("reduction"):
+        if isinstance(task, WholeBatchLoss):
+            log.warning("A WholeBatchLoss cannot honour parallel.reduction=%s: it is taken once.", parallel.reduction)
+        else:
+            task = mean_of_means(task)
+    if trainer.compile and not capabilities.gathers_outputs:
         if overridden and capabilities.overrides_batchnorm(len(layout.devices)):
             log.warning(
                 "trainer.compile=true may gain nothing: parallel=%s cuts the compiled code at each BatchNorm layer.",
                 layout.strategy,
             )
-        task = compiled(task, fixed_shapes=parts.graph_safe, replicas=len(layout.own_devices(world)))
+        replicas = len(layout.own_devices(world))
+        task = compile_forward(task, partial(compiled, fixed_shapes=parts.graph_safe, replicas=replicas))
     recomputation = Recomputation(parts.model, parallel.recompute, len(layout.devices), world, "parallel.recompute")
     task = around_forward(task, recomputation.around)
     if norm_layers(list(parts.model.modules())):
