@@ -2,6 +2,7 @@
 
 from collections.abc import Mapping
 from contextlib import suppress
+from functools import partial
 from types import CodeType
 from typing import Any
 
@@ -18,6 +19,8 @@ from balanced.engine.cuda_graphs.transformers_path import transformers_told
 from balanced.engine.cuda_graphs.watch import HabitError, PassWatch
 from balanced.optim.update import Update
 from balanced.utils import pytree
+from balanced.whole_batch.features import without_the_loss
+from balanced.whole_batch.loss import WholeBatchLoss
 
 
 def find_habit(module: nn.Module, task: LossFn, batch: Any, update: Update) -> str | None:
@@ -27,6 +30,8 @@ def find_habit(module: nn.Module, task: LossFn, batch: Any, update: Update) -> s
     """
     if hidden := hidden_in(batch):
         return hidden
+    if isinstance(task, WholeBatchLoss):  # whose `loss` stays eager
+        task = partial(without_the_loss, task.forward)
     device, watches = next(module.parameters()).device, list[PassWatch]()
     with traceless(device), Rollback([*module.modules(), task], device).trial(0):
         try:

@@ -11,10 +11,10 @@ from balanced.core.batch import cut
 from balanced.core.devices import DeviceStream
 from balanced.core.split import Splitter, spans
 from balanced.engine.cuda_graphs.cache import Graph, Key, no_collection
-from balanced.engine.cuda_graphs.forms import hidden_in
 from balanced.engine.cuda_graphs.segments import replay_together
 from balanced.engine.cuda_graphs.transformers_path import transformers_told
 from balanced.engine.cuda_graphs.watch import PassWatch
+from balanced.engine.cuda_graphs.whole_batch import LossUse, ReplayedPasses
 from balanced.engine.replica import Outcome, Replica
 from balanced.engine.replica_set import Passes, ReplicaSet
 from balanced.engine.whole_batch import ReplicaPasses
@@ -42,6 +42,7 @@ class MicroBatchRunner:
     def __init__(self, replica_set: ReplicaSet, dim: int) -> None:
         self._set, self._dim = replica_set, dim
         self._threads = ReplicaThreads([stream.device for stream in replica_set.streams])
+        self._loss_use = LossUse()
 
     def close(self) -> None:
         self._threads.close()
@@ -68,14 +69,19 @@ class MicroBatchRunner:
         most = size if restore else sum(splitter.split or [size])
         micros = [m for start in range(0, size, most) for m in splitter.micro_batches(min(most, size - start))]
         rows = [spans(micro, span.start) for micro, span in zip(micros, spans(list(map(sum, micros))), strict=True)]
-        passes = ReplicaPasses(schedule.task, self._set, self._threads, batch, rows, self._dim, restore)
+        if restore:
+            self._set.follow_python()
+            self._set.release_grads()
+        kind = ReplayedPasses if self._set.graphs else ReplicaPasses
+        passes = kind(schedule.task, self._set, self._threads, batch, rows, self._dim, restore)
         with ExitStack() as stack:
             for replica in self._set.replicas:
                 if restore:
                     replica.follow_scale()
-                    replica.drop_grads()
                 else:
                     stack.enter_context(evaluating(replica.modules))
+            if restore and isinstance(passes, ReplayedPasses):
+                stack.enter_context(passes.deciding(self._loss_use))
             schedule.run(passes)
         return passes.outcomes
 
@@ -116,24 +122,14 @@ class MicroBatchRunner:
         ):
             outcomes = self._in_threads(micro, training, keys, watched)
         coherence.reconcile(watches, micro.shares, replayed=bool(caches))
-        if failure := next((cache.failure for cache in caches.values() if cache.failure), None):
-            if policy.strict:
-                self._set.drop_graphs()
-            policy.failed(failure)
-        if keys and not policy.after_passes([(keys[replica][1], watch) for replica, watch in watched.items()]):
-            self._set.forget_graphs()
+        if keys:
+            self._set.after_passes([(keys[replica][1], watch) for replica, watch in watched.items()])
         return outcomes
 
     def _to_watch(self, micro: _Micro, keys: dict[Replica, Key]) -> dict[Replica, PassWatch]:
         """A watch on one replica for each form of input that needs one."""
-        watched, policy = {}, self._set.policy
-        for form, replica in {key[1]: replica for replica, key in reversed(keys.items())}.items():
-            others = [module for other in self._set.replicas if other is not replica for module in other.modules]
-            room = self._set.graphs[replica.stream].has_room()
-            if room and (watch := policy.watch(form, replica.modules[0], replica.stream.device, others)):
-                watch.habit = watch.habit or hidden_in(micro.shards[replica])
-                watched[replica] = watch
-        return watched
+        replicas = {key[1]: replica for replica, key in reversed(keys.items())}
+        return {r: watch for form, r in replicas.items() if (watch := self._set.watch(r, form, micro.shards[r]))}
 
     def _replay(self, micro: _Micro, ready: dict[Replica, Graph]) -> list[Outcome] | None:
         """Replay all passes from this thread. None unless every replica has a graph, with the same sync points."""

@@ -1,6 +1,7 @@
 """The replicas of one module: making them, and pooling what their passes gave."""
 
-from collections.abc import Sequence
+from collections.abc import Hashable, Sequence
+from typing import Any
 
 import torch
 from torch import nn
@@ -10,7 +11,9 @@ from balanced.core.devices import DeviceStream, barrier
 from balanced.core.metrics import LossFn, Sums, total
 from balanced.engine.coherence import Coherence
 from balanced.engine.cuda_graphs.cache import GraphCache
+from balanced.engine.cuda_graphs.forms import hidden_in
 from balanced.engine.cuda_graphs.policy import GraphPolicy
+from balanced.engine.cuda_graphs.watch import PassWatch
 from balanced.engine.flat_weights import wants_flat
 from balanced.engine.replica import Outcome, Replica
 from balanced.optim.partition import make_layer_groups
@@ -19,6 +22,7 @@ from balanced.replication.replicate import saved_buffers
 from balanced.replication.sync_batchnorm.running_stats import pool_running
 from balanced.replication.writes.reconcile import copy_tensors
 from balanced.replication.writes.tracker import WriteTracker
+from balanced.whole_batch.loss import on_each_shard
 
 _CAPTURES_ON = "cuda"
 _GRAPH_TOLERANCE = {"fp64": 1e-8, "fp32": 1e-3, "bf16": 2e-2, "fp16": 1e-2}
@@ -40,7 +44,7 @@ class ReplicaSet:
     ) -> None:
         self.streams, self.batchnorm = streams, batchnorm
         self._module, self._loss_fn, self._update = module, loss_fn, update
-        self.policy = GraphPolicy(graphs, module, loss_fn, left_alone)
+        self.policy = GraphPolicy(graphs, module, on_each_shard(loss_fn), left_alone)
         self.graphs: dict[DeviceStream, GraphCache] = {}
         self._tracker = WriteTracker()
         self._build()
@@ -80,6 +84,23 @@ class ReplicaSet:
         modes = self.master.state.modes()
         for graphs in self.graphs.values():
             graphs.follow_modes(modes)
+
+    def watch(self, replica: Replica, form: Hashable, shard: Any) -> PassWatch | None:
+        """A watch for `replica`'s pass over `shard`, if the policy wants one for that form."""
+        others = (module for other in self.replicas if other is not replica for module in other.modules)
+        room = self.graphs[replica.stream].has_room()
+        if watch := self.policy.watch(form, replica.modules[0], replica.stream.device, others) if room else None:
+            watch.habit = watch.habit or hidden_in(shard)
+        return watch
+
+    def after_passes(self, watches: Sequence[tuple[Hashable, PassWatch]]) -> None:
+        """Tell the policy what the passes have shown."""
+        if failure := next((cache.failure for cache in self.graphs.values() if cache.failure), None):
+            if self.policy.strict:
+                self.drop_graphs()
+            self.policy.failed(failure)
+        if not self.policy.after_passes(watches):
+            self.forget_graphs()
 
     def forget_graphs(self) -> None:
         """Have every replica run its Python again, and capture that anew."""

@@ -10,7 +10,6 @@ from balanced.optim.update import Update
 from balanced.training.build import Parts
 from balanced.training.layout import Layout
 from balanced.utils.seeding import mix
-from balanced.whole_batch.loss import WholeBatchLoss
 
 _SHORTEST_RUN = 16  # steps: a test and a capture take about as long as graphs save in this many
 _ROWS = 2
@@ -20,8 +19,6 @@ def _ruled_out(parts: Parts) -> str | None:
     setting, steps = parts.config.parallel.graphs, parts.total_steps
     if setting is False:
         return "as parallel.graphs=false"
-    if isinstance(parts.task, WholeBatchLoss):
-        return "as the task is a WholeBatchLoss"
     if setting == AUTO and not parts.graph_safe and steps is not None and steps < _SHORTEST_RUN:
         return f"as a run of {steps} steps is too short to repay them"
     return None

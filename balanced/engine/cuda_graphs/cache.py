@@ -88,7 +88,7 @@ class GraphCache:
         self.failure: str | None = None  # why nothing more may be replayed
         self._graphs: dict[Key, Graph] = {}
         self._anchor: torch.cuda.CUDAGraph | None = None  # a pool that has lost its last graph takes no other
-        self._seen: set[Hashable] = set()
+        self._seen: set[tuple[Key, int]] = set()
         # Eager passes borrow the graphs' memory, or an odd batch or an evaluation would need as much again.
         with replica.stream.scope():
             self._pool = torch.cuda.MemPool()
@@ -146,6 +146,14 @@ class GraphCache:
         """Whether it takes another graph. None makes way, so that many shapes cause no captures without end."""
         return len(self._graphs) < _MOST_GRAPHS
 
+    def is_due(self, key: Key) -> bool:
+        """Whether `train`, if allowed, may capture or check a graph for `key`."""
+        if torch_internals.compiler_suspended():
+            return False
+        if graph := self._graphs.get(key):
+            return not graph.checked
+        return self._may_capture(key[2]) and any(seen == key for seen, _ in self._seen)
+
     def prepare(self, graph: Graph | None, first: bool) -> None:
         """Leave the gradients as a replay of `graph`, or else an eager pass, must find them."""
         if first and not self._graphs:
@@ -169,6 +177,8 @@ class GraphCache:
         elif allowed and graph is None and visit in self._seen and not suspended and self._may_capture(first):
             with exclusively():
                 graph = self._capture(run, shard, key)
+            if graph and graph.segments.halves:  # it must match a first pass, so it is not used before its check
+                graph = None
         self.prepare(graph, first)
         if graph is None:
             compiled = torch_internals.graphs_compiled()

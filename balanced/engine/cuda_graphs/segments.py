@@ -47,10 +47,11 @@ class _Joined(NamedTuple):
         self.second.replay()
 
 
-def halve() -> None:
-    """In a capture, mark the place at which a replay may stop and later go on. See `SegmentedGraph.halves`."""
+def halve() -> bool:
+    """Mark the place at which a replay may stop and later go on: see `SegmentedGraph.halves`. False in eager passes."""
     if mark := getattr(_thread, "halve", None):
         mark()
+    return mark is not None
 
 
 class SegmentedGraph:
