@@ -86,7 +86,7 @@ HABITS = {  # each with what the run says of it
 class Net(nn.Module):
     def __init__(self, habit=None, norm=False, dropout=0.0):
         super().__init__()
-        self.first, self.last, self.dropout = nn.Linear(4, 4), nn.Linear(4, 2), nn.Dropout(dropout)
+        self.first, self.last, self.dropout = nn.Linear(4, 4, bias=not norm), nn.Linear(4, 2), nn.Dropout(dropout)
         self.norm = nn.BatchNorm1d(4) if norm else nn.Identity()
         self.habit, self.calls, self.ticks = habit, 0, torch.zeros(())
         self.options = SimpleNamespace(gain=1.0)

@@ -1,7 +1,8 @@
 """Which of a replica's forward and backward passes are replayed as CUDA graphs.
 
 A shape runs eagerly the first time, is captured the second, and is checked against an eager pass the
-third, on data that the capture has not seen. With `torch.compile`, those three follow the passes that compile.
+third, on data that the capture has not seen. If its Python was judged, the check follows the capture at once.
+With `torch.compile`, those three follow the passes that compile.
 """
 
 import gc
@@ -19,6 +20,7 @@ from torch import Tensor
 from balanced.comm.collectives import Reduce
 from balanced.core.metrics import Sums
 from balanced.engine.cuda_graphs.code import raised_at
+from balanced.engine.cuda_graphs.fingerprint import fingerprint
 from balanced.engine.cuda_graphs.forms import form_of
 from balanced.engine.cuda_graphs.policy import GraphPolicy
 from balanced.engine.cuda_graphs.segments import SegmentedGraph
@@ -179,6 +181,8 @@ class GraphCache:
                 graph = self._capture(run, shard, key)
             if graph and graph.segments.halves:  # it must match a first pass, so it is not used before its check
                 graph = None
+            elif graph and self._policy.judges:  # its Python may run twice in a step, so no unchecked replay is used
+                return self._check(graph, run, shard, context, first)
         self.prepare(graph, first)
         if graph is None:
             compiled = torch_internals.graphs_compiled()
@@ -283,28 +287,27 @@ class GraphCache:
         def recorded(key: Hashable, local: Tensor, reduce: Reduce) -> Tensor:
             return reduce(points.popleft().gathered)
 
-        def fingerprint(outcome: Outcome) -> Tensor:
-            return torch.cat([outcome.sums.values[:2], torch.stack(torch_internals.norms(grads))]).cpu()
-
         torch_internals.zero_all(grads)
         outcome = self._eager_step(run, shard, recording, first)
         if points:
             self._differs("they reach other BatchNorm layers")
         self._drop_if_overlapped()
-        if self._graphs and not self.failure and (eager := fingerprint(outcome)).isfinite().all():  # else it must wait
+        if (
+            self._graphs and not self.failure and (eager := fingerprint(outcome.sums, grads)).finite
+        ):  # else it must wait
             # Python that was not judged may count its calls, so it must not run again if the replay is wrong.
             results = None if self._policy.judges or self._policy.strict else (_on_host(grads), self._kept(context))
             rewind()
             torch_internals.zero_all(grads)
             graph.load(shard)
             graph.segments.replay(None)
-            replayed = fingerprint(graph.written)
-            graph.checked = bool(((replayed - eager).abs() <= self._tolerance * (eager.abs() + eager[2:].max())).all())
+            replayed = fingerprint(graph.written.sums, grads)
+            graph.checked = replayed.agrees(eager, self._tolerance)
             if graph.checked:
                 outcome = graph.outcome()
                 self._policy.in_use()
             else:
-                self._differs(f"loss {replayed[0]:.6g} against {eager[0]:.6g}")
+                self._differs(f"loss {replayed.loss:.6g} against {eager.loss:.6g}")
             if results and self.failure:
                 for grad, kept in zip(grads, results[0], strict=True):
                     grad.copy_(kept)

@@ -272,6 +272,8 @@ def _habit_of_op(op: Any, args: Any, kwargs: dict[str, Any], tensors: list[Tenso
     name, target = op.overloadpacket.__name__, kwargs.get("device")
     if op.namespace == "c10d":
         return "runs a collective"
+    if any(tensor.layout != torch.strided for tensor in tensors):
+        return "uses a sparse tensor, whose size may depend on the data"
     on_device = any(tensor.device.type == device.type for tensor in tensors)
     if not on_device and (target is None or target.type != device.type):
         return _DRAWS if torch.Tag.nondeterministic_seeded in op.tags else None

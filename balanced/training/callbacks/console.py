@@ -8,6 +8,7 @@ from typing import Any
 
 from tqdm import tqdm
 
+from balanced.engine.cuda_graphs.policy import Verdict
 from balanced.report.figures import short
 from balanced.training.callbacks.base import Callback, Run
 from balanced.training.checkpoint.files import BEST
@@ -83,7 +84,8 @@ class Console(Callback):
         names = [name * (d.type == "cuda") for d, name in zip(layout.devices, trainer.facts["hardware"], strict=True)]
         lines = describe_split(layout, names)
         lines[0] += f", in {micro} micro-batches" * (micro > 1) + f", {trainer.update.precision}"
-        lines[0] += ", CUDA graphs" if trainer.facts["graphs"] else ""
+        if trainer.facts["graphs"] or (layout.capabilities.honours("graphs") and any(names)):
+            lines.append(str(Verdict(trainer.facts["graphs"], trainer.facts["graphs_reason"])))
         if layout.virtual:
             lines.append(
                 "These devices are virtual: they share hardware. Results and memory are as on separate devices, "
