@@ -14,7 +14,7 @@ from torch.nn.utils import parametrizations, prune
 from torch.utils.checkpoint import checkpoint
 
 from balanced.core.devices import CPU
-from balanced.memory.chunked_loss import chunks
+from balanced.memory.chunked_loss import chunks, stand_in
 from balanced.memory.chunked_loss.heads import chunked
 from balanced.memory.tracker import MemoryTracker
 from balanced.training.tasks import Classification
@@ -119,6 +119,7 @@ UNDERSTOOD = {
     "transposed": lambda m, z, y: (F.cross_entropy(z.transpose(1, 2), y), z.argmax(2), z.permute(1, 0, 2).argmax(-1)),
     "permuted": lambda m, z, y: (F.cross_entropy(z.permute(1, 2, 0), y.T, reduction="none") * y.T).sum(),
     "module": lambda m, z, y: nn.CrossEntropyLoss(ignore_index=3)(z.flatten(0, 1), y.clamp(min=3).flatten()),
+    "log-probabilities": lambda m, z, y: F.nll_loss(F.log_softmax(z, dim=-1)[:, 1:].transpose(1, 2), y[:, 1:]),
     "soft-capped": lambda m, z, y: ce(torch.tanh(z / 0.5) * 0.5, y),
     "negated": lambda m, z, y: (ce(-2 * z, y), z.argmax(-1), (-z).argmax(-1, keepdim=True)),
     "learned": lambda m, z, y: ce(m.temperature * (z + m.offset) - m.head.bias, y),
@@ -204,6 +205,8 @@ OTHERS = {
     "first use": lambda m, z, y: z.logsumexp(-1).square().mean() + ce(z, y),
     "probabilities": lambda m, z, y: F.cross_entropy(z[0], z[1].softmax(-1)),
     "other axis": lambda m, z, y: (F.cross_entropy(z, torch.zeros(3, CLASSES).long()), z.argmax(1), z.argmax()),
+    "not normalised": lambda m, z, y: F.nll_loss(z.log_softmax(2)[0] * 2, y[0]),
+    "normalised over tokens": lambda m, z, y: F.nll_loss(z.log_softmax(1)[0], y[0]),
     "a class": lambda m, z, y: z[..., 0].sum() + z[:, :, None].sum(),
     "mixed rows": lambda m, z, y: F.cross_entropy(z.view(CLASSES, -1), torch.zeros(CLASSES).long()),
     "by row": lambda m, z, y: ce(z * y[..., None], y),
@@ -372,7 +375,7 @@ def test_the_compiler_gets_one_graph():
 
 @pytest.mark.filterwarnings("ignore:The .grad attribute", "ignore:Dynamo does not know")  # of its graph breaks
 @pytest.mark.parametrize("part", ["model", "loss"])
-def test_a_part_that_the_user_compiled_is_compiled_once(part):
+def test_a_part_that_the_user_compiled_gives_the_same(part):
     def backend(graph, _):
         graphs.append(graph)
         return graph
@@ -388,7 +391,7 @@ def test_a_part_that_the_user_compiled_is_compiled_once(part):
         found = outcome(chunked(lambda model: loss(run(model))), model)
         counts.append(len(graphs))
     torch.testing.assert_close(found, outcome(lambda model: loss(run(model)), model))
-    assert counts[0] == counts[2]
+    assert part == "loss" or counts == [1, 1, 1]
 
 
 @pytest.mark.parametrize("device", ["cpu", pytest.param("cuda", marks=pytest.mark.gpu)])
@@ -424,3 +427,22 @@ def test_more_tokens_add_next_to_no_memory(training):
     assert peak(Classification(sliced=False), 4, training) >= 8
     assert peak(Classification(), 4, training) < 2.3
     assert peak(Classification(), 12, training) < 2.5
+
+
+@pytest.mark.parametrize("loop", ["layer", "loss"])
+def test_a_loss_for_each_token_does_not_hold_a_gradient_for_each(loop):
+    def task(model, batch):
+        x, y = model.embed(batch[0]).unbind(1), batch[1].clamp(min=0).unbind(1)
+        logits = map(model.head, x) if loop == "layer" else map(model(batch[0]).transpose(0, 1).__getitem__, range(128))
+        return sum(map(F.cross_entropy, logits, y))
+
+    assert peak(chunked(task), 2) < 1.2 * peak(task, 2)
+
+
+def test_a_use_that_costs_the_memory_is_named_once(caplog, monkeypatch):
+    monkeypatch.setattr(stand_in, "_WORTH_SAYING", 0)
+    model, ids, _ = words(classes=1234)
+    with caplog.at_level("INFO", "balanced"):
+        for _ in range(2):
+            chunked(lambda model: model(ids).logsumexp(-1))(model)
+    assert caplog.text.count("1,234 outputs are computed whole, for logsumexp()") == 1

@@ -96,6 +96,7 @@ def _criterion(recipe: Recipe, smoothing: float = 0.0, class_weights: Tensor | N
 def cross_entropy(
     recipe: Recipe,
     watched: Watched,
+    early: bool,
     target: Any,
     weight: Tensor | None = None,
     ignore_index: int = -100,
@@ -103,7 +104,10 @@ def cross_entropy(
     label_smoothing: float = 0.0,
     **deprecated: Any,
 ) -> Tensor | None:
-    """As `F.cross_entropy`. None for probabilities as targets, and for any arguments that torch may refuse."""
+    """As `F.cross_entropy`. None for probabilities as targets, and for any arguments that torch may refuse.
+
+    With `early`, the forward pass may take the gradients, and hold them until the backward pass.
+    """
     device, shape = recipe.rows.device, recipe.shape
     widens = torch.is_autocast_enabled(device.type) and recipe.dtype != torch.float64
     dtype = torch.float32 if widens else recipe.dtype
@@ -120,7 +124,7 @@ def cross_entropy(
     targets = target.flatten() * counted
     loss = _Loss(_criterion(recipe, label_smoothing, weight), recipe.operations, 1, reduction != "none", watched)
     # In fp16 the gradient would underflow before the loss scale reached it.
-    early = loss.summed and torch.is_grad_enabled() and torch.float16 not in (recipe.rows.dtype, recipe.dtype)
+    early &= loss.summed and torch.is_grad_enabled() and torch.float16 not in (recipe.rows.dtype, recipe.dtype)
     with torch.autocast(device.type, enabled=False):
         value, best = _CrossEntropy.apply(loss, early, targets, counted, recipe.flat_rows(), *recipe.inputs())
     recipe.best[:] = [best]
@@ -137,7 +141,7 @@ def _is_like(tensor: Any, shape: Sequence[int], dtype: torch.dtype, device: torc
 
 def argmax(recipe: Recipe, dim: Any = None, keepdim: bool = False, **others: Any) -> Tensor | None:
     """As `Tensor.argmax` over the classes, which a loss of the same rows has found already. None for another axis."""
-    if others or type(dim) is not int or dim not in (recipe.axis, recipe.axis - recipe.rows.dim()):
+    if others or not recipe.is_class_axis(dim):
         return None
     if not recipe.best:
         with torch.no_grad(), torch.autocast(recipe.rows.device.type, enabled=False):

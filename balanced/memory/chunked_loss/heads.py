@@ -9,7 +9,7 @@ import torch
 from torch import Tensor, nn
 
 from balanced.memory.chunked_loss.recipe import Recipe, is_ordinary
-from balanced.memory.chunked_loss.stand_in import Family
+from balanced.memory.chunked_loss.stand_in import Family, Uses
 from balanced.utils import torch_internals
 from balanced.whole_batch.loss import WholeBatchLoss
 
@@ -21,7 +21,7 @@ class _Thread(threading.local):
 
     def __init__(self) -> None:
         self.off = False
-        self.families: dict[nn.Module, list[Family]] = {}  # by head: what its loss function has deferred so far
+        self.heads: dict[nn.Module, tuple[Uses, list[Family]]] = {}  # with all that their loss function has deferred
 
 
 _thread = _Thread()
@@ -47,18 +47,22 @@ def wide_heads(model: nn.Module) -> list[nn.Linear]:
 
 def forward(head: nn.Linear, input: Tensor) -> Tensor:
     """A head's `forward` during a `ChunkedLoss`. A method is pickled by its name, so this one must have that one's."""
-    if torch.compiler.is_compiling() or (families := _thread.families.get(head)) is None or _thread.off:
+    if torch.compiler.is_compiling() or head not in _thread.heads or _thread.off:
         return nn.Linear.forward(head, input)
+    uses, families = _thread.heads[head]
     # Activation checkpointing runs the layer again after the loss function has returned, and must see the same ops.
     if torch_internals.saves_through_hooks() or torch_internals.in_transform() or torch.jit.is_tracing():
         return nn.Linear.forward(head, input)
     if any(family.is_real and family.width == head.out_features for family in families):  # such layers give no logits
         return nn.Linear.forward(head, input)
+    uses.calls += 1
+    if uses.calls > 1 and input.numel() < head.in_features**2:  # as in a loop over tokens: the weight outweighs them
+        return nn.Linear.forward(head, input)
     weight, bias = head.weight, head.bias
     ordinary = all(is_ordinary(tensor) for tensor in (input, weight, bias) if tensor is not None)
     if not ordinary or (recipe := Recipe.of_linear(input, weight, bias)) is None:
         return torch.nn.functional.linear(input, weight, bias)
-    families.append(family := Family(recipe))
+    families.append(family := Family(recipe, uses))
     return family.stand_in(recipe)
 
 
@@ -85,16 +89,16 @@ class ChunkedLoss:
         try:
             _thread.off = off
             for head in heads:
-                _thread.families[head], vars(head)["forward"] = families, MethodType(forward, head)
+                _thread.heads[head], vars(head)["forward"] = (Uses(), families), MethodType(forward, head)
             result = self._loss_fn(model, *args, **kwargs)
         finally:
             _thread.off = was_off
             for head in heads:
-                _thread.families.pop(head, None)
+                _thread.heads.pop(head, None)
                 if getattr(vars(head).get("forward"), "__func__", None) is forward:
                     del vars(head)["forward"]
         for family in families:  # now, as the optimizer is about to change the weight
-            family.make_real()
+            family.make_real("as they are returned or stored")
         return result
 
 

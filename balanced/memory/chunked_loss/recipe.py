@@ -44,6 +44,7 @@ class Recipe:
     dtype: torch.dtype
     operations: tuple[Operation, ...] = ()
     steps: tuple[Operation, ...] = ()  # each works on [rows, classes]
+    normalised: bool = False  # they are log-probabilities, whose `nll_loss` is their cross-entropy
     cut: int = 0  # how many of the sources a `detach` has cut off
     best: list[Tensor] = field(default_factory=list)  # each row's likeliest class, once that is known
 
@@ -68,6 +69,9 @@ class Recipe:
     @property
     def classes_last(self) -> bool:
         return self.axis == self.rows.dim() - 1
+
+    def is_class_axis(self, dim: Any) -> bool:
+        return type(dim) is int and dim in (self.axis, self.axis - self.rows.dim())
 
     def flat_rows(self) -> Tensor:
         """The layer's input as [rows, features]."""
@@ -106,7 +110,7 @@ def _cast(recipe: Recipe, call: Callable[[Tensor], Tensor]) -> Recipe | None:
     cast = recipe.then(lambda logits, _: call(logits), dtype=dtype)
     if torch.promote_types(recipe.dtype, dtype) == dtype:  # no value changes, so a chunk needs no such copy
         return cast
-    return replace(cast, steps=(*recipe.steps, lambda logits, _: logits.to(dtype)), best=[])
+    return replace(cast, steps=(*recipe.steps, lambda logits, _: logits.to(dtype)), normalised=False, best=[])
 
 
 def _reshape(recipe: Recipe, call: Callable[[Tensor], Tensor]) -> Recipe | None:
@@ -137,7 +141,16 @@ def _on_each_row(recipe: Recipe, operation: Operation, step: Operation, *operand
     if tried.dtype not in _FLOATS or not tried.size(1):
         return None
     steps = (*recipe.steps, lambda logits, sources: step(logits.to(dtype), sources))
-    return recipe.then(operation, sources=sources, steps=steps, dtype=tried.dtype, width=tried.size(1), best=[])
+    changed = replace(recipe, sources=sources, steps=steps, normalised=False, best=[])
+    return changed.then(operation, dtype=tried.dtype, width=tried.size(1))
+
+
+def _log_softmax(recipe: Recipe, dim: Any = None, dtype: torch.dtype | None = None, **_: Any) -> Recipe | None:
+    if not recipe.is_class_axis(dim):
+        return None
+    dtype = recipe.no_rows().log_softmax(1, dtype=dtype).dtype  # autocast's choice, if none is given
+    made = _on_each_row(recipe, lambda t, _: t.log_softmax(dim, dtype), lambda t, _: t.log_softmax(1, dtype))
+    return made and replace(made, normalised=True)
 
 
 def _arithmetic(recipe: Recipe, func: Any, args: Sequence[Any], position: int) -> Recipe | None:
@@ -201,14 +214,14 @@ def functions(names: str) -> set[Any]:
 _ARITHMETIC = functions(
     "add sub mul div true_divide neg tanh sigmoid __add__ __radd__ __sub__ __mul__ __rmul__ __truediv__ __neg__"
 )
-_DETACH = functions("detach")
+_DETACH, _LOG_SOFTMAX = functions("detach"), {F.log_softmax, *functions("log_softmax")}
 _RULES: dict[Any, Callable[[Recipe, Callable[[Tensor], Tensor]], Recipe | None]] = {
     **dict.fromkeys(functions("to float double half bfloat16"), _cast),
     **dict.fromkeys(functions("view reshape flatten unflatten squeeze unsqueeze"), _reshape),
     **dict.fromkeys(functions("transpose permute movedim swapaxes"), _permute),
     Tensor.contiguous: _contiguous,
 }
-UNDERSTOOD = frozenset({*_ARITHMETIC, *_DETACH, *_RULES, Tensor.__getitem__})
+UNDERSTOOD = frozenset({*_ARITHMETIC, *_DETACH, *_LOG_SOFTMAX, *_RULES, Tensor.__getitem__})
 
 
 def record(recipe: Recipe, func: Any, args: Sequence[Any], kwargs: dict[str, Any], position: int) -> Recipe | None:
@@ -224,4 +237,6 @@ def record(recipe: Recipe, func: Any, args: Sequence[Any], kwargs: dict[str, Any
         return recipe.detached()
     if _holds_tensor([*rest, *kwargs.values()]):
         return None
+    if func in _LOG_SOFTMAX:
+        return _log_softmax(recipe, *rest, **kwargs)
     return _RULES[func](recipe, lambda logits: func(logits, *rest, **kwargs))

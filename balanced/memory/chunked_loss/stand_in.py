@@ -1,8 +1,11 @@
 """A tensor that stands for logits, and turns into the real one at any use that needs their values."""
 
+import logging
 import weakref
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
+from dataclasses import dataclass
+from functools import cache
 from typing import Any
 
 import torch
@@ -18,6 +21,9 @@ _WAY_OUT = "Use trainer.chunked_loss=false, or chunked_loss=False in the library
 _PROPERTIES = "shape", "dtype", "device", "ndim", "layout", "requires_grad", "is_cuda", "is_nested", "is_sparse"
 _METADATA = functions("size dim numel is_floating_point __len__") | {getattr(Tensor, n).__get__ for n in _PROPERTIES}
 _ARGMAX = functions("argmax")
+_WORTH_SAYING = 64 * 2**20  # bytes of logits
+log = logging.getLogger("balanced")
+_say_once = cache(log.info)
 Path = tuple[Operation, ...]  # from the layer's output to one of the tensors that are made of it
 
 
@@ -70,7 +76,7 @@ def _call(func: Any, args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
     if _below_autograd():
         return StandIn.__torch_dispatch__(func, (), args, kwargs)
     for family in [each.family for each in given]:
-        family.make_real()
+        family.make_real(f"for {getattr(func, '__name__', func)}()")
     args, kwargs = _replaced((args, kwargs), lambda each: each.became)
     return func(*args, **kwargs)
 
@@ -120,13 +126,22 @@ def _recording(device: torch.device, inference: bool = False) -> Iterator[None]:
             yield
 
 
+@dataclass
+class Uses:
+    """What one call of a loss function has done with a layer so far."""
+
+    calls: int = 0
+    losses: int = 0  # that have gradients
+
+
 class Family:
     """The stand-ins that come from one call of a layer. They become real together, as they may be views of one another.
 
     It holds no stand-in itself, so one that the model has let go of is never computed.
     """
 
-    def __init__(self, recipe: Recipe) -> None:
+    def __init__(self, recipe: Recipe, uses: Uses) -> None:
+        self._uses = uses
         self.width, self.is_real, self.in_loss = recipe.width, False, False
         self._real: dict[Path, Tensor] = {}  # what became real after a loss, until that loss's backward pass
         self._members: list[weakref.ref[Tensor]] = []
@@ -158,20 +173,27 @@ class Family:
                     raise
                 return None  # the real tensor gives torch's own message
             return None if made is None else self.stand_in(made)
-        if position or not (func is F.cross_entropy or func in _ARGMAX):
+        is_loss = func is F.cross_entropy or (func is F.nll_loss and recipe.normalised)
+        if position or not (is_loss or func in _ARGMAX):
             return None
         self._check_weights()
         if func in _ARGMAX:
             return argmax(recipe, *args[1:], **kwargs)
-        loss = cross_entropy(recipe, self._watched, *args[1:], **kwargs)
-        self.in_loss |= loss is not None and loss.requires_grad
+        # A loss that takes its gradients early holds one of the weight's size, so only the layer's first may.
+        loss = cross_entropy(recipe, self._watched, not self._uses.losses, *args[1:], **kwargs)
+        if loss is not None and loss.requires_grad:
+            self.in_loss = True
+            self._uses.losses += 1
         return loss
 
-    def make_real(self) -> None:
+    def make_real(self, why: str) -> None:
         """Turn each member that is still held into an ordinary tensor, in place."""
         if not (members := self._held()):
             return
         self._check_weights()
+        x = members[0].recipe.sources[0]
+        if x.numel() // x.size(-1) * self.width * x.itemsize >= _WORTH_SAYING:
+            _say_once(f"The chunked loss saves no memory: a layer's {self.width:,} outputs are computed whole, {why}.")
         made: dict[Path, Tensor] = {}
         with _recording(members[0].device, self._inference):
             own = aliases(members[0].recipe.sources[:3])
