@@ -6,6 +6,7 @@ from functools import partial
 import pytest
 import torch
 import torch.nn.functional as F
+from balanced.data.text import pydoc
 
 from balanced import BalancedDataParallel, BalancedStep
 from balanced.memory.chunked_loss import chunks
@@ -134,10 +135,14 @@ def own_task(model, batch):
     return F.cross_entropy(model(batch[0]).transpose(1, 2), batch[1], reduction="sum"), batch[1].numel()
 
 
+def few(**settings):
+    return torch.utils.data.Subset(pydoc(**settings), range(12))
+
+
 OWN_RUN = (
     *("model=lstm", "model.width=4", "data=pydoc", "data.context=8", "trainer.batch_size=12", "trainer.max_steps=2"),
     *("~task", "+task={_target_:tests.training.test_chunked_models.own_task,_partial_:true}", "trainer.precision=fp64"),
-    *("optimizer=sgd", "trainer.check=false"),
+    *("optimizer=sgd", "trainer.check=false", "data.val._target_=tests.training.test_chunked_models.few"),
 )
 
 

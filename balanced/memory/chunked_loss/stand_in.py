@@ -193,7 +193,7 @@ class Family:
         self._check_weights()
         x = members[0].recipe.sources[0]
         if x.numel() // x.size(-1) * self.width * x.itemsize >= _WORTH_SAYING:
-            _say_once(f"The chunked loss saves no memory: a layer's {self.width:,} outputs are computed whole, {why}.")
+            _say_once(f"A layer's {self.width:,} outputs are computed whole, {why}, and not in chunks.")
         made: dict[Path, Tensor] = {}
         with _recording(members[0].device, self._inference):
             own = aliases(members[0].recipe.sources[:3])
