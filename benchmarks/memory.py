@@ -163,7 +163,7 @@ def main(arguments: Sequence[str] | None = None) -> int:
     kind = "virtual devices" if is_virtual(devices) else "separate GPUs"
     print(f"{len(devices)} {kind} on {hardware_name(devices[0])}, torch {torch.__version__}")
     sizes = [("llama_tiny", 2, 32)] if options.quick else [(name, ROWS[name], 1024) for name in options.models]
-    passed = [_table(Job(*size, devices, limit), options.only) for size in sizes]
+    passed = [_table(Job(name, rows, tokens, devices, limit), options.only) for name, rows, tokens in sizes]
     return int(not all(passed))
 
 

@@ -60,6 +60,7 @@ def ddp(lm: nn.Module, ids: Tensor) -> None:
 
 def _sharded(net: _OwnLoss, ids: Tensor) -> None:
     mesh = DeviceMesh.from_group(dist.group.WORLD, ids.device.type)  # type: ignore[arg-type]
+    unit: Any
     for unit in (*net.lm.model.layers, net):
         fully_shard(unit, mesh=mesh, mp_policy=MixedPrecisionPolicy(torch.bfloat16, torch.float32))
         if dist.get_backend() == "gloo":  # which would hold copies on the GPU that NCCL does not

@@ -17,7 +17,7 @@ from tests.support.separate import as_if_separate
 
 pytestmark = pytest.mark.filterwarnings("ignore:The .grad attribute")  # the compiler hides it, unless it is an error
 OPTIONS = {
-    "strategy": ["single", "dp", "balanced_gather", "balanced", "ddp"],
+    "strategy": ["single", "dp", "balanced_gather", "balanced", "ddp", "fsdp"],
     "shares": ["even", "uneven", "first idle", "last idle", "auto"],
     "precision": ["fp64", "fp32", "bf16", "fp16"],
     **{switch: [False, True] for switch in ("graphs", "compile", "accumulate", "batchnorm", "resume")},
@@ -32,7 +32,7 @@ def possible(case):
     strategy = case["strategy"]
     return not (
         (case["graphs"] and strategy != "balanced")
-        or (case["compile"] and strategy in ("dp", "balanced_gather"))
+        or (case["compile"] and strategy in ("dp", "balanced_gather", "fsdp"))
         or (case["shares"] != "even" and strategy in ("single", "dp"))
         or (case["batchnorm"] and strategy == "dp")
     )
@@ -129,10 +129,14 @@ def check(train, tmp_path, monkeypatch):
     torch.compiler.reset()
 
 
-@pytest.mark.parametrize("case", pairwise(("virtual", "separate")), ids=label)
+def slow_under_fsdp(case):
+    return pytest.param(case, marks=[pytest.mark.slow] * (case["strategy"] == "fsdp"), id=label(case))
+
+
+@pytest.mark.parametrize("case", list(map(slow_under_fsdp, pairwise(("virtual", "separate")))))
 def test_on_the_cpu(check, case):
     if not case["graphs"]:
-        return check(case, ["cpu"] * (2 if case["strategy"] == "ddp" else 3))
+        return check(case, ["cpu"] * (2 if case["strategy"] in ("ddp", "fsdp") else 3))
     with graphs_on_the_cpu(), trainer_uses_graphs():
         check(case, ["cpu"] * 3, "parallel.recover=false")
 

@@ -9,6 +9,7 @@ import torch.nn.functional as F
 from torch import nn
 from torch.utils.checkpoint import checkpoint
 
+from balanced.memory.chunked_loss.heads import chunked
 from balanced.memory.recompute import Recomputation
 from balanced.strategies import BUILDERS
 from tests.support.scenarios import SCENARIOS, VOCAB, Images, Scenario, assert_matches, grouped_adamw, image_batch, run
@@ -130,6 +131,33 @@ class Recurrent(Stack):
         return block(self.rnn(x)[0])
 
 
+def layers():
+    """No repeated blocks, so its large layers are gathered one by one."""
+    return nn.Sequential(
+        nn.Embedding(VOCAB, 128), nn.Linear(128, 129), nn.ReLU(True), nn.Linear(129, 128), nn.Linear(128, VOCAB)
+    )
+
+
+class WideHead(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.linear = nn.Linear(2, VOCAB)
+
+    def forward(self, x):
+        return self.linear(x)
+
+
+class ManyHeads(nn.Module):
+    """Its blocks end in layers that the chunked loss would take."""
+
+    def __init__(self):
+        super().__init__()
+        self.embed, self.outputs = nn.Embedding(VOCAB, 2), nn.ModuleList([WideHead(), WideHead()])
+
+    def forward(self, ids):
+        return self.outputs[0](self.embed(ids)) + self.outputs[1](self.embed(ids).sin())
+
+
 class NormBlock(nn.Module):
     def __init__(self):
         super().__init__()
@@ -159,6 +187,8 @@ SHARDED = {
     "in place": short(Awkward, gpu0_bsz=2),
     "own checkpoints": short(Checkpointed, gpu0_bsz=0, sizes=(12, 7)),
     "whole weights": short(Recurrent, gpu0_bsz=0, clip_norm=0.1, sizes=(12, 7)),
+    "large layers": short(layers, gpu0_bsz=0, sizes=(12, 7)),
+    "wide layers in blocks": short(ManyHeads, gpu0_bsz=0, sizes=(12, 7)),
     "batchnorm in blocks": images(gpu0_bsz=1, clip_norm=0.5),
     "batchnorm in blocks, idle rank": images(gpu0_bsz=0, accumulate=2),
 }
@@ -193,8 +223,10 @@ SHARDED["out of memory"] = short(Short, optimizer=grouped_adamw, sizes=(12, 7))
 def every_scenario(names, recomputed, devices, world):
     """Results by scenario's name, without and with recomputation."""
     every = SCENARIOS | SHARDED
-    results = [(name, run("fsdp", every[name], devices, world)) for name in names]
-    return results + [(name, run("fsdp", every[name], devices, world, build=recomputing)) for name in recomputed]
+    results = [(name, run("fsdp", every[name], devices, world, wrap=chunked)) for name in names]
+    return results + [
+        (name, run("fsdp", every[name], devices, world, wrap=chunked, build=recomputing)) for name in recomputed
+    ]
 
 
 def assert_all_match(results):

@@ -4,58 +4,45 @@ import traceback
 from typing import Any
 
 import torch
-import torch.distributed as dist
 from torch import Tensor
 
-from balanced.base_strategy import Setup, Strategy
+from balanced.base_strategy import Setup
 from balanced.core.batch import cut
-from balanced.core.devices import caller_stream
 from balanced.core.metrics import Sums, score, total
 from balanced.core.split import Splitter, spans
 from balanced.memory.oom_retry import OtherRankOutOfMemoryError
 from balanced.optim.update import separate_gradients
 from balanced.replication.replicate import evaluating
 from balanced.replication.sync_batchnorm.functional import sync_per_replica
-from balanced.replication.sync_batchnorm.layers import (
-    BatchNormOverride,
-    PassMoments,
-    norm_layers,
-    uses_batch_statistics,
-)
-from balanced.strategies.ddp.coherence import RankCoherence
+from balanced.replication.sync_batchnorm.layers import BatchNormOverride, PassMoments
 from balanced.strategies.ddp.reducer import Reducer
-from balanced.strategies.ddp.sync_batchnorm import RankSync, pool_statistics
+from balanced.strategies.ddp.sync_batchnorm import RankSync
 from balanced.strategies.ddp.whole_batch import OtherRankError, Rank, RankPasses
 from balanced.strategies.ddp.zero import sharded
+from balanced.strategies.rank_strategy import Passes, RankStrategy
 from balanced.utils import pytree
 from balanced.utils.heartbeat import heartbeat
 from balanced.utils.seeding import seed_gpu, seed_host
 from balanced.whole_batch.schedule import Schedule
 
 
-class DdpStrategy(Strategy):
+class DdpStrategy(RankStrategy):
     """One rank of `ddp`. The ranks agree on whether any ran out of memory, and then all retry the step."""
 
     def __init__(self, setup: Setup) -> None:
-        self._world, device = setup.world, setup.devices[setup.world.rank]
-        self._reducer = Reducer(setup.module.to(device), self._world.size)
-        super().__init__(setup, [caller_stream(0, device)])
+        self._reducer = Reducer(setup.module.to(setup.devices[setup.world.rank]), setup.world.size)
+        super().__init__(setup)
         if setup.shard_optimizer:
             self.optimizer, self._quick = sharded(self.optimizer, self._world), None
         # An optimizer of the user's may add noise, which must be the same on every rank.
         may_draw = not type(self.optimizer).__module__.startswith(("torch.optim", "balanced."))
         self._draw_alike = may_draw and self._world.size > 1 and not self._closure
-        self._layers = norm_layers(self._modules, setup.batchnorm)
-        self._coherence = RankCoherence(self.module, setup.loss_fn, self.streams[0], self._world, setup.batchnorm)
         self._usage: Any = None  # this rank's used weights and BatchNorm calls in the last step
         self._usage_by_rank: list[Any] = []
 
     def train(self, batch: Any, size: int) -> Sums | None:
-        """Returns this rank's sums only, as the trainer adds up the ranks."""
-        self._own_sums: list[Sums | None] = []  # one for each call of the optimizer's closure
         self._loaded_by = self.recovery.training  # a retry within the step does not change this rank's rows
-        super().train(batch, size)
-        return self._own_sums[0]
+        return super().train(batch, size)
 
     def evaluate(self, batch: Any, size: int) -> Sums | None:
         def attempt(splitter: Splitter) -> Sums | None:
@@ -72,24 +59,17 @@ class DdpStrategy(Strategy):
             return self.recovery.run(attempt, lambda: None, size, training=False)
 
     def follow_edits(self, task_changed: bool = False) -> None:
-        super().follow_edits()
-        self._layers = norm_layers(self._modules, self.setup.batchnorm)
         if not self._reducer.covers(self._weights):
             self._reducer.close()
             self._reducer, self._usage = Reducer(self.module, self._world.size), None
-        self._coherence.follow_rank0()
+        super().follow_edits()
 
     def close(self) -> None:
         self._reducer.close()
 
     def _gradient(self, batch: Any, size: int) -> tuple[Sums, bool]:
         self._reducer.begin()
-        self._coherence.begin_step(self.recovery.training.shares(size)[self._world.rank])
         return super()._gradient(batch, size)
-
-    def _rank_sync(self) -> RankSync | None:
-        wanted = self.setup.batchnorm == "sync" and self._world.size > 1 and uses_batch_statistics(self._layers)
-        return RankSync(self._layers, self.streams[0].device) if wanted else None
 
     def _passes(
         self, batch: Any, size: int, splitter: Splitter, rank_sync: RankSync | None
@@ -149,7 +129,7 @@ class DdpStrategy(Strategy):
             return None, [], error
         return passes.sums, passes.moments, None
 
-    def _attempt(self, batch: Any, size: int, splitter: Splitter) -> tuple[Sums | None, list[PassMoments]]:
+    def _attempt(self, batch: Any, size: int, splitter: Splitter) -> Passes:
         if self._schedule:
             sums, moments, failure = self._whole_batch(self._schedule, batch, size, splitter, training=True)
         else:
@@ -162,25 +142,19 @@ class DdpStrategy(Strategy):
             raise failure or OtherRankOutOfMemoryError()
         if changed:
             self._usage, self._usage_by_rank = usage, self._world.gather(usage)
-        passes = [min(share, splitter.accumulate) for share in splitter.shares(size)]
-        self._coherence.reconcile(wrote, max(passes), passes.index(max(passes)))
+        self._reconcile(wrote, splitter.shares(size), splitter.accumulate)
         return sums, moments
 
-    def _finish(self, passes: tuple[Sums | None, list[PassMoments]]) -> tuple[Sums, bool]:
-        (sums, moments), stream, ranks = passes, self.streams[0], self._world.size
-        self._own_sums.append(sums)
+    def _finish(self, passes: Passes) -> tuple[Sums, bool]:
+        stream, ranks = self.streams[0], self._world.size
         self._reducer.drop_unused([used for used, _ in self._usage_by_rank])
-        whole = torch.zeros(2, dtype=torch.float64, device=stream.device) if sums is None else sums.values[:2].clone()
-        if ranks > 1:
-            with heartbeat.wait():
-                dist.all_reduce(whole)
-                pool_statistics(self._layers, moments, [calls for _, calls in self._usage_by_rank])
+        whole = self._add_up(passes, [calls for _, calls in self._usage_by_rank])
         if self._draw_alike:
             seed_host(self._world.shared_seed)
             if stream.device.type == "cuda":
                 seed_gpu(stream.device, self._world.shared_seed)
         heartbeat.waiting = ranks > 1  # from here on, whatever blocks is waiting for a collective
-        return Sums(("loss", "count"), whole), self._average_grads(whole[1], ranks)
+        return whole, self._average_grads(whole.count, ranks)
 
     def _drop_grads(self) -> None:
         self._reducer.begin()

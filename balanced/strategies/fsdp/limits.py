@@ -9,9 +9,9 @@ from torch import Tensor, nn, optim
 from torch.optim import Optimizer
 
 from balanced.base_strategy import Setup
+from balanced.memory.sharding import sharded_weights
 from balanced.optim.separable import is_per_tensor
 from balanced.optim.update import MakeOptimizer, sparse_weights
-from balanced.strategies.fsdp.shards import sharded_weights
 from balanced.utils import pytree, torch_internals
 from balanced.whole_batch.loss import WholeBatchLoss
 

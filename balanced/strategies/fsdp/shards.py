@@ -1,4 +1,4 @@
-"""Which weights are sharded, and how a tensor's rows travel between the ranks and the host."""
+"""A rank's rows of the weights and of the optimizer's state, and how they are put together on the host."""
 
 import logging
 from collections.abc import Callable, Iterator, Mapping
@@ -12,26 +12,11 @@ from torch.optim import Optimizer
 
 from balanced.comm.world import World
 from balanced.core.weights import Weights
-from balanced.utils import pytree, torch_internals
+from balanced.memory.sharding import sharded_weights
+from balanced.utils import pytree
 from balanced.utils.errors import RunError
 
 log = logging.getLogger("balanced")
-
-
-def sharded_weights(model: nn.Module) -> dict[str, nn.Parameter]:
-    """The matrices and larger tensors, by name. The others stay whole on every rank, as under `ddp`.
-
-    Scalars, biases and norms are small, and AMP needs some of them in fp32. cuDNN moves an RNN's weights into a buffer
-    of its own, and a gradient hook would not be called for the gathered copy of its weight.
-    """
-    recurrent = {id(w) for module in model.modules() if isinstance(module, nn.RNNBase) for w in module.parameters()}
-
-    def is_sharded(weight: nn.Parameter) -> bool:
-        plain = type(weight) is nn.Parameter and weight.layout == torch.strided and weight.is_floating_point()
-        matrix = weight.dim() > 1 and weight.numel() > 0
-        return plain and matrix and id(weight) not in recurrent and not torch_internals.has_gradient_hooks(weight)
-
-    return {name: weight for name, weight in model.named_parameters() if is_sharded(weight)}
 
 
 def most_rows(shape: torch.Size, ranks: int) -> int:

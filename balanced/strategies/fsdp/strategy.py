@@ -1,5 +1,6 @@
 """`fsdp`: one rank's steps. The optimizer, clipping and fp16's scale see this rank's shards as plain tensors."""
 
+import logging
 import traceback
 from collections.abc import Hashable
 from typing import Any
@@ -29,6 +30,8 @@ from balanced.utils import pytree, torch_internals
 from balanced.utils.errors import SettingError
 from balanced.utils.heartbeat import heartbeat
 
+log = logging.getLogger("balanced")
+
 
 class FsdpStrategy(RankStrategy):
     """One rank of `fsdp`. The module comes whole, on the host, and its parameters then hold this rank's rows."""
@@ -46,6 +49,7 @@ class FsdpStrategy(RankStrategy):
         super().__init__(setup, self.weights.sharded.values())
         self.weights.follow_optimizer(self.optimizer)
         self._coherence.follow_rank0()
+        log.info("%s", self._units.describe())
         self._passes_run = 0
         self._calls: Any = None  # this rank's BatchNorm calls in the last step
         self._calls_by_rank: list[Any] = []

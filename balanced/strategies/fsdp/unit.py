@@ -172,7 +172,7 @@ class Unit(nn.Module):
         if index not in self._gathered:
             self._gathered[index] = weight, weight.data
             if weight.requires_grad:
-                weight.register_post_accumulate_grad_hook(partial(self._reach, index))  # type: ignore[no-untyped-call]
+                weight.register_post_accumulate_grad_hook(partial(self._reach, index))
         return weight
 
     def _reach(self, index: int, weight: Tensor) -> None:
@@ -185,7 +185,7 @@ class Unit(nn.Module):
             plain = type(tensor) in (Tensor, nn.Parameter) and tensor.layout == torch.strided
             output = tensor.clone() if plain and tensor.untyped_storage().data_ptr() in memory else tensor
             if torch.is_grad_enabled() and not isinstance(output, Placeholder) and output.requires_grad:
-                output = _Exit.apply(anchor, output)  # type: ignore[no-untyped-call]
+                output = _Exit.apply(anchor, output)
             if output is not tensor:
                 exits[id(tensor)] = output
         return exits
@@ -193,7 +193,7 @@ class Unit(nn.Module):
     def _fetch(self, index: int) -> Tensor:
         copy = self.run(lambda: self._gathered[index][0].clone())
         if self._audit:
-            self._copies.append((index, copy.detach(), *torch_internals.versions([copy])))
+            self._copies.append((index, copy.detach(), torch_internals.versions([copy])[0]))
         return copy
 
     def _check_writes(self, before: Sequence[int], after: Sequence[int]) -> None:

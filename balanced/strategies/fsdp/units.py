@@ -4,6 +4,7 @@ import gc
 from collections import defaultdict
 from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager
+from functools import partial
 from typing import Any, TypeVar
 
 import torch
@@ -13,7 +14,8 @@ from torch.distributed.device_mesh import DeviceMesh
 from torch.distributed.fsdp import MixedPrecisionPolicy, fully_shard
 
 from balanced.core.devices import synchronize
-from balanced.memory.blocks import repeated_blocks
+from balanced.memory.chunked_loss.heads import ChunkedLoss
+from balanced.memory.sharding import groups
 from balanced.strategies.fsdp.coordinator import Coordinator
 from balanced.strategies.fsdp.shards import ShardedWeights
 from balanced.strategies.fsdp.unit import Slot, Unit
@@ -35,7 +37,7 @@ class _Root(nn.Module):
 
 
 class Units:
-    """Shards a model by its blocks. A weight that is tied across blocks, or in none, belongs to the rest."""
+    """Puts a model's weights under `fully_shard`, and runs its passes."""
 
     def __init__(self, model: nn.Module, weights: ShardedWeights, coordinator: Coordinator, precision: str) -> None:
         self._model, self._weights, self._coordinator = model, weights, coordinator
@@ -45,17 +47,13 @@ class Units:
 
     def _build(self) -> None:
         """The shards are on the host before, and on the device after. No weight is ever whole there."""
-        weights, blocks = self._weights, list(repeated_blocks(self._model).values())
-        slots, homes = self._places(blocks)
-        names: dict[int, list[str]] = defaultdict(list, {0: []})
-        for name, weight in weights.sharded.items():
-            names[max(homes[id(weight)]) if len(homes[id(weight)]) == 1 else 0].append(name)
-        self._blocks = [blocks[home - 1] for home in sorted(names) if home]
+        weights, slots = self._weights, self._slots()
+        self._groups = groups(self._model, {name: shape.numel() for name, shape in weights.shapes.items()})
         policy = MixedPrecisionPolicy(self._half, self._half and torch.float32, cast_forward_inputs=False)
         self._units = []
-        for home, own in sorted(names.items()):
+        for block, own in self._groups:
             unit: Any = Unit(own, [slots[id(weights.sharded[name])] for name in own], weights, self._half)
-            fully_shard(unit, mesh=self._mesh, reshard_after_forward=home > 0, mp_policy=policy)
+            fully_shard(unit, mesh=self._mesh, reshard_after_forward=block is not None, mp_policy=policy)
             unit.set_gradient_divide_factor(1.0)  # the sum is divided once, by the batch's count
             unit.set_force_sum_reduction_for_comms(True)
             self._units.append(unit.to_empty(device=weights.device))
@@ -67,21 +65,23 @@ class Units:
         self._coordinator.take_over(self._units)
         self._flags, self._modules = self._trained(), list(self._model.modules())
 
-    def _places(self, blocks: list[nn.Module]) -> tuple[dict[int, list[Slot]], dict[int, set[int]]]:
-        """By a weight's id: where modules hold it, and the blocks that it is in, from 1. Outside all blocks is 0."""
-        numbers = {id(block): number for number, block in enumerate(blocks, 1)}
-        slots, homes = defaultdict[int, list[Slot]](list), defaultdict[int, set[int]](set)
-
-        def visit(module: nn.Module, home: int) -> None:
-            home, parameters = numbers.get(id(module), home), torch_internals.own_parameters(module)
+    def _slots(self) -> dict[int, list[Slot]]:
+        """Where the modules hold each weight, by its id."""
+        slots = defaultdict(list)
+        for parameters in map(torch_internals.own_parameters, self._model.modules()):
             for key, weight in parameters.items():
                 slots[id(weight)].append((parameters, key))
-                homes[id(weight)].add(home)
-            for child in module.children():
-                visit(child, home)
+        return slots
 
-        visit(self._model, 0)
-        return slots, homes
+    def describe(self) -> str:
+        """What a rank gathers, for the log."""
+        weights = self._weights
+        rest, *blocks = (sum(weights.shapes[name].numel() for name in names) for _, names in self._groups)
+        whole = rest + sum(weight.numel() for weight in weights.replicated)
+        share = f"{whole / (whole + sum(blocks)):.0%} of the weights"
+        if not blocks:
+            return "The model has no repeated blocks and no large layers, so each rank gathers all of it in a pass."
+        return f"Each rank gathers {len(blocks)} blocks, one at a time, and holds the other {share} for a whole pass."
 
     def _trained(self) -> list[bool]:
         return [weight.requires_grad for weight in self._weights.sharded.values()]
@@ -107,8 +107,9 @@ class Units:
         with ExitStack() as stack:
             for unit in self._units:
                 stack.enter_context(unit.lending(audit))
-            for block, unit in zip(self._blocks, self._units[1:], strict=True):
-                stack.enter_context(torch_internals.around_calls(block, unit.run))  # outside any recomputation
+            for (block, _), unit in zip(self._groups, self._units, strict=True):
+                if block is not None:  # around its hooks and any recomputation
+                    stack.enter_context(torch_internals.around_calls(block, partial(_call_block, unit)))
             yield
 
     def run(self, task: Callable[[], T]) -> T:
@@ -121,3 +122,8 @@ class Units:
         """Hand the summed gradients to the model's parameters."""
         for unit in self._units:
             unit.move_gradients()
+
+
+def _call_block(unit: Unit, call: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
+    """With no chunked loss inside, which would read a weight after the block has let go of it."""
+    return unit.run(ChunkedLoss(lambda _: call(*args, **kwargs), enabled=False), unit)
