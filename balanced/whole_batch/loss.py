@@ -10,8 +10,6 @@ from balanced.core.metrics import LossFn
 from balanced.utils import pytree
 from balanced.utils.errors import SettingError
 
-RUNS_EAGERLY = "A WholeBatchLoss runs without CUDA graphs."
-
 
 class WholeBatchLoss:
     """A loss that couples samples, such as a contrastive one. It gets one device's gradient under any split.
@@ -74,8 +72,3 @@ def compile_forward(task: LossFn, compiler: Callable[[Any], Any]) -> LossFn:
             return pytree.map_tensors(Tensor.detach, fast(model, shard))
 
     return WholeBatchLoss(forward, task.loss)
-
-
-def refuse_graphs(setting: str, way_out: str) -> SettingError:
-    """The error for asking for CUDA graphs with a `WholeBatchLoss`."""
-    return SettingError(f"{setting} is not supported with a WholeBatchLoss, which runs eagerly: use {way_out}.")

@@ -95,7 +95,7 @@ def clip_loss(model, features):
 
 
 class Queued(Towers):
-    """Its loss has a BatchNorm layer of its own, and keeps negatives from earlier batches, as MoCo does."""
+    """Its loss has a BatchNorm layer, shares a weight with a tower, and keeps earlier negatives, as MoCo does."""
 
     def __init__(self):
         super().__init__()
@@ -104,7 +104,7 @@ class Queued(Towers):
 
 
 def with_queue(model, features):
-    a, b = model.norm(features[0]), features[1]
+    a, b = model.norm(features[0]) + model.text.weight[0], features[1]
     logits = a @ torch.cat([b, model.queue.clone()]).T
     if model.training:
         model.queue.copy_(b.detach()[[0, 1, -1]])

@@ -1,6 +1,7 @@
 """`task=contrastive`, and a `WholeBatchLoss` of one's own, through the commands."""
 
 import json
+import shutil
 import sys
 from types import SimpleNamespace
 
@@ -13,9 +14,12 @@ from torch.utils.data import TensorDataset
 
 from balanced.training import contrastive
 from balanced.training.contrastive import Contrastive
+from balanced.utils import torch_internals
 from balanced.utils.errors import RunError
+from balanced.whole_batch import schedule
 from tests.project.test_recipes import follow  # noqa: F401
 from tests.support.coupled import Towers, captions, clip_loss, embed, pairs, tiny_clip
+from tests.support.cpu_graphs import RecordedGraph, graphs_on_the_cpu, trainer_uses_graphs
 from tests.support.scenarios import assert_same_state
 
 HERE = "tests.whole_batch.test_training"
@@ -29,6 +33,23 @@ class Wide(Towers):
     def __init__(self):
         super().__init__()
         self.image = nn.Sequential(nn.Linear(5, 2048), nn.Tanh(), nn.Linear(2048, 4))
+
+
+class Block(nn.Sequential):
+    calls = 0
+
+    def __init__(self):
+        super().__init__(nn.Linear(5, 5, bias=False), nn.BatchNorm1d(5), nn.Tanh(), nn.Dropout(0.3))
+
+    def forward(self, x):
+        Block.calls += 1
+        return super().forward(x)
+
+
+class Deep(Towers):
+    def __init__(self):
+        super().__init__()
+        self.image = nn.Sequential(Block(), Block(), nn.Linear(5, 4))
 
 
 class FailsInValidation(Towers):
@@ -45,7 +66,7 @@ def job(*more, model="tests.support.coupled.Towers", rows=29, batch=12):
     return *parts, *settings, "optimizer=sgd", "scheduler=none", *more
 
 
-def plain_loop(result):
+def plain_loop(result, rows=29):
     """The run's weights and validation loss, with no code of the project."""
     settings = yaml.safe_load((result.folder / "config.yaml").read_text())["optimizer"]
     torch.manual_seed(0)
@@ -55,9 +76,9 @@ def plain_loop(result):
     def loss(batch):
         return clip_loss(model, [F.normalize(side) for side in embed(model, batch)])[0]
 
-    for start in range(0, 29, 12):
+    for start in range(0, rows, 12):
         optimizer.zero_grad()
-        batch = dataset(29)[start : start + 12]
+        batch = dataset(rows)[start : start + 12]
         (loss(batch) / len(batch[0])).backward()
         optimizer.step()
     return model, sum(loss(dataset(17)[start : start + 12]).item() for start in (0, 12)) / 17
@@ -85,6 +106,61 @@ def test_a_run_equals_a_plain_loop_and_warns_of_nothing(train, settings):
     cosine = F.cosine_similarity(*embed(model, dataset(17)[:])).mean().item()
     assert result.summary["val_metrics"]["cosine"] == pytest.approx(cosine, rel=1e-5)
     assert not result.err and "could not" not in result.out
+
+
+def test_a_run_with_graphs_equals_a_plain_loop(train):
+    before = RecordedGraph.replays
+    with graphs_on_the_cpu(), trainer_uses_graphs():
+        result = train(
+            *job("parallel.devices=[cpu,cpu]", "parallel.graphs=true", "parallel.recover=false", COSINE, rows=65)
+        )
+    model, loss = plain_loop(result, 65)
+    assert_same_state(result.weights, model.state_dict())
+    assert result.summary["val_loss"] == pytest.approx(loss, rel=1e-9) and "cosine" in result.summary["val_metrics"]
+    assert RecordedGraph.replays > before
+
+
+STRATEGIES = [
+    "balanced",
+    *(pytest.param(each, marks=pytest.mark.slow) for each in ("single", "balanced_gather", "ddp")),
+]
+
+
+def deep(strategy, *more):
+    devices = "[cpu]" if strategy == "single" else "[cpu,cpu]"
+    return job(f"parallel={strategy}", f"parallel.devices={devices}", *more, model=f"{HERE}.Deep", rows=32)
+
+
+@pytest.mark.parametrize("strategy", STRATEGIES)
+def test_a_resume_with_dropout_and_batchnorm_gives_the_same_bits(train, strategy):
+    whole = train(*deep(strategy, "trainer.accumulate=2", "trainer.checkpoint_every=2"))
+    cut = shutil.copytree(whole.folder, whole.folder.with_name("cut"))
+    for name in "model.pt", "checkpoints/step_00000003.pt":
+        (cut / name).unlink()
+    assert_same_state(train(f"resume={cut}", folder=cut).weights, whole.weights, 0)
+
+
+@pytest.mark.parametrize("accumulate", [1, 2])
+@pytest.mark.parametrize("strategy", STRATEGIES)
+def test_recomputed_blocks_change_nothing(train, strategy, accumulate):
+    results, calls = [], []
+    for recompute in "false", "true":
+        Block.calls = 0
+        results.append(train(*deep(strategy, f"trainer.accumulate={accumulate}", f"parallel.recompute={recompute}")))
+        calls.append(Block.calls)
+    assert_same_state(results[1].weights, results[0].weights)
+    assert not results[1].err and (strategy == "ddp" or calls[1] > calls[0])
+
+
+@pytest.mark.slow
+def test_compiled_passes_draw_the_same_masks(train, monkeypatch):
+    """A second pass that differs would warn. The meter keeps the first four steps eager."""
+    monkeypatch.setattr(schedule, "_EVERY", 1)
+    before = torch_internals.graphs_compiled()
+    result = train(
+        *job("trainer.compile=true", "trainer.accumulate=2", "parallel=single", "+model.dropout=0.5", rows=84)
+    )
+    assert not result.err and torch_internals.graphs_compiled() > before
 
 
 def test_eval_and_predict(train, cli, tmp_path):
@@ -127,6 +203,7 @@ def test_the_plan_allows_for_the_loss_on_device_0(train, strategy, limit, passes
 
 
 def test_settings_that_cannot_hold_are_named(train):
+    train(*job("parallel=fsdp", "parallel.devices=[cpu,cpu]"), ok=False).refused("fsdp", "WholeBatchLoss")
     train(*job("task.temperature=0"), ok=False).refused("task.temperature=0 must be a number above 0")
     train("task=contrastive", "model=mlp", ok=False).refused("pairs of inputs", "got an input and a label")
     result = train(*job("parallel.reduction=mean_of_means"))

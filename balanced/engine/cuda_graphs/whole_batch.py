@@ -73,9 +73,10 @@ class ReplayedPasses(ReplicaPasses):
             for replica, (position, value) in micro.shards.items():
                 if cache := self._cache(replica):
                     key = self._keys[position] = cache.look_up(value, micro.sync, replica not in seen)[0]
-                    self.once &= not (self._allowed(position) and cache.is_due(key))
                     new = all(self._keys[other][1] != key[1] for other in self._watches)
-                    if new and (watch := self._set.watch(replica, key[1], value)):
+                    if self._allowed(position):
+                        self.once &= not cache.is_due(key)
+                    elif new and (watch := self._set.watch(replica, key[1], value)):
                         self._watches[position] = watch
                 seen.add(replica)
         yield
