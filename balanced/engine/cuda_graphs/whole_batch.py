@@ -171,6 +171,7 @@ class ReplayedPasses(ReplicaPasses):
         barrier([master.stream, taker.stream])
         with taker.stream.scope(), torch.no_grad():
             for i, grad in zip(self._loss_grads, arrived, strict=True):
+                assert grad is not None
                 if (own := taker.grads[i]) is None or own.is_sparse:
                     taker.grads[i] = grad if own is None else grad + own
                     taker.derived.clear()
@@ -202,9 +203,10 @@ class ReplayedPasses(ReplicaPasses):
 
         ready = self._ready(micro, self._halfway if kept else list(micro.shards))
         outcomes = self._replay(micro, ready, 1 if kept else None, load, lambda _, graph: graph.outcome(), in_python)
-        for replica, outcome in outcomes.items() if surrogate.compare else ():
-            with replica.stream.scope():
-                surrogate.compare(micro.shards[replica].position, outcome.sums.outputs[0])
+        if surrogate.compare:
+            for replica, outcome in outcomes.items():
+                with replica.stream.scope():
+                    surrogate.compare(micro.shards[replica].position, outcome.sums.outputs[0])
         return outcomes
 
     def _training_pass(
