@@ -87,7 +87,7 @@ class ReplicaSet:
 
     def watch(self, replica: Replica, form: Hashable, shard: Any) -> PassWatch | None:
         """A watch for `replica`'s pass over `shard`, if the policy wants one for that form."""
-        others = (module for other in self.replicas if other is not replica for module in other.modules)
+        others = [module for other in self.replicas if other is not replica for module in other.modules]
         room = self.graphs[replica.stream].has_room()
         if watch := self.policy.watch(form, replica.modules[0], replica.stream.device, others) if room else None:
             watch.habit = watch.habit or hidden_in(shard)

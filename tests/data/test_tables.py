@@ -179,10 +179,14 @@ def encoder(tmp_path_factory):
     return write_encoder(tmp_path_factory.mktemp("encoder"))
 
 
-def test_each_batch_is_padded_to_its_own_longest_text(encoder, tmp_path):
+def test_batches_are_padded_to_a_few_lengths(encoder, tmp_path):
     path = write_reviews(tmp_path / "a.tsv")
     data = pickle.loads(pickle.dumps(Sentences("val", encoder, path, path, max_length=9)))
-    assert data.collate([data[0], data[8]])["attention_mask"].tolist() == [[1, 1, 1, 0, 0, 0], [1] * 6]
+    assert data.collate([data[0], data[8]])["attention_mask"].tolist() == [[1] * 3 + [0] * 6, [1] * 6 + [0] * 3]
+    long = Sentences("val", encoder, path, path, max_length=500)
+    masks = [long.collate([("! " * words, 0)])["attention_mask"] for words in range(1, 600, 7)]
+    assert [int(mask.sum()) for mask in masks] == [min(words + 2, 500) for words in range(1, 600, 7)]
+    assert {mask.size(1) for mask in masks} == {*range(32, 257, 32), 320, 384, 448, 500}
     batch = data.collate(data.samples)
     assert batch["input_ids"].shape == (len(REVIEWS), 9)
     assert [data.classes[i] for i in batch["labels"]] == [label for _, label in REVIEWS]

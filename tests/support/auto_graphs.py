@@ -4,9 +4,10 @@ import contextvars
 import copy
 import functools
 import logging
+import os
 import re
 import threading
-from contextlib import ExitStack
+from contextlib import ExitStack, nullcontext
 from functools import partial
 from types import SimpleNamespace
 from unittest import mock
@@ -32,7 +33,7 @@ class Slotted:
     __slots__ = ("weight",)
 
 
-SLOTTED = Slotted()
+SLOTTED, LOCAL = Slotted(), threading.local()
 
 
 @functools.cache
@@ -61,6 +62,8 @@ OUTSIDE = {  # how a loss reads a weight, and how the loop sets it
     "array": (lambda: float(ARRAY[0]), ARRAY.fill),
     "host tensor": (lambda: SCALAR, SCALAR.fill_),
     "context variable": (VARIABLE.get, VARIABLE.set),
+    "thread-local": (lambda: LOCAL.weight, partial(setattr, LOCAL, "weight")),
+    "environment": (lambda: float(os.environ["WEIGHT"]), lambda value: os.environ.update(WEIGHT=str(value))),
     "cached object": (lambda: cached_settings().weight, partial(setattr, cached_settings(), "weight")),
 }
 
@@ -103,6 +106,7 @@ class AutoGraphs:
     def _messages(self, caplog, monkeypatch):
         caplog.set_level(logging.INFO, "balanced")
         monkeypatch.setattr(habits, "TURN", habits.TURN)
+        monkeypatch.setenv("WEIGHT", "1")
 
     @staticmethod
     def as_without_graphs(make, devices, **options):
@@ -190,6 +194,17 @@ class AutoGraphs:
 
         make = partial(Net, lambda model, x: x * SETTINGS.weight)
         assert spies.graph_count(self.as_without_graphs(make, devices, between=between))
+
+    def test_more_shapes_than_graphs_cause_no_more_captures(self, devices, monkeypatch):
+        monkeypatch.setattr("balanced.engine.cuda_graphs.cache._MOST_GRAPHS", 2)
+        with spies.around_captures(section := mock.Mock(side_effect=nullcontext)):
+            step = self.as_without_graphs(Net, devices, sizes=(4, 6, 8, 10), steps=20)
+        assert spies.graph_count(step) == 4 and section.call_count <= 4 + 3 * len(devices)  # the rest are Adam's
+
+    def test_shapes_that_never_repeat_end_in_eager_passes(self, devices, caplog, monkeypatch):
+        monkeypatch.setattr("balanced.engine.cuda_graphs.policy._PATIENCE", 4)
+        self.as_without_graphs(Net, devices, sizes=range(2, 14, 2), steps=6)
+        assert "none was replayed in 4 steps" in verdicts(caplog)[-1]
 
     def test_plain_values_of_a_batch_are_not_baked_in(self, devices):
         def loss_fn(model, batch):

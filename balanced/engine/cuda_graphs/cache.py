@@ -10,7 +10,7 @@ import threading
 import traceback
 from collections import deque
 from collections.abc import Callable, Hashable, Iterator
-from contextlib import ExitStack, contextmanager, suppress
+from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass
 from typing import Any
 
@@ -19,7 +19,7 @@ from torch import Tensor
 
 from balanced.comm.collectives import Reduce
 from balanced.core.metrics import Sums
-from balanced.engine.cuda_graphs.code import raised_at
+from balanced.engine.cuda_graphs.failed_capture import cannot_capture, end_capture
 from balanced.engine.cuda_graphs.fingerprint import fingerprint
 from balanced.engine.cuda_graphs.forms import form_of
 from balanced.engine.cuda_graphs.policy import GraphPolicy
@@ -34,7 +34,6 @@ from balanced.utils import pytree, torch_internals
 
 _MOST_GRAPHS = 16
 _MOST_SHAPES = 1024
-_ended: list[object] = []  # torch aborts if a pool is freed while another is in use
 Pass = Callable[[Any, Exchange], Outcome]  # of a shard on its device, and with its all-reduce
 Key = tuple[bool, Hashable, bool]  # whether BatchNorm is synchronised, the inputs' form, whether it is a step's first
 
@@ -256,9 +255,9 @@ class GraphCache:
         except Exception as error:
             if self._policy.strict and isinstance(error, torch.OutOfMemoryError):
                 raise
-            self.failure = _cannot_capture(error)
+            self.failure = cannot_capture(error)
             traceback.clear_frames(error.__traceback__)  # they hold tensors that were never computed
-            _end_capture(stream.device)
+            end_capture(stream.device)
         self._anchor = segments.graphs[0] if segments.graphs else self._anchor
         for weight, data in zip(replica.weights, weights, strict=True):
             if weight.data_ptr() != data.data_ptr():
@@ -335,22 +334,3 @@ class GraphCache:
 
 def _on_host(tensors: list[Tensor]) -> list[Tensor]:
     return [tensor.to("cpu", copy=True) for tensor in tensors]
-
-
-def _cannot_capture(error: BaseException) -> str:
-    while error.__context__ is not None and not isinstance(error, torch.OutOfMemoryError):
-        error = error.__context__  # ending a spoilt capture raises again
-    if isinstance(error, torch.OutOfMemoryError):
-        return "a capture ran out of memory"
-    cause = ": ".join(filter(None, [raised_at(error), str(error).strip().partition("\n")[0]]))
-    return f"the model cannot be captured ({cause}). Nothing in it may make the host wait, as .item() does"
-
-
-def _end_capture(device: torch.device) -> None:
-    """After a capture that CUDA gave up, torch's generator refuses to draw until another one has ended well."""
-    pool, graph = torch.cuda.MemPool(), torch.cuda.CUDAGraph()
-    with suppress(RuntimeError):  # CUDA reports that capture's error once more
-        torch.zeros(1, device=device)
-    with torch_internals.capturing(graph, pool, device):
-        torch.zeros(1, device=device)
-    _ended.append((graph, pool))

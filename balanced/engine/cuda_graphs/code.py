@@ -11,7 +11,12 @@ from pathlib import Path
 from types import CodeType, FrameType
 from typing import Any, NamedTuple
 
-_LIBRARIES = sys.stdlib_module_names - {"__main__"} | {"torch", "numpy", "balanced"}
+_LIBRARIES = sys.stdlib_module_names - {"__main__"} | {
+    "torch",
+    "numpy",
+    "hydra",
+    "balanced",
+}  # Hydra wraps a task function
 _ANY_ATTRIBUTE = frozenset({"vars", "__dict__", "attrgetter", "asdict", "astuple"})
 _CONSTANT_GETATTR = re.compile(r"getattr LOAD_\w+ (LOAD_ATTR )*LOAD_CONST (LOAD_(?!ATTR|METHOD)\w+ )?(PRE)?CALL\b")
 _ANY_GLOBAL = frozenset({"globals", "eval", "exec"})
@@ -20,7 +25,7 @@ _INSTALLED = "site-packages", "dist-packages"
 
 
 def is_library(module: Any) -> bool:
-    """Whether the module of this name is Python's, torch's, NumPy's or ours. Their own globals are not followed."""
+    """Whether this module is Python's, ours, or of a package that we build on. Its globals are not followed."""
     return module in _LIBRARIES or str(module).partition(".")[0] in _LIBRARIES
 
 

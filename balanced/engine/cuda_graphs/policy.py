@@ -135,7 +135,10 @@ class GraphPolicy:
             self._cleared.update(form for form, _ in watches)
         # What a declared pass writes is its own affair, and must not be taken for a change from outside.
         if self._cleared and (watches or (not self.judges and self._change())):
-            self._guard = Guard(Reachable({"model": self._model, "task": self._task}, self._codes.values()))
+            try:
+                self._guard = Guard(Reachable({"model": self._model, "task": self._task}, self._codes.values()))
+            except Exception as error:  # it may meet any object
+                self.give_up(f"the model's state could not be examined ({error!r})")
             self._settings = _torch_settings()
         return holds
 

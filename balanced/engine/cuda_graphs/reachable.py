@@ -9,6 +9,7 @@ import logging
 import os
 import random
 import sys
+import threading
 import weakref
 from collections import defaultdict, deque
 from collections.abc import Callable, Iterable, Iterator, Mapping
@@ -143,6 +144,8 @@ class Reachable(Snapshot):
             self._visit_attributes(where, value, kind)
 
     def _visit_tensor(self, where: Where, tensor: Tensor) -> None:
+        if vars(tensor):
+            self._visit_namespace(where, vars(tensor), tensor)
         if id(tensor) in self._registered and isinstance(tensor, nn.Parameter):
             return  # the engine follows the weights
         if id(tensor) not in self._registered:
@@ -206,7 +209,8 @@ class Reachable(Snapshot):
         if kind is FunctionType and (is_library(value.__module__) or is_installed(value.__code__.co_filename)):
             return
         self._todo.append((where, kind))
-        mapping = _or_absent(object.__getattribute__, value, "__dict__")
+        read = threading.local.__getattribute__ if issubclass(kind, threading.local) else object.__getattribute__
+        mapping = _or_absent(read, value, "__dict__")
         if type(mapping) is dict and (mapping or not issubclass(kind, _CONTAINERS)):
             self._visit_namespace(where, mapping, value)
         if kind is FunctionType or issubclass(kind, nn.Module):

@@ -21,7 +21,7 @@ from balanced.engine.cuda_graphs.code import Code, is_library, line_naming, plac
 from balanced.engine.cuda_graphs.reachable import Reachable
 from balanced.engine.cuda_graphs.snapshot import Where
 from balanced.engine.cuda_graphs.transformers_path import skipped_in_captures
-from balanced.utils import pytree, torch_internals
+from balanced.utils import torch_internals
 from balanced.utils.seeding import keep_generator
 
 P = ParamSpec("P")
@@ -33,15 +33,18 @@ _PURE = frozenset({
     "_thread", "_weakref", "weakref", "_contextvars", "_warnings", "_imp", "sys", "types", "numpy", "torch",
 })  # fmt: skip
 _PRINTS, _DRAWS, _READS = "prints or logs", "draws random numbers on the host", "reads a tensor's value on the host"
+_OF_TORCH = {
+    **dict.fromkeys(["torch.manual_seed", "torch.seed"], "seeds a generator"),
+    "torch._cuda_isCurrentStreamCapturing": "asks whether it is being captured",
+    "torch._cuda_synchronize": "waits for the GPU",
+}
 _HABITS = {
+    **_OF_TORCH,
     **dict.fromkeys(["builtins.print", "builtins.breakpoint"], _PRINTS),
     **dict.fromkeys(["_random", "posix.urandom"], _DRAWS),
     **dict.fromkeys(["torch.tolist", "torch.numpy"], _READS),
     **dict.fromkeys(["_io", "io", "builtins.input"], "uses a file"),
     **dict.fromkeys(["time", "datetime"], "reads the clock"),
-    **dict.fromkeys(["torch.manual_seed", "torch.seed"], "seeds a generator"),
-    "torch._cuda_isCurrentStreamCapturing": "asks whether it is being captured",
-    "torch._cuda_synchronize": "waits for the GPU",
 }
 _UNWATCHED = "importlib", "_frozen_importlib", "warnings", "_py_warnings"  # what they do, they do once
 
@@ -129,12 +132,13 @@ class PassWatch:
     @contextmanager
     def watching(self) -> Iterator[None]:
         """Around the pass, in its thread."""
-        self.state = Reachable(self._roots, self.codes.values(), self._ignored)
         self._generators = [(Where("np.random", "random"), np.random.random.__self__)]  # type: ignore[attr-defined]
         self._states = [_state_of(self._generators[0][1])]
         self._outside: dict[int, Where] = {}
         self._gradients: list[Any] = []
-        self._take_in()
+        with self._examining():
+            self.state = Reachable(self._roots, self.codes.values(), self._ignored)
+            self._take_in()
         earlier: Any = sys.getprofile()
         with torch_internals.dispatching([_Ops(self._on_op)]):
             sys.setprofile(self._on_event)
@@ -145,7 +149,21 @@ class PassWatch:
                 if hasattr(earlier, "enable"):  # cProfile
                     earlier.enable()
                 self._unwatched = None
-        self._conclude()
+        with self._examining():
+            self._conclude()
+
+    @contextmanager
+    def _examining(self) -> Iterator[None]:
+        """Around the watch's own work, which may meet any object and must not end a run."""
+        self._paused += 1
+        try:
+            yield
+        except HabitError:
+            raise
+        except Exception as error:
+            self._note(f"the pass could not be examined ({error!r})", final=True)
+        finally:
+            self._paused -= 1
 
     def unwatched(self, function: Callable[P, T]) -> Callable[P, T]:
         """`function`, which is no part of what is replayed."""
@@ -204,13 +222,10 @@ class PassWatch:
         if module.startswith(_UNWATCHED) or (module == __name__ and frame.f_code.co_name == "_on_op"):
             self._unwatched = frame
         elif module != __name__:
-            self.codes[frame.f_code] = code = read_code(frame)
-            self._paused += 1
-            try:
+            with self._examining():
+                self.codes[frame.f_code] = code = read_code(frame)
                 self.state.add(code)
                 self._take_in()
-            finally:
-                self._paused -= 1
 
     def _on_call(self, frame: FrameType, habit: str, function: Any) -> None:
         """torch and our own code may use the clock or a generator's state in ways that change no result."""
@@ -220,17 +235,16 @@ class PassWatch:
         while is_library(module := at.f_globals.get("__name__")) and at.f_back:
             packages.append(str(module).partition(".")[0])
             at = at.f_back
-        if "logging" in packages:
-            habit = _PRINTS
-        called_by_us = next((package for package in packages if package in ("torch", "balanced")), None)
-        asked_of_torch = habit in _HABITS.values() and habit not in (_PRINTS, "reads the clock") and len(packages) < 4
-        if called_by_us is None or habit == _READS or (asked_of_torch and "balanced" not in packages):
+        habit = _PRINTS if "logging" in packages else habit
+        caller = next((package for package in packages if package in ("torch", "balanced", "hydra")), None)
+        through_torch = caller == "torch" and habit in _OF_TORCH.values() and len(packages) <= 2  # no deeper
+        if caller is None or habit == _READS or through_torch:
             self._note_here(frame, habit, final=habit not in (_PRINTS, _READS))
 
     def _on_op(self, op: Any, args: Any, kwargs: dict[str, Any]) -> None:
         if self._paused or not hasattr(op, "tags"):
             return
-        frame, tensors = sys._getframe(2), pytree.tensors([args, kwargs])
+        frame, tensors = sys._getframe(2), _tensors([*args, *kwargs.values()])
         if habit := _habit_of_op(op, args, kwargs, tensors, self._device):
             self._note_here(frame, habit, final=op.namespace == "c10d")
         for tensor in torch_internals.written_by(op, args, kwargs) if self._outside else ():
@@ -255,6 +269,11 @@ def _habit_of_layers(model: nn.Module) -> str | None:
         if isinstance(layer, nn.RNNBase) and layer.training and layer.dropout and layer.num_layers > 1:
             return f"{path} has dropout, whose state cuDNN keeps outside torch's generators"
     return None
+
+
+def _tensors(arguments: list[Any]) -> list[Tensor]:
+    lists = (each if isinstance(each, list | tuple) else [each] for each in arguments)
+    return [each for values in lists for each in values if isinstance(each, Tensor)]
 
 
 def _storage_of(tensor: Any) -> int:
