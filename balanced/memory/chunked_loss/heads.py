@@ -51,7 +51,7 @@ def forward(head: nn.Linear, input: Tensor) -> Tensor:
         return nn.Linear.forward(head, input)
     uses, families = _thread.heads[head]
     # Activation checkpointing runs the layer again after the loss function has returned, and must see the same ops.
-    if torch_internals.saves_through_hooks() or torch_internals.in_transform() or torch.jit.is_tracing():
+    if torch_internals.saves_through_hooks() or torch_internals.in_transform():
         return nn.Linear.forward(head, input)
     if any(family.is_real and family.width == head.out_features for family in families):  # such layers give no logits
         return nn.Linear.forward(head, input)

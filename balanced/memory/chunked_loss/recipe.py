@@ -145,7 +145,7 @@ def _on_each_row(recipe: Recipe, operation: Operation, step: Operation, *operand
     return changed.then(operation, dtype=tried.dtype, width=tried.size(1))
 
 
-def _log_softmax(recipe: Recipe, dim: Any = None, dtype: torch.dtype | None = None, **_: Any) -> Recipe | None:
+def _log_softmax(recipe: Recipe, dim: Any = None, dtype: Any = None, **_: Any) -> Recipe | None:
     if not recipe.is_class_axis(dim):
         return None
     dtype = recipe.no_rows().log_softmax(1, dtype=dtype).dtype  # autocast's choice, if none is given
