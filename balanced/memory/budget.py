@@ -1,5 +1,6 @@
 """How much memory each device may use."""
 
+import math
 import os
 import re
 from collections.abc import Sequence
@@ -25,14 +26,18 @@ def _host_memory() -> int:
     return _UNKNOWN_HOST
 
 
+def free_and_cap(device: torch.device) -> tuple[int, int]:
+    """What other programs leave of `device`, and the most that the allocator lets one process take."""
+    if device.type != "cuda":
+        return (free := _host_memory()), free
+    free, total = torch.cuda.mem_get_info(device)
+    cap = math.ceil(total * torch.cuda.get_per_process_memory_fraction(device))
+    return free + torch.cuda.memory_reserved(device), cap
+
+
 def available(device: torch.device) -> int:
     """What this process could hold on `device`, including what it holds now. Other programs' memory is not."""
-    if device.type != "cuda":
-        return _host_memory()
-    free, total = torch.cuda.mem_get_info(device)
-    return min(
-        free + torch.cuda.memory_reserved(device), int(total * torch.cuda.get_per_process_memory_fraction(device))
-    )
+    return min(free_and_cap(device))
 
 
 def less_margin(size: float) -> int:

@@ -1,7 +1,7 @@
 """Recomputation (activation checkpointing) of a model's repeated blocks, on the devices that need it."""
 
+import copy
 import logging
-import threading
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import contextmanager
 from functools import partial
@@ -24,7 +24,6 @@ from balanced.utils.errors import SettingError
 F = TypeVar("F", bound=Callable[..., Any])
 _LIBRARIES = "torch.", "transformers.", "accelerate.", "peft.", "balanced."  # whose hooks bear being run twice
 _FORWARD_HOOKS = [name for name in torch_internals.HOOK_DICTS if "forward" in name and name.endswith("hooks")]
-_thread = threading.local()
 log = logging.getLogger("balanced")
 
 
@@ -144,10 +143,10 @@ class Recomputation:
             self.devices = frozenset(devices)
             log.info("As before, %s.", self.describe(devices))
 
-    def everywhere(self, on: bool) -> "Recomputation":
-        """One for the same module with a fixed setting, for measuring."""
-        fixed = Recomputation(self._module, False, self._devices)
-        fixed._said, fixed.devices = self._said, frozenset(range(self._devices) if on else ())
+    def everywhere(self) -> "Recomputation":
+        """One that is on for all devices, for measuring."""
+        fixed = copy.copy(self)
+        fixed.devices = frozenset(range(self._devices))
         return fixed
 
     def describe(self, devices: Iterable[int]) -> str:
@@ -163,15 +162,11 @@ class Recomputation:
 
         Afterwards the modules are as they were. A DataParallel in place of `model` is left to its replicas.
         """
-        if not self._applies(model) or getattr(_thread, "applied", False):
+        if not self._applies(model):
             yield
             return
-        _thread.applied = True
-        try:
-            with _installed([model.get_submodule(name) for name in self.blocks], self._run):
-                yield
-        finally:
-            _thread.applied = False
+        with _installed([model.get_submodule(name) for name in self.blocks], self._run):
+            yield
 
     def around(self, function: F) -> F:
         """`function(model, ...)`, with recomputation `applied` to `model`."""
@@ -193,6 +188,8 @@ class Recomputation:
     def _applies(self, model: nn.Module) -> bool:
         if not (self.devices and torch.is_grad_enabled() and type(model) is type(self._module)):
             return False
+        if len(self.devices) == self._devices:
+            return True
         if self._world.size > 1:
             return self._world.rank in self.devices
         return (stream := active_stream()) is None or stream.index in self.devices

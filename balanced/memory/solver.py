@@ -117,6 +117,7 @@ class Plan:
     state: tuple[int, ...]  # bytes of optimizer state that each device was given
     peaks: tuple[int, ...]
     seconds: float
+    recomputing: frozenset[int] = frozenset()  # the devices that do
 
     @property
     def splitter(self) -> Splitter:

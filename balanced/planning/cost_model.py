@@ -2,7 +2,7 @@
 
 import heapq
 import math
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Collection, Sequence
 from dataclasses import dataclass, replace
 from functools import partial
 from typing import Any
@@ -16,6 +16,7 @@ from balanced.utils.capabilities import STRATEGIES, Capabilities
 from balanced.utils.units import format_bytes
 
 _SLOW = 3.0  # times the quickest device's time per row
+_RECOMPUTING = 1.25  # times the time of a row
 _PLACINGS = 8  # tries at placing tensors that cannot be cut
 Search = Callable[[Sequence[Device], float], Plan | None]  # (devices, bytes of state to place)
 
@@ -40,6 +41,8 @@ class CostModel:
     batchnorm: bool = False  # whole-batch statistics, which more micro-batches would change
     graphs: bool = False
     shard_optimizer: bool | None = None
+    recomputing: Sequence[Costs] | None = None  # what a device may have in place of its `costs`
+    normalises: bool = False  # by batch statistics, be they the whole batch's or not
 
     @property
     def _strategy(self) -> Capabilities:
@@ -71,7 +74,7 @@ class CostModel:
         sizes, count = self.costs[0].state.sizes, len(self.costs)
         if not self._strategy.process_per_device:
             return [() if self._spread else sizes] + [()] * (count - 1)
-        if not self.shard_optimizer:
+        if not self.shard_optimizer or self._strategy.shards_weights:  # whose `sizes` are those of one rank
             return [sizes] * count
         # As torch shards: whole tensors, the largest first, each to the emptiest rank.
         ranks: list[tuple[int, int, tuple[int, ...]]] = [(0, rank, ()) for rank in range(count)]
@@ -85,13 +88,14 @@ class CostModel:
         return self._strategy.persistent_replicas and len(self.costs) > 1 and not self.virtual
 
     def _timing(self, index: int) -> dict[str, Any]:
+        factor = _RECOMPUTING if self.recomputing and self.costs[index].recomputed else 1.0
         if self.speeds is None:  # no clock is involved; on shared hardware every split takes as long
-            return {} if self.virtual else {"row_s": 1.0, "pass_s": self.costs[index].pass_rows}
+            return {} if self.virtual else {"row_s": factor, "pass_s": factor * self.costs[index].pass_rows}
         own, best = self.speeds[index], min(self.speeds, key=lambda speed: speed.row_s)
         slow = own.row_s > _SLOW * best.row_s
         # In one process a slow device's Python holds the others up, so it must gain more than that to take part.
         join_s = best.pass_s if slow and not self._strategy.process_per_device else 0.0
-        return {"row_s": own.row_s, "pass_s": own.pass_s, "join_s": join_s, "slow": slow}
+        return {"row_s": factor * own.row_s, "pass_s": factor * own.pass_s, "join_s": join_s, "slow": slow}
 
     def _device(self, costs: Costs, first: bool, owned: Sequence[int], micro_batch: int) -> Device:
         state, count = costs.state, len(self.costs)
@@ -100,16 +104,19 @@ class CostModel:
         held = state.total * sum(owned) / max(sum(state.sizes), 1)
         base = costs.weights + costs.workspace + held
         once, repeated, evaluation, idle = costs.once, costs.repeated, costs.evaluation, float(costs.grads)
-        if self.graphs and self._strategy.persistent_replicas:  # gradients stay
-            once, evaluation = repeated, evaluation + costs.grads
-        # DDP's buckets take each gradient as it is made, unless the all-reduce must wait for SyncBatchNorm.
-        if self._strategy.process_per_device:
+        staging, summing = 2 * bucket_bytes(costs.weights, count) if self._apart else 0, None
+        if self.graphs and self._strategy.persistent_replicas:  # gradients and the reduce's buffers stay
+            once = repeated = repeated + staging
+            evaluation += costs.grads + staging
+        if self._strategy.shards_weights:
+            idle += costs.serving
+        elif self._strategy.process_per_device:
+            # DDP's buckets take each gradient as it is made, unless the all-reduce must wait for SyncBatchNorm.
             waits = self.batchnorm and count > 1
             once, repeated = (once + costs.grads if waits else repeated), repeated + costs.grads
             evaluation += costs.grads
         stepped = state.sizes if self._spread and not state.total else owned  # with no state, every device steps some
         updating = base + costs.grads + state.spike_of(stepped) + held * state.scratch
-        staging, summing = 2 * bucket_bytes(costs.weights, count) if self._apart else 0, None
         if self._spread and state.total:
             idle, summing = staging, costs.grads / state.total
         once, repeated = (once | evaluation) + base, (repeated | evaluation) + base
@@ -199,35 +206,73 @@ class CostModel:
         return None
 
     def find(self, splitter: Splitter, batch: int, auto: bool) -> Plan | None:
-        """The plan for a run: any split if `auto`, else `splitter`'s, in more micro-batches if it must."""
+        """The plan for a run: any split if `auto`, else `splitter`'s, in more micro-batches if it must.
+
+        A device recomputes only if one row is too large for it, or to spare BatchNorm micro-batches.
+        """
+        plain = self._find(splitter, batch, auto)
+        if self.recomputing is None or self.settles(plain, splitter):
+            return plain
+        devices = set(range(len(self.costs)))
+        best = self.recomputing_on(devices)._find(splitter, batch, auto)
+        if best is None or (plain and plain.accumulate <= best.accumulate):
+            return plain
+        trial = best.splitter if self.normalises else replace(best.splitter, accumulate=max(best.split))
+        for index in sorted(devices, key=self.budgets.__getitem__, reverse=True):
+            if self.fits(self.recomputing_on(devices - {index}).assess(trial, batch)):
+                devices.remove(index)
+        return self.recomputing_on(devices)._find(splitter, batch, auto) or best
+
+    def settles(self, plan: Plan | None, asked: Splitter) -> bool:
+        """Whether there is a plan, and it leaves BatchNorm's result as it is."""
+        return plan is not None and not (self.normalises and plan.accumulate > asked.accumulate)
+
+    @property
+    def recomputed(self) -> frozenset[int]:
+        """The devices whose `costs` are with recomputation."""
+        return frozenset(index for index, costs in enumerate(self.costs) if costs.recomputed)
+
+    def recomputing_on(self, devices: Collection[int]) -> "CostModel":
+        """The model in which those devices recompute too, if they may."""
+        other = self.recomputing or self.costs
+        return replace(self, costs=[other[i] if i in devices else own for i, own in enumerate(self.costs)])
+
+    def _find(self, splitter: Splitter, batch: int, auto: bool) -> Plan | None:
         if auto and (found := self.best(batch, splitter.accumulate)):
-            return found
+            return replace(found, recomputing=self.recomputed)
         # Also after `best`, which allows for a larger spike than most devices get.
         for count in _counts(splitter.accumulate, max(splitter.shares(batch))):
             if self.fits(tried := self.assess(replace(splitter, accumulate=count), batch)):
-                return tried
+                return replace(tried, recomputing=self.recomputed)
         return None
+
+    def fullest(self, splitter: Splitter, batch: int) -> tuple[int, int]:
+        """The device that is furthest over its budget in micro-batches of one row, with its peak."""
+        least = self.recomputing_on(range(len(self.costs))).assess(replace(splitter, accumulate=batch), batch)
+        worst = max(range(len(self.budgets)), key=lambda i: least.peaks[i] / self.budgets[i])
+        return worst, least.peaks[worst]
 
     def refusal(self, splitter: Splitter, batch: int, setting: str) -> str:
         """The error message for a batch that no plan fits. `setting` is the source of the budgets."""
-        least = self.assess(replace(splitter, accumulate=batch), batch)
-        worst = max(range(len(self.budgets)), key=lambda i: least.peaks[i] / self.budgets[i])
-        costs = self.costs[worst]
+        worst, peak = self.fullest(splitter, batch)
+        costs = (self.recomputing or self.costs)[worst]
         per_row = costs.once.lines[-1][1]
         if costs.whole_batch and not worst and self.fits(self.assess(replace(splitter, accumulate=1), 1)):
             return (
-                f"{setting} cannot be met: device 0 needs {format_bytes(least.peaks[0])}, and its budget is "
+                f"{setting} cannot be met: device 0 needs {format_bytes(peak)}, and its budget is "
                 f"{format_bytes(self.budgets[0])}. The loss of the WholeBatchLoss takes "
                 f"{format_bytes(costs.whole_batch.peak(batch))} there for {batch} rows, whatever the micro-batches. "
                 "Raise the budget, use a smaller batch or smaller features, or compute the loss in checkpointed chunks."
             )
+        sharding = "" if self._strategy.shards_weights else "sharded weights (parallel=fsdp), "
         return (
-            f"{setting} cannot be met: device {worst} needs {format_bytes(least.peaks[worst])} even in micro-batches "
-            f"of one sample, and its budget is {format_bytes(self.budgets[worst])}. The fixed cost is "
+            f"{setting} cannot be met: device {worst} needs {format_bytes(peak)} even in micro-batches "
+            f"of one sample{' with recomputation' * costs.recomputed}, and its budget is "
+            f"{format_bytes(self.budgets[worst])}. The fixed cost is "
             f"{format_bytes(costs.weights)} of weights, {format_bytes(costs.grads)} of gradients and "
             f"{format_bytes(costs.workspace)} of workspace, with {format_bytes(costs.state.total)} of optimizer state "
             f"to place; a sample takes {format_bytes(per_row)}. Raise the budget, or use bf16, shorter inputs, "
-            "an optimizer with less state, more devices or a smaller model."
+            f"an optimizer with less state, {sharding}more devices or a smaller model."
         )
 
 

@@ -1,8 +1,6 @@
 """Measuring what a model costs on one device, from passes of a few rows on a throwaway copy."""
 
-import math
 import time
-from collections import Counter
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager, suppress
 from dataclasses import dataclass, replace
@@ -21,10 +19,11 @@ from balanced.engine.replica import Replica
 from balanced.memory.budget import available
 from balanced.memory.chunked_loss.chunks import one_chunk
 from balanced.memory.optimizer_cost import StateCost, measure_state
+from balanced.memory.recompute import Recomputation
 from balanced.memory.solver import Curve
-from balanced.memory.tracker import MemoryTracker
 from balanced.optim.update import MakeOptimizer, Update
 from balanced.planning.loss_cost import LossCost, fit_growth
+from balanced.planning.timeline import Line, Timeline, bias_scratch
 from balanced.replication.replicate import clone_modules, evaluating
 from balanced.replication.sync_batchnorm.functional import Normalise, sync_per_replica
 from balanced.utils import pytree, torch_internals
@@ -34,7 +33,6 @@ from balanced.utils.seeding import untouched_randomness
 from balanced.whole_batch.features import Features, GatheredLoss, surrogate_loss
 from balanced.whole_batch.loss import WholeBatchLoss
 
-Line = tuple[float, float]
 Sides = tuple[Line, Line]
 _LONGEST_TIMED_S = 0.1
 # Bytes that a pass allocates in the time that one op's launch takes. A rule of thumb, used only where timing
@@ -55,6 +53,7 @@ class Workload:
     precision: str = "fp32"
     batchnorm: str = "sync"
     most_rows: int | None = None  # the most that `training` and `evaluation` can give
+    recomputation: Recomputation | None = None  # one that is on everywhere
 
 
 @dataclass(frozen=True)
@@ -71,50 +70,8 @@ class Costs:
     gathered: Sequence[Sides]  # at each moment of DataParallel's flow: the loss's side, and a replica's
     pass_rows: float  # a pass's fixed time in rows, estimated without a clock
     whole_batch: LossCost | None = None  # of a `WholeBatchLoss`, whose `forward` is then what the curves are of
-
-
-class _Timeline(MemoryTracker):
-    """Each device's bytes at every op. With `gpu`, an op's own scratch memory is taken from the allocator."""
-
-    def __init__(self, devices: Sequence[torch.device], gpu: torch.device | None) -> None:
-        super().__init__(devices)
-        self._gpu = gpu
-        self._seen: Counter[Any] = Counter()
-        self.points: dict[Any, list[tuple[int, int]]] = {}  # by op, for two devices: tensors and scratch
-        self.bias_sums: dict[Any, tuple[int, int]] = {}  # by op, on the second device: terms and columns
-        self.allocated = 0
-
-    def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
-        if func.is_view:
-            return func(*args, **(kwargs or {}))
-        if self._gpu is not None:
-            torch.cuda.reset_peak_memory_stats(self._gpu)
-        before = self.live.total()
-        result = func(*args, **(kwargs or {}))
-        stream = self.charge(func, args, result)
-        self.allocated += max(0, self.live.total() - before)
-        scratch = [0, 0]
-        if self._gpu is not None:
-            asked = torch.cuda.memory_stats_as_nested_dict(self._gpu)["requested_bytes"]["all"]
-            scratch[min(stream, 1)] = asked["peak"] - asked["current"]
-        self._seen[func] += 1
-        self.points[func, self._seen[func]] = [(self.live[i], scratch[i]) for i in range(2)]
-        if stream and func is torch.ops.aten.sum.dim_IntList and args[1] == list(range(args[0].dim() - 1)):
-            self.bias_sums[func, self._seen[func]] = math.prod(args[0].shape[:-1]), result.numel()
-        return result
-
-
-def bias_scratch(terms: float, columns: int, rows: int, threads: int) -> Line:
-    """The buffer of CUDA's sum down `columns`, with `terms` for each row, near `rows` on a card of `threads`.
-
-    Passes of a few rows never see it: torch starts to share a column between blocks only at a thousand terms or more.
-    This follows setReduceConfig in ATen's Reduce.cuh.
-    """
-    vector = math.gcd(columns, 4)
-    per_row, most = terms * columns * vector**2 / 2, 8 * threads * vector**3
-    if terms * rows * vector < 4096 or 16 * columns > threads * vector**2:
-        return 0, 0
-    return (0, per_row) if per_row * rows < most else (most, 0)
+    recomputed: bool = False
+    serving: int = 0  # with sharded weights: what a rank with no rows holds for the others' collectives
 
 
 @contextmanager
@@ -170,19 +127,29 @@ class MemoryProfiler:
         self._update = Update(workload.precision)
         module = workload.module
         weights, buffers = list(module.parameters()), list(module.buffers())
-        new = [nn.Parameter(w.detach().to(device), w.requires_grad) for w in weights]
+        new = [nn.Parameter(self._copy(weight), weight.requires_grad) for weight in weights]
         new += [buffer.to(device, copy=True) for buffer in buffers]  # type: ignore[misc]
         clones = clone_modules(list(module.modules()), [*weights, *buffers], new, weights[0].device, device)
         loss_fn = workload.loss_fn
         if isinstance(loss_fn, WholeBatchLoss):
             loss_fn = partial(_without_the_loss, loss_fn, self._stream)
+        if workload.recomputation:
+            loss_fn = workload.recomputation.around(loss_fn)
         self._replica = Replica(self._stream, self._stream, clones[0], loss_fn, self._update, workload.batchnorm)
         self._weights = _bytes(new)
         most = min(most, workload.most_rows or most)
         self._rows = -(-most // 2), most
+        self._fresh = True  # whether the passes being measured start with no gradients
         self._sync: Normalise | None = None
         if workload.batchnorm == "sync":  # our SyncBatchNorm saves other tensors than torch's layer does
             self._sync = sync_per_replica(lambda key, tensor, reduce: reduce(tensor.unsqueeze(0)))
+
+    def _copy(self, weight: Tensor) -> Tensor:
+        return weight.detach().to(self._device)
+
+    def _state(self) -> StateCost:
+        optimizer = self._work.make_optimizer(list(self._replica.modules[0].parameters()))
+        return measure_state(optimizer, [*self._replica.modules, *self._work.module.modules()], self._device)
 
     def _train(self, batch: Any) -> None:
         heartbeat.beat("planning")
@@ -193,18 +160,18 @@ class MemoryProfiler:
             self._replica.evaluate(pytree.map_tensors(self._stream.load, batch), self._sync, [2])
 
     def _lines(self, run: Callable[[Any], None], batches: Callable[[int], Any], fresh: bool) -> dict[Any, Sides]:
-        self._timelines = []
+        self._timelines, self._fresh = list[Timeline](), fresh
         for rows in self._rows:
-            batch, timeline = batches(rows), _Timeline([self._device] * 2, self._gpu)
+            batch, timeline = batches(rows), Timeline([self._device] * 2, self._gpu)
             if fresh:
                 self._replica.drop_grads()
             for grad in self._replica.grads:
                 if grad is not None:
                     timeline.adopt(grad, 0)
+            self._timelines.append(timeline)
             # Garbage that is freed during an op would count as its scratch memory, times the rows.
             with timeline.counting(), no_collection():
                 run(batch)
-            self._timelines.append(timeline)
         small, large = (timeline.points for timeline in self._timelines)
         pairs = ((op, small[op], sizes) for op, sizes in large.items() if op in small)
 
@@ -226,10 +193,12 @@ class MemoryProfiler:
         """With no share for device 0, all that it holds is what gathering costs."""
         flow, module = ScatterGather([self._device] * 2, self._work.batchnorm, quorum=1), self._replica.modules[0]
 
+        call = (self._work.recomputation or Recomputation(module, False, 0)).forward
+
         class Net(nn.Module):
             def forward(self, /, *args: Any, **kwargs: Any) -> Any:
                 shares = [0, count_rows((args, kwargs)) or 0]
-                return flow(lambda replica, shard: replica(*shard[0], **shard[1]), module, (args, kwargs), shares)
+                return flow(lambda replica, shard: call(replica, *shard[0], **shard[1]), module, (args, kwargs), shares)
 
         def run(batch: Any) -> None:
             heartbeat.beat("planning")
@@ -274,7 +243,7 @@ class MemoryProfiler:
             replica.train(None, self._sync, [rows], loss_fn=GatheredLoss(task.loss, [many], stream))
 
         def peak(rows: int) -> float:
-            with (timeline := _Timeline([self._device] * 2, self._gpu)).counting(), no_collection():
+            with (timeline := Timeline([self._device] * 2, self._gpu)).counting(), no_collection():
                 run(rows)
             return max(sum(sizes[0]) for sizes in timeline.points.values())
 
@@ -297,10 +266,10 @@ class MemoryProfiler:
         pass_rows = len(large.points) * _BYTES_PER_LAUNCH.get(self._device.type, 1) / per_row
         repeated = self._curve(self._train, work.training, fresh=False)
         evaluation = self._curve(self._evaluate, work.evaluation, fresh=True) if work.evaluation else Curve(((0, 0),))
-        optimizer = work.make_optimizer(list(replica.modules[0].parameters()))
-        state = measure_state(optimizer, [*replica.modules, *work.module.modules()], self._device)
+        state = self._state()
         lines = self._gathered(gathered_share, once) if gathered_share else ()
         costs = Costs(self._weights, grads, max(workspace, 0), state, once, repeated, evaluation, lines, pass_rows)
+        costs = replace(costs, recomputed=work.recomputation is not None)
         if not isinstance(work.loss_fn, WholeBatchLoss):
             return costs
         loss = self._loss_cost(work.loss_fn)

@@ -52,7 +52,10 @@ class Replanner:
         else:
             length = self._length
         least = replace(setup.splitter, accumulate=recovery.training.accumulate, fitted=recovery.training.fitted)
+        recomputed = setup.recomputation.devices
         plan, recovery.training = planner.choose(found, least, batch_size, self._auto)
+        if setup.recomputation.devices != recomputed:
+            engine.replica_set.drop_graphs()
         recovery.evaluation = replace(
             recovery.training, accumulate=max(plan.accumulate, recovery.evaluation.accumulate)
         )

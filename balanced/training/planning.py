@@ -27,6 +27,7 @@ from balanced.utils.heartbeat import heartbeat
 from balanced.utils.seeding import untouched_randomness
 
 log = logging.getLogger("balanced")
+Batches = tuple[Callable[[int], Any], Callable[[int], Any]]
 _SCAN_S = 2.0
 _STREAM_SAMPLES, _STREAM_BYTES = 1024, 2**28  # the search in a stream ends at whichever comes first
 
@@ -75,10 +76,20 @@ def make_planner(parts: Parts, layout: Layout, setup: Setup) -> Planner:
     return Planner(layout.strategy, setup, layout.limits, limit_setting(parts), layout.virtual)
 
 
-def measure_run(parts: Parts, layout: Layout, planner: Planner, gathered: bool = False) -> Measurements:
-    """What the run's longest samples cost. With `gathered`, in DataParallel's flow too, whatever the strategy."""
-    batches = _longest_batches(parts.train_batches), _longest_batches(parts.val_batches)
-    found = planner.measure(layout.batch_size, *batches, allocator=layout.on_gpus, gathered=gathered)
+def longest_batches(parts: Parts) -> Batches:
+    """What makes a batch of the longest samples, for training and for evaluation."""
+    return _longest_batches(parts.train_batches), _longest_batches(parts.val_batches)
+
+
+def measure_run(batches: Batches, layout: Layout, planner: Planner, everything: bool = False) -> Measurements:
+    """What `batches` cost. With `everything`, in DataParallel's flow too, and with recomputation in any case."""
+
+    def enough(found: Measurements) -> bool:
+        cost_model = planner.cost_model(found)
+        return cost_model.settles(cost_model.find(layout.splitter, layout.batch_size, layout.auto), layout.splitter)
+
+    options: dict[str, Any] = {"gathered": True} if everything else {"enough": enough}
+    found = planner.measure(layout.batch_size, *batches, allocator=layout.on_gpus, **options)
     torch_internals.clear_blas_workspaces()  # the profiler's would otherwise count as device 0's
     return found
 
@@ -98,9 +109,12 @@ def limit_setting(parts: Parts) -> str:
 
 
 def planned(parts: Parts, layout: Layout, setup: Setup) -> Layout:
-    """`layout` with the split, the micro-batches and the optimizer state's place that its budgets allow."""
+    """`layout` with the split, the micro-batches and the optimizer state's place that its budgets allow.
+
+    The setup's recomputation is switched on where they need it.
+    """
     planner = make_planner(parts, layout, setup)
-    found = measure_run(parts, layout, planner)
+    found = measure_run(longest_batches(parts), layout, planner)
     plan, splitter = planner.choose(found, layout.splitter, layout.batch_size, layout.auto, "trainer.accumulate")
     return replace(layout, splitter=splitter, auto=False, state_split=plan.state_split, predicted=list(plan.peaks))
 

@@ -6,7 +6,7 @@ import random
 import pytest
 
 from balanced.memory.solver import Curve, Device, assess, plan
-from balanced.planning.profiler import bias_scratch
+from balanced.planning.timeline import bias_scratch
 from balanced.utils.units import parse_bytes
 
 
