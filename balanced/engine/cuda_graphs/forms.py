@@ -21,7 +21,7 @@ def form_of(value: Any) -> Hashable:
     if isinstance(value, np.ndarray) and not value.dtype.hasobject:
         return value.shape, value.dtype, value.tobytes()
     if parts := pytree.children(value):
-        return type(value), tuple(parts), *map(form_of, parts.values())
+        return type(value).__qualname__, tuple(parts), *map(form_of, parts.values())
     return repr(value)
 
 

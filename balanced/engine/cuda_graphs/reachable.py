@@ -200,7 +200,7 @@ class Reachable(Snapshot):
         for key, item in dict.items(value) if isinstance(value, dict) else enumerate(before):
             if type(item) not in ATOMS:
                 path = f"{where.path}[{key if type(key) in ATOMS else ...!r}]"
-                inside = Where(where.path.rpartition(".")[0], "") / key if registry else Where(path, where.name)
+                inside = Where(where.path.rpartition(".")[0], "") / str(key) if registry else Where(path, where.name)
                 self._todo.append((inside, item))
 
     def _visit_attributes(self, where: Where, value: Any, kind: type) -> None:

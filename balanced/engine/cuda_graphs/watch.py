@@ -61,10 +61,11 @@ def _defining_module(kind: type, method: str) -> str:
 
 def _habit_of_call(function: Any) -> str | None:
     """What is wrong with calling this function in C, if anything."""
-    name, owner = function.__name__, getattr(function, "__self__", None)
+    name = function.__name__
+    owner: Any = getattr(function, "__self__", None)
     if (module := getattr(function, "__module__", None)) is None:
-        kind = owner if issubclass(type(owner), type) else type(owner)
-        module = owner.__name__ if kind is ModuleType else _defining_module(kind, name)  # type: ignore[union-attr]
+        kind: Any = owner if issubclass(type(owner), type) else type(owner)
+        module = owner.__name__ if kind is ModuleType else _defining_module(kind, name)
     package = module.partition(".")[0]
     if habit := _HABITS.get(f"{package}.{name}") or _HABITS.get(package):
         return habit
