@@ -21,15 +21,18 @@ from tests.support.sharded import SHARDED, Stack, assert_all_match, every_scenar
 CPUS = [torch.device("cpu")] * 3
 
 
+SLOW = "unused experts", "own checkpoints", "inference mode", "large layers", "batchnorm in blocks"
+
+
 def test_any_split_and_any_path_through_the_model_is_exact():
-    recomputed = "skipped blocks", "batchnorm in blocks"
-    assert_all_match(in_ranks(partial(every_scenario, list(SHARDED), recomputed), CPUS)[0])
+    names, recomputed = [name for name in SHARDED if name not in SLOW], ["unused experts", "batchnorm in blocks"]
+    assert_all_match(in_ranks(partial(every_scenario, names, recomputed), CPUS)[0])
 
 
 @pytest.mark.slow
 def test_the_other_strategies_scenarios_are_exact_and_all_are_when_recomputed():
     names = "even", "device 1 idle", "accumulation", "wide head", "one gradient for two", "batchnorm, one row"
-    assert_all_match(in_ranks(partial(every_scenario, names, list(SHARDED)), CPUS)[0])
+    assert_all_match(in_ranks(partial(every_scenario, (*names, *SLOW), list(SHARDED)), CPUS)[0])
 
 
 class Misuse(Stack):

@@ -119,6 +119,15 @@ class Checkpointed(Stack):
         return checkpoint(block, x, use_reentrant=block is self.blocks[3] and x.requires_grad)
 
 
+class Asking(Stack):
+    """It first asks each block in inference mode, as a teacher is asked."""
+
+    def through(self, block, x):
+        with torch.inference_mode():
+            answer = block(x)
+        return block(x + answer.clone())
+
+
 class Recurrent(Stack):
     """Weights that stay whole: an RNN's, and one whose gradient a hook changes."""
 
@@ -186,6 +195,7 @@ SHARDED = {
     "weights outside their blocks": short(Reaching, gpu0_bsz=0, sizes=(12, 7)),
     "in place": short(Awkward, gpu0_bsz=2),
     "own checkpoints": short(Checkpointed, gpu0_bsz=0, sizes=(12, 7)),
+    "inference mode": short(Asking, gpu0_bsz=0, sizes=(12, 7)),
     "whole weights": short(Recurrent, gpu0_bsz=0, clip_norm=0.1, sizes=(12, 7)),
     "large layers": short(layers, gpu0_bsz=0, sizes=(12, 7)),
     "wide layers in blocks": short(ManyHeads, gpu0_bsz=0, sizes=(12, 7)),

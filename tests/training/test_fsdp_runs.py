@@ -6,8 +6,9 @@ import sys
 import pytest
 import torch
 
-from tests.support import planted, research
+from tests.support import ROOT, planted, research
 from tests.support.commands import run_all, torchrun
+from tests.support.language import CHATS, needs_transformers, write_causal_lm, write_chats
 from tests.support.processes import ChildRun
 from tests.support.research import Meddler, assert_same_weights, node, plain_loop
 from tests.support.scenarios import assert_same_state
@@ -40,6 +41,7 @@ def test_a_rank_holds_its_part_of_the_weights_gradients_and_state(train):
 
 
 @linux
+@pytest.mark.slow
 def test_a_signal_to_one_rank_saves_a_whole_checkpoint(train, tmp_path):
     exact = "trainer.precision=fp64", "+model.norm=true", "trainer.epochs=2"
     with ChildRun(folder := tmp_path / "stopped", *planted.job(*FSDP, *exact, fault="term", at=3, rank=1)) as child:
@@ -92,3 +94,36 @@ def test_torchrun_reaches_the_one_device_weights(train, tmp_path):
 def test_balanced_check_passes(cli):
     done = cli("check", *planted.job(*FSDP, "parallel.gpu0_bsz=3", norm=True))
     assert done.status == 0 and "OK:" in done.out, done.out + done.err
+
+
+@pytest.mark.slow
+def test_a_stream_whole_set_metrics_and_param_groups_are_as_on_one_device(train):
+    settings = planted.job(
+        *("data.train._target_=tests.support.streams.generator", "~data.train.noise", "scheduler=none"),
+        *("trainer.precision=fp64", "trainer.epochs=1", "trainer.param_groups=[{match:'*.0.*',lr:0.1}]"),
+        "+metrics.auroc={_target_:torchmetrics.AUROC,task:multiclass,num_classes:3}",
+    )
+    run, single = train(*settings, *FSDP, "parallel.gpu0_bsz=3"), train(*settings, "parallel=single")
+    assert_same_state(run.weights, single.weights)
+    assert run.summary["val_metrics"] == pytest.approx(single.summary["val_metrics"])
+
+
+@pytest.mark.slow
+def test_lora_its_export_a_generating_callback_and_predict_are_as_on_one_device(train, cli, tmp_path):
+    needs_transformers(), pytest.importorskip("peft", reason="needs the lora extra")
+    write_chats(tmp_path / "chats.jsonl", CHATS[:-4]), write_chats(tmp_path / "val.jsonl", CHATS[-4:])
+    settings = [
+        *(f"--config-dir={ROOT / 'examples/conf'}", "+callbacks=generate_text", "experiment=sft", "model.lora=4"),
+        *("data.path=chats.jsonl", "data.val_path=val.jsonl", f"model.name={write_causal_lm(tmp_path / 'gpt2')}"),
+        *("callbacks.generate_text.max_new_tokens=6", "task.generation.max_new_tokens=6", "optimizer.lr=0.01"),
+        *("trainer.batch_size=7", "trainer.epochs=1", "trainer.precision=fp64"),
+    ]
+    runs = train(*settings, *FSDP, "parallel.gpu0_bsz=2"), train(*settings, "parallel=single")
+    torch.testing.assert_close(runs[0].weights, runs[1].weights, rtol=0, atol=1e-8)
+    load = pytest.importorskip("safetensors.torch").load_file
+    exported = [load(run.folder / "pretrained/adapter_model.safetensors") for run in runs]
+    torch.testing.assert_close(*exported, rtol=0, atol=1e-8)
+    for run in runs:
+        assert cli("predict", run.folder, "--out", run.folder / "answers.jsonl").status == 0
+    for name in "generations.jsonl", "answers.jsonl":
+        assert (runs[0].folder / name).read_text() == (runs[1].folder / name).read_text()

@@ -145,7 +145,9 @@ class ShardedWeights(Weights):
         return whole if self.world.rank == 0 else whole | {"state": {}}
 
     def _cut_state(self, optimizer: Optimizer, saved: dict[str, Any]) -> dict[str, Any]:
-        return self._map_state(optimizer, saved, lambda name, whole: self.own_part(name, whole).clone())
+        """As copies, which do not keep the checkpoint in memory."""
+        own = self._map_state(optimizer, saved, self.own_part)
+        return own | {"state": pytree.map_tensors(torch.clone, own["state"])}
 
 
 def _refuse() -> None:

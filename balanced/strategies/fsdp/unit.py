@@ -107,6 +107,9 @@ class Unit(nn.Module):
         """Call `function` with the weights gathered, and have them gathered again for its backward pass."""
         if self._running:
             return function(*args, **kwargs)
+        if torch.is_inference_mode_enabled():  # the gathered parameters outlast this call, and may be trained later
+            with torch.inference_mode(False), torch.no_grad():
+                return self.run(torch.inference_mode()(lambda: function(*args, **kwargs)))
         results: list[T] = []
 
         def call(anchor: Tensor) -> tuple[Tensor, ...]:

@@ -82,12 +82,15 @@ def _read(path: Path, mmap: bool = False) -> dict[str, Any]:
     return state
 
 
-def newest(folder: Path) -> tuple[Path, dict[str, Any]] | None:
-    """The newest checkpoint that is whole, with its path. None if the run ended before its first."""
+def newest(folder: Path, mmap: bool = False) -> tuple[Path, dict[str, Any]] | None:
+    """The newest checkpoint that is whole, with its path. None if the run ended before its first.
+
+    With `mmap` its tensors are read as they are used, so a rank that needs only its shards holds no more.
+    """
     damaged = []
     for path in [*_numbered(folder), *folder.glob(f"{CHECKPOINTS}/{BEST}")]:
         try:
-            state = _read(path)
+            state = _read(path, mmap)
         except SettingError:
             raise
         except Exception as error:  # damage shows as almost any exception
