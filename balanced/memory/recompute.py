@@ -22,7 +22,8 @@ from balanced.utils import torch_internals
 from balanced.utils.errors import SettingError
 
 F = TypeVar("F", bound=Callable[..., Any])
-_LIBRARIES = "torch.", "transformers.", "accelerate.", "peft.", "balanced."  # whose hooks bear being run twice
+# Their layers and hooks are written to be checkpointed.
+_LIBRARIES = "torch.", "torchvision.", "timm.", "transformers.", "accelerate.", "peft.", "balanced."
 _FORWARD_HOOKS = [name for name in torch_internals.HOOK_DICTS if "forward" in name and name.endswith("hooks")]
 log = logging.getLogger("balanced")
 
@@ -33,15 +34,16 @@ def _users_hook(modules: Sequence[nn.Module]) -> Any:
     return next((hook for hook in hooks if not _home(hook).startswith(_LIBRARIES)), None)
 
 
-def _home(hook: Any) -> str:
-    return str(getattr(getattr(hook, "func", hook), "__module__", ""))
+def _home(code: Any) -> str:
+    return str(getattr(getattr(code, "func", code), "__module__", ""))
 
 
 def _obstacle(block: nn.Module) -> str | None:
     """Why a block's writes could not be undone, if that is so."""
     if any(isinstance(module, torch.jit.ScriptModule) for module in block.modules()):
         return "it holds TorchScript"
-    (schedule := AuditSchedule()).read_code(ModuleState(block))
+    own = [module for module in block.modules() if not _home(type(module)).startswith(_LIBRARIES)]
+    (schedule := AuditSchedule()).read_code(ModuleState(nn.Module()), *own)
     return "its code uses .data, through which it may change a weight unseen" if schedule.always else None
 
 

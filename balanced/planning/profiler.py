@@ -30,7 +30,7 @@ from balanced.utils import pytree, torch_internals
 from balanced.utils.errors import SplitError
 from balanced.utils.heartbeat import heartbeat
 from balanced.utils.seeding import untouched_randomness
-from balanced.whole_batch.features import Features, GatheredLoss, surrogate_loss
+from balanced.whole_batch.features import Features, GatheredLoss, without_the_loss
 from balanced.whole_batch.loss import WholeBatchLoss
 
 Sides = tuple[Line, Line]
@@ -111,12 +111,6 @@ def _features(task: WholeBatchLoss, stream: DeviceStream, model: nn.Module, shar
     return Features.of(task.forward(model, shard), None, stream)
 
 
-def _without_the_loss(task: WholeBatchLoss, stream: DeviceStream, model: nn.Module, shard: Any) -> tuple[Tensor, int]:
-    """A `WholeBatchLoss`'s pass over one shard, as an ordinary loss function."""
-    features = _features(task, stream, model, shard)
-    return surrogate_loss(features, [torch.ones_like(t) if t.requires_grad else None for t in features.tensors]), 1
-
-
 class MemoryProfiler:
     """Runs a copy of the model, with buffers and gradients of its own, and records the bytes at every op."""
 
@@ -132,7 +126,7 @@ class MemoryProfiler:
         clones = clone_modules(list(module.modules()), [*weights, *buffers], new, weights[0].device, device)
         loss_fn = workload.loss_fn
         if isinstance(loss_fn, WholeBatchLoss):
-            loss_fn = partial(_without_the_loss, loss_fn, self._stream)
+            loss_fn = partial(without_the_loss, loss_fn.forward)
         if workload.recomputation:
             loss_fn = workload.recomputation.around(loss_fn)
         self._replica = Replica(self._stream, self._stream, clones[0], loss_fn, self._update, workload.batchnorm)

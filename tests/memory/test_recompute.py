@@ -220,6 +220,9 @@ def test_compiled_code_recomputes(block, backend):
 
 
 def tiny_transformer(name, hidden_size=8):
+    if name == "LoRA":
+        peft = pytest.importorskip("peft")
+        return peft.get_peft_model(tiny_transformer("Llama"), peft.LoraConfig(r=2, lora_dropout=0.1))
     transformers = pytest.importorskip("transformers")
     shared = {"vocab_size": 20, "hidden_size": hidden_size, "num_hidden_layers": 2, "num_attention_heads": 2}
     kind, config = {
@@ -236,7 +239,9 @@ def own_loss(model, ids):
     return model(input_ids=ids, labels=ids).loss * len(ids), len(ids)
 
 
-@pytest.mark.parametrize("name", ["Llama", "GPT2", *(pytest.param(n, marks=pytest.mark.slow) for n in ("Bert", "T5"))])
+@pytest.mark.parametrize(
+    "name", ["Llama", "GPT2", *(pytest.param(n, marks=pytest.mark.slow) for n in ("Bert", "T5", "LoRA"))]
+)
 def test_transformers_models_train_alike_with_dropout_and_their_cache(name):
     data = list(torch.randint(20, (2, 5, 6), generator=torch.Generator().manual_seed(0)))
     expected = stepped(tiny_transformer(name), data, 2, own_loss, gpu0_bsz=1)
