@@ -38,7 +38,7 @@ def test_the_other_strategies_scenarios_are_exact_and_all_are_when_recomputed():
 class Misuse(Stack):
     def __init__(self, how):
         super().__init__()
-        self.how, self.kept = how, [self.blocks[0].down.weight]
+        self.how = how
 
     def through(self, block, x):
         return block(MISUSES[self.how][0](self, x))
@@ -60,11 +60,22 @@ def _penalise_gradient(model, x):
     return x + torch.autograd.grad(model.blocks[0](x).sum(), x, create_graph=True)[0]
 
 
+class Summed(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx, weight):
+        ctx.shape = weight.shape
+        return weight.sum()
+
+    @staticmethod
+    def backward(ctx, grad):
+        return grad.expand(ctx.shape)
+
+
 MISUSES = {
     "write": (_write_to_head, "writes to model.embed.weight"),
     "write through .data": (_write_in_block, "writes to model.blocks.0.down.weight"),
     "write from outside": (lambda m, x: x + m.blocks[0].down.weight.data.mul_(0.9).sum(), "writes to model.blocks.0"),
-    "reference": (lambda m, x: x + m.kept[0].sum(), "cannot gather model.blocks.0.down.weight"),
+    "function": (lambda m, x: x + Summed.apply(m.blocks[0].up.weight), "cannot gather model.blocks.0.up.weight"),
     "create_graph": (_penalise_gradient, "create_graph=True"),
 }
 

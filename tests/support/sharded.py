@@ -84,9 +84,14 @@ class Routed(Block):
 
 
 class Reaching(Stack):
-    """It uses the blocks' weights and layers outside the blocks."""
+    """It uses the blocks' weights and layers outside the blocks, and through references of its own."""
+
+    def __init__(self):
+        super().__init__()
+        self.kept = [self.blocks[1].down.weight, self.blocks[2].down.weight, self.embed.weight]
 
     def through(self, block, x):
+        x = x + sum(weight.mean() for weight in self.kept if block is self.blocks[0])
         x = x.to(block.down.weight.dtype) + block.down.weight.square().sum(1)
         return block(x) + F.linear(block.up(x), block.down.weight)
 

@@ -1,9 +1,9 @@
-"""What a module holds in a pass in place of a weight that is not gathered."""
+"""What a sharded parameter is during a pass, to code that uses it while it is not gathered."""
 
-from collections.abc import Callable
-from typing import Any
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from typing import Any, NamedTuple
 
-import torch
 from torch import Tensor, nn
 
 from balanced.utils import pytree
@@ -12,41 +12,44 @@ _WITH_VALUES = {"data", "T", "mT", "H", "mH", "real", "imag"}  # all other attri
 _DESCRIBING = {"size", "dim", "ndimension", "numel", "nelement", "element_size", "is_floating_point", "is_complex"}
 
 
+class WholeWeight(NamedTuple):
+    """The weight that a placeholder stands for."""
+
+    like: Tensor  # its shape and dtype, in the memory of one element
+    fetch: Callable[[], Tensor]
+    refuse_write: Callable[[], None]
+
+
 class Placeholder(nn.Parameter):
-    """It has the weight's shape and dtype. Any operation on it gets a gathered copy, through which gradients flow.
+    """It has the whole weight's shape. Any operation on it gets a gathered copy, through which gradients flow.
 
     So a task may use a block's weights outside the block, as for a penalty, and never sees one rank's rows alone.
     """
 
-    like: Tensor
-    fetch: Callable[[], Tensor]
-    refuse_write: Callable[[], None]
-
-    @classmethod
-    def of(
-        cls, like: Tensor, requires_grad: bool, fetch: Callable[[], Tensor], refuse_write: Callable[[], None]
-    ) -> "Placeholder":
-        """`like` takes no memory. `refuse_write` raises the error for an operation that changes the weight."""
-        placeholder = cls(like, requires_grad)
-        vars(placeholder).update(like=nn.Parameter(like, requires_grad), fetch=fetch, refuse_write=refuse_write)
-        return placeholder
+    whole_weight: WholeWeight
 
     @classmethod
     def __torch_function__(cls, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
-        name, kwargs = getattr(func, "__name__", ""), kwargs or {}
+        name = getattr(func, "__name__", "")
         if name == "__set__" and isinstance(args[0], cls):
-            args[0].refuse_write()
+            args[0].whole_weight.refuse_write()
         describes = name in _DESCRIBING or (name == "__get__" and func.__self__.__name__ not in _WITH_VALUES)
 
         def replaced(tensor: Tensor) -> Tensor:
             if not isinstance(tensor, Placeholder):
                 return tensor
-            return tensor.like if describes else tensor.fetch()
+            return tensor.whole_weight.like if describes else tensor.whole_weight.fetch()
 
-        args, kwargs = pytree.map_tensors(replaced, (tuple(args), kwargs))
+        args, kwargs = pytree.map_tensors(replaced, (tuple(args), kwargs or {}))
         return func(*args, **kwargs)
 
 
-def empty_like(shape: torch.Size, dtype: torch.dtype, device: torch.device) -> Tensor:
-    """A tensor of that shape in one element. It is NaN, should anything read it past `__torch_function__`."""
-    return torch.full((), torch.nan, dtype=dtype, device=device).expand(shape)
+@contextmanager
+def as_placeholder(parameter: nn.Parameter, whole: WholeWeight) -> Iterator[None]:
+    """A block in which `parameter` is a `Placeholder`. It stays the same object, as a task may hold a reference."""
+    parameter.__class__, vars(parameter)["whole_weight"] = Placeholder, whole
+    try:
+        yield
+    finally:
+        parameter.__class__ = nn.Parameter
+        del vars(parameter)["whole_weight"]

@@ -5,7 +5,7 @@ a pass, they are lent whatever `fully_shard` puts in the unit.
 """
 
 from collections.abc import Callable, Iterator, Sequence
-from contextlib import contextmanager
+from contextlib import ExitStack, contextmanager
 from functools import partial
 from typing import Any, TypeVar
 
@@ -13,7 +13,7 @@ import torch
 from torch import Tensor, nn
 from torch.distributed.tensor import DTensor
 
-from balanced.strategies.fsdp.placeholder import Placeholder, empty_like
+from balanced.strategies.fsdp.placeholder import Placeholder, WholeWeight, as_placeholder
 from balanced.strategies.fsdp.shards import ShardedWeights, most_rows, own_rows
 from balanced.utils import pytree, torch_internals
 from balanced.utils.errors import RunError
@@ -61,15 +61,16 @@ class Unit(nn.Module):
         self.reduce_dtype = torch.float32 if half else next((w.dtype for w in self._own if w.requires_grad), None)
         self._anchor = torch.zeros((), device=weights.device, requires_grad=True)
         self._shards: list[DTensor] = []
-        self._placeholders: list[Placeholder] = []
+        self._rows: list[Tensor] = []  # their memory, as plain tensors
+        self._wholes: list[WholeWeight] = []
         self._gathered: dict[int, tuple[Tensor, Tensor]] = {}  # each with the memory that `fully_shard` fills
         self._copies: list[tuple[int, Tensor, int]] = []  # given out by placeholders, with their versions
         self._lending = self._running = self._audit = False
         self._reached = 0
         for index, (weight, shape) in enumerate(zip(self._own, self._shapes, strict=True)):
-            like = empty_like(shape, self._dtypes[index], weights.device)
+            like = self._anchor.new_empty((), dtype=self._dtypes[index]).expand(shape)
             fetch, refuse = partial(self._fetch, index), partial(self._refuse_write, index)
-            self._placeholders.append(Placeholder.of(like, weight.requires_grad, fetch, refuse))
+            self._wholes.append(WholeWeight(nn.Parameter(like, weight.requires_grad), fetch, refuse))
             on_meta = torch.empty(shape, dtype=weight.dtype, device="meta")
             self.register_parameter(str(index), nn.Parameter(on_meta, weight.requires_grad))
 
@@ -77,24 +78,26 @@ class Unit(nn.Module):
     def fill(self) -> None:
         """Copy the model's shards into `fully_shard`'s, which the model's parameters share from then on."""
         self._shards = list(torch_internals.own_parameters(self).values())
-        for weight, shard in zip(self._own, self._shards, strict=True):
-            weight.data = shard.to_local().detach().copy_(weight.data)
+        self._rows = [shard.to_local().detach() for shard in self._shards]
+        for weight, rows in zip(self._own, self._rows, strict=True):
+            weight.data = rows.copy_(weight.data)
 
     def __setattr__(self, name: str, value: Any) -> None:
         """`fully_shard` sets each parameter to its gathered form or to its shard, and the model follows."""
         super().__setattr__(name, value)
         if name.isdecimal() and self._lending:
             index = int(name)
-            self._lend(index, self._placeholders[index] if isinstance(value, DTensor) else self._note(index, value))
+            self._lend(index, self._own[index] if isinstance(value, DTensor) else self._note(index, value))
 
     @contextmanager
     def lending(self, audit: bool) -> Iterator[None]:
         """Around a pass. An `audit` compares values, to find the writes to a weight that leave no other trace."""
         self._lending, self._audit, self._reached = True, audit, 0
-        for index, placeholder in enumerate(self._placeholders):
-            self._lend(index, placeholder)
         try:
-            yield
+            with ExitStack() as stack:
+                for weight, whole in zip(self._own, self._wholes, strict=True):
+                    stack.enter_context(as_placeholder(weight, whole))
+                yield
             self.reshard()  # type: ignore[operator]  # after a pass with no backward half
             self._check_uses()
         finally:
@@ -144,16 +147,16 @@ class Unit(nn.Module):
         """This rank's part of the all-gather, as `fully_shard` lays it out: the padded shards, one after another."""
         sizes = [size * dtype.itemsize for size, dtype in zip(self._sizes, self._dtypes, strict=True)]
         flat = self._anchor.new_zeros(sum(sizes), dtype=torch.uint8)
-        for part, weight, dtype in zip(flat.split(sizes), self._own, self._dtypes, strict=True):
-            part[: weight.numel() * dtype.itemsize] = _bytes(weight.detach().to(dtype))
+        for part, rows, dtype in zip(flat.split(sizes), self._rows, self._dtypes, strict=True):
+            part[: rows.numel() * dtype.itemsize] = _bytes(rows.to(dtype))
         return flat
 
     def add_gradients(self, bits: int, flat: Tensor) -> None:
         """Add this rank's part of a reduce-scatter that only other ranks had gradients for."""
         chosen = [index for index in range(len(self.names)) if bits >> index & 1]
         for index, padded in zip(chosen, flat.split([self._sizes[index] for index in chosen]), strict=True):
-            weight, shard = self._own[index], self._shards[index]
-            part = padded[: weight.numel()].view(weight.shape).to(weight.dtype)
+            rows, shard = self._rows[index], self._shards[index]
+            part = padded[: rows.numel()].view(rows.shape).to(rows.dtype)
             if isinstance(shard.grad, DTensor):
                 shard.grad.to_local().add_(part)
             else:
@@ -211,17 +214,15 @@ class Unit(nn.Module):
         for index, copy, version in self._copies:
             if torch_internals.versions([copy]) != [version] or self._differs(index, copy):
                 self._refuse_write(index)
-        for name, weight, placeholder in zip(self.names, self._own, self._placeholders, strict=True):
-            with torch_internals.as_plain_tensors():
-                if weight.grad is not None or placeholder.grad is not None:
-                    raise RunError(
-                        f"parallel=fsdp cannot gather model.{name} where it is used: the model or the task keeps a "
-                        "reference to it, or gives it to an autograd.Function outside its block. Read it from its "
-                        f"module at each use. Or: {_INSTEAD}"
-                    )
+        for name, weight in zip(self.names, self._own, strict=True):
+            if weight.grad is not None:
+                raise RunError(
+                    f"parallel=fsdp cannot gather model.{name} where it is used, as an autograd.Function outside its "
+                    f"block is given it. Give that weight.clone(). Or: {_INSTEAD}"
+                )
 
     def _differs(self, index: int, whole: Tensor) -> bool:
-        own = self._own[index].detach().to(whole.dtype)
+        own = self._rows[index].to(whole.dtype)
         return not torch.equal(_bytes(own_rows(whole.detach(), self._world)), _bytes(own))
 
     def _refuse_write(self, index: int) -> None:
