@@ -7,6 +7,7 @@ from contextlib import contextmanager, suppress
 from dataclasses import replace
 from functools import partial
 from pathlib import Path
+from typing import NamedTuple
 
 import torch
 
@@ -23,6 +24,14 @@ from balanced.utils.run_folder import read_summary
 
 AUTO = "auto"
 log = logging.getLogger("balanced")
+
+
+class Ranks(NamedTuple):
+    """The processes that torchrun has started."""
+
+    world: World
+    devices: list[torch.device]
+    virtual: bool
 
 
 def with_strategy(config: Config, strategy: str) -> Config:
@@ -72,12 +81,12 @@ def choose_layout(
     *,
     isolated: bool = False,
     stop: Callable[[], bool] = lambda: False,
-    ranks: tuple[World, list[torch.device], bool] | None = None,
+    ranks: Ranks | None = None,
 ) -> tuple[Layout, list[str]]:
     """`make_layout`, for `parallel=auto` too. The run in `folder` keeps what was picked for it.
 
     The model is measured in a child process if it is to be `isolated`, or if this one would be left with a context on
-    a GPU. Under torchrun the `ranks` measure it: they are the world, its devices and whether those are virtual.
+    a GPU. Under torchrun the `ranks` measure it.
     """
     world, devices, virtual = ranks or (World(), None, None)
     if config.parallel.strategy != AUTO:
