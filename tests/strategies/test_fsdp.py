@@ -107,6 +107,11 @@ class Sign(torch.optim.Optimizer):
                 weight -= 0.01 * weight.grad.sign() * (weight.norm() if group["by_norm"] else 1)
 
 
+class OwnFormat(Sign):
+    def state_dict(self):
+        return {"states": list(self.state.values())}
+
+
 def mixed():
     return nn.Sequential(nn.Linear(2, 2), nn.Linear(2, 2).double())
 
@@ -116,6 +121,7 @@ def mixed():
     [
         ({"make_optimizer": Sign}, None),
         ({"make_optimizer": partial(Sign, by_norm=True)}, "cannot use Sign"),
+        ({"make_optimizer": OwnFormat}, "OwnFormat, which has a state dict of its own"),
         ({"make_optimizer": torch.optim.Adafactor}, "cannot use Adafactor"),
         ({"make_optimizer": torch.optim.LBFGS}, "cannot use LBFGS"),
         ({"make_optimizer": lambda weights: torch.optim.Muon([w for w in weights if w.dim() == 2])}, "cannot use Muon"),

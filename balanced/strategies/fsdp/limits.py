@@ -20,6 +20,7 @@ _ELEMENTWISE = (
     *(optim.SGD, optim.ASGD, optim.Adam, optim.AdamW, optim.Adamax, optim.NAdam, optim.RAdam),
     *(optim.Adagrad, optim.Adadelta, optim.RMSprop, optim.Rprop),
 )
+_OTHER_OPTIMIZER = "choose an optimizer such as AdamW or SGD, or "
 _STEPS, _SIDE = 12, 4  # an adaptive step size takes some steps to move
 _PARTS = slice(0, 1), slice(1, None), slice(0, 0)
 
@@ -62,15 +63,17 @@ def _of_optimizer(setup: Setup) -> tuple[str, str] | None:
     optimizer = setup.make_optimizer(stand_ins)
     if not isinstance(optimizer, Optimizer) or type(optimizer) in _ELEMENTWISE:  # the strategy names the first
         return None
+    name = type(optimizer).__name__
+    if any(getattr(type(optimizer), key) is not getattr(Optimizer, key) for key in ("state_dict", "load_state_dict")):
+        return f"save the sharded state of {name}, which has a state dict of its own", _OTHER_OPTIMIZER
     try:
         if is_per_tensor(optimizer) and _is_elementwise(
             setup.make_optimizer, stand_ins, [id(weight) in sharded for weight in weights]
         ):
             return None
     except Exception:  # it needs more than some rows and their gradients
-        log.debug("%s does not run on some rows of a weight", type(optimizer).__name__, exc_info=True)
-    what = f"use {type(optimizer).__name__}, whose step for one row of a weight depends on other rows"
-    return what, "choose an optimizer such as AdamW or SGD, or "
+        log.debug("%s does not run on some rows of a weight", name, exc_info=True)
+    return f"use {name}, which does not step some rows of a weight as it steps them among the others", _OTHER_OPTIMIZER
 
 
 def _stand_in(weight: Tensor, device: torch.device) -> nn.Parameter:
