@@ -8,10 +8,10 @@ from functools import partial
 from pathlib import Path
 from typing import Any
 
-import torch
 from hydra.core.hydra_config import HydraConfig
 from omegaconf import DictConfig, OmegaConf
 
+from balanced.cli.auto import AUTO, Ranks, choose_layout
 from balanced.cli.compose import drop_if_empty
 from balanced.cli.logs import logging_to_file
 from balanced.cli.rank import Job, run_child, run_lone_child, run_rank
@@ -23,7 +23,6 @@ from balanced.launch.spawn import Fail, run_in_children
 from balanced.training.callbacks.mlflow_logger import report_problem
 from balanced.training.callbacks.tensorboard import log_problem
 from balanced.training.config import Config, parse
-from balanced.training.layout import make_layout
 from balanced.utils.capabilities import STRATEGIES
 from balanced.utils.errors import SettingError, explain
 from balanced.utils.run_folder import SUMMARY, held, mark_ended, write_settings
@@ -92,8 +91,9 @@ def _recording_failure(
         raise JobFailedError from None
 
 
-def _make_job(request: Request, config: Config, devices: list[torch.device] | None = None) -> Job:
-    layout, warnings = make_layout(config, devices)
+def _make_job(request: Request, config: Config, ranks: Ranks | None = None) -> Job:
+    earlier = request.folder if request.resuming else None
+    layout, warnings = choose_layout(config, earlier, isolated=request.in_sweep, stop=request.stop, ranks=ranks)
     for warning in warnings:
         log.warning(warning)
     return Job(config, layout, request.folder, request.records, request.swept)
@@ -120,7 +120,7 @@ def run_job(request: Request) -> dict[str, Any]:
 def run_worker(request: Request) -> dict[str, Any]:
     """Run this process's rank of a job that torchrun started, and return the summary."""
     config = parse(request.composed)
-    if not STRATEGIES[config.parallel.strategy].process_per_device:
+    if config.parallel.strategy != AUTO and not STRATEGIES[config.parallel.strategy].process_per_device:
         raise SettingError(
             f"parallel={config.parallel.strategy} runs in one process: under torchrun use parallel=ddp or fsdp."
         )
@@ -157,5 +157,5 @@ def run_worker(request: Request) -> dict[str, Any]:
                 return True
 
         fail = stack.enter_context(_recording_failure(request, first, rank))
-        job = _make_job(request, config, devices)
+        job = _make_job(request, config, Ranks(world, devices, virtual))
         return run_rank(replace(job, layout=replace(job.layout, virtual=virtual)), world, fail)

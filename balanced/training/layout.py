@@ -26,6 +26,8 @@ class Layout:
     state_split: list[int] | None = None
     predicted: list[int] | None = None  # peak bytes, if it was planned
     virtual: bool = False
+    reason: str | None = None  # why `parallel=auto` picked the strategy
+    tight: bool = False  # it found that the run needs a plan to fit
 
     @property
     def capabilities(self) -> Capabilities:

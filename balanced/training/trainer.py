@@ -333,6 +333,7 @@ class Trainer:
             "monitor_best": self.monitor.best,
             "monitor_best_step": self.monitor.best_step,
             "stopped_by": self.callbacks.stopped_by,
+            **({"picked": {"reason": layout.reason, "limits": layout.limits}} if layout.reason else {}),
             **({"predicted_bytes": layout.predicted} if layout.predicted else {}),
             **({"skipped_steps": self.update.skipped} if self.update.precision == "fp16" else {}),
             **self.facts,
