@@ -135,7 +135,8 @@ class ShardedProfiler(MemoryProfiler):
         for weight in reached:
             weight.grad = None
         self._now.reduced.add(unit)
-        self._hold(more=(shard := size // self._ranks))
+        last = sum(weight.nbytes for weight in reached[-1:])  # torch holds this gradient until the sum is done
+        self._hold(more=(shard := size // self._ranks) + last)
         self._hold(grads=self._now.grads + shard * self._fresh)
 
     def _train(self, batch: Any) -> None:
