@@ -16,9 +16,12 @@ _ROWS = 2
 
 
 def _ruled_out(parts: Parts) -> str | None:
+    return "as parallel.graphs=false" if parts.config.parallel.graphs is False else too_short(parts)
+
+
+def too_short(parts: Parts) -> str | None:
+    """Why the run would do without graphs although its passes can be replayed, if it would."""
     setting, steps = parts.config.parallel.graphs, parts.total_steps
-    if setting is False:
-        return "as parallel.graphs=false"
     if setting == AUTO and not parts.graph_safe and steps is not None and steps < _SHORTEST_RUN:
         return f"as a run of {steps} steps is too short to repay them"
     return None
@@ -36,9 +39,12 @@ def wants_graphs(parts: Parts, layout: Layout) -> bool | str:
 
 
 def replay_verdict(parts: Parts) -> Verdict:
-    """Whether `parallel=balanced` would replay this model and task on GPUs. It needs none, and changes nothing."""
-    if why := _ruled_out(parts):
-        return Verdict(False, why)
+    """Whether `parallel=balanced` would replay this model and task on GPUs, in a run that is not `too_short`.
+
+    It needs no GPU, and changes nothing.
+    """
+    if parts.config.parallel.graphs is False:
+        return Verdict(False, "as parallel.graphs=false")
     if parts.config.parallel.graphs is True:
         return Verdict(True, "as parallel.graphs=true")
     if parts.graph_safe:
