@@ -106,7 +106,7 @@ class Strategy(ABC):
 
     def _back_up(self, modules: Sequence[nn.Module]) -> None:
         """Prepare for running a forward pass of these modules again: copy their buffers before each step."""
-        self.recomputation.forget_blocks()
+        self.recomputation.follow_layers()
         self._backup = BufferBackup(modules, self.setup.recover or self._schedule is not None)
 
     def _gradient(self, batch: Any, size: int) -> tuple[Sums, bool]:

@@ -16,7 +16,6 @@ from balanced.comm.world import World
 from balanced.launch.spawn import Fail, run_in_children
 from balanced.training.build import build_parts
 from balanced.training.config import Config
-from balanced.training.graphs import replay_verdict
 from balanced.training.layout import Layout, make_layout
 from balanced.training.survey import AUTO_AMONG, Pick, Survey
 from balanced.utils.capabilities import STRATEGIES
@@ -53,8 +52,7 @@ def _measured(config: Config, layout: Layout, among: Sequence[str], world: World
     with _quiet(), using_gpus(config, layout, world):
         parts = build_parts(config)
         try:
-            verdict = world.gather(replay_verdict(parts))[0]
-            return Survey(parts, layout, world, verdict).pick(among)
+            return Survey(parts, layout, world).pick(among)
         finally:
             parts.train_batches.close()
             del parts

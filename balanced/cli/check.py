@@ -6,12 +6,13 @@ from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from functools import partial
 
+from balanced.cli.auto import choose_layout
 from balanced.cli.compose import compose_one
 from balanced.comm.world import World
 from balanced.launch.process_group import run_in_ranks
 from balanced.launch.spawn import Fail
 from balanced.training.config import Config
-from balanced.training.layout import Layout, make_layout
+from balanced.training.layout import Layout
 from balanced.training.parity.comparison import Difference, Record, differences
 from balanced.training.parity.runs import ParityCheck, likely_causes
 from balanced.training.preflight import compare_ranks
@@ -90,7 +91,7 @@ def _compare(config: Config, layout: Layout, world: World, fail: Fail | None = N
 
 
 def _check(config: Config) -> int:
-    layout, warnings = make_layout(config)
+    layout, warnings = choose_layout(config)
     if STRATEGIES[layout.strategy].process_per_device:
         lines, passed = run_in_ranks(partial(_compare, config, layout), layout.devices)
     else:

@@ -19,7 +19,7 @@ from balanced.planning.cost_model import CostModel
 from balanced.report.terminal import format_table
 from balanced.training.build import build_parts
 from balanced.training.config import Config
-from balanced.training.graphs import replay_verdict
+from balanced.training.graphs import too_short
 from balanced.training.layout import Layout, make_layout
 from balanced.training.planning import limit_setting
 from balanced.training.survey import AUTO_AMONG, RuledOutError, Survey
@@ -124,8 +124,7 @@ def _report(config: Config, gpus: int | None, size: int | None) -> int:
     if gpus is not None:
         layout = replace(layout, limits=_budgets(gpus, size, layout))
     parts = build_parts(config)
-    verdict = replay_verdict(parts)
-    survey = Survey(parts, layout, World(), verdict, everything=True, elsewhere=layout.limits if gpus else None)
+    survey = Survey(parts, layout, World(), everything=True, elsewhere=layout.limits if gpus else None)
     cost_models, left_out = {}, dict[str, list[str]]()
     for strategy in _COMPARED:
         try:
@@ -148,7 +147,10 @@ def _report(config: Config, gpus: int | None, size: int | None) -> int:
     given = config.parallel.split is not None or isinstance(config.parallel.gpu0_bsz, int)
     table, plans = _strategy_table(list(cost_models.values()), layout, given)
     print(table, *notes, sep="\n")
-    print(f"The largest batch is with the best split and trainer.accumulate={layout.splitter.accumulate}.\n\n{verdict}")
+    print(f"The largest batch is with the best split and trainer.accumulate={layout.splitter.accumulate}.")
+    print(f"\n{survey.verdict}")
+    if survey.verdict.replays and (why := too_short(parts)):
+        print(f"This run would do without them, {why}.")
     if not plans:
         stated = size and config.parallel.memory_limit is None
         setting = f"--memory={format_bytes(size or 0)}" if stated else limit_setting(parts)

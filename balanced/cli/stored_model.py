@@ -11,6 +11,7 @@ from typing import Any
 
 from omegaconf import DictConfig
 
+from balanced.cli.auto import choose_layout
 from balanced.cli.compose import quoted, run_hydra, users_parts
 from balanced.cli.logs import logging_to_console
 from balanced.cli.rank import using_gpus
@@ -22,7 +23,7 @@ from balanced.launch.process_group import run_in_ranks
 from balanced.launch.spawn import Fail
 from balanced.launch.watchdog import watched
 from balanced.training.config import Config, parse
-from balanced.training.layout import Layout, make_layout
+from balanced.training.layout import Layout
 from balanced.utils.errors import RunError, SettingError
 from balanced.utils.run_folder import CONFIG
 
@@ -67,7 +68,7 @@ def run_on_stored(work: Work, folder: Path, overrides: Sequence[str]) -> dict[st
                 config = parse(composed)
                 if not any(each.lstrip("+").startswith("debug") for each in overrides):
                     config = replace(config, debug={})  # a debug run's limits would leave samples out
-                layout = make_layout(config)[0]  # its warnings are about training
+                layout = choose_layout(config, folder)[0]  # its warnings are about training
                 target = partial(_run_rank, work, config, layout, folder)
                 ranks = layout.capabilities.process_per_device
                 results.append(run_in_ranks(target, layout.devices) if ranks else target(World(), log.error))

@@ -58,7 +58,8 @@ class _Blocks:
             return forward(*args, **kwargs)
         if torch.compiler.is_compiling():
             return checkpoint(self._traced, block, forward, args, kwargs, use_reentrant=False)
-        if torch_internals.saves_through_hooks():  # the model checkpoints or offloads by itself
+        # The model may checkpoint or offload by itself, and torch.func allows neither.
+        if torch_internals.saves_through_hooks() or torch_internals.in_transform():
             return forward(*args, **kwargs)
         return self._eagerly(block, forward, args, kwargs)
 
@@ -135,9 +136,11 @@ class Recomputation:
         """Whether the planner and the recovery from out-of-memory may switch it on."""
         return self._setting == "auto" and bool(self.blocks)
 
-    def forget_blocks(self) -> None:
+    def follow_layers(self) -> None:
         """Find the blocks anew, after the module's layers have changed."""
         self._names = None
+        if self.devices:  # now, as a pass that changes an attribute is not taken for a CUDA graph
+            _ = self.blocks
 
     def resume(self, devices: Sequence[int]) -> None:
         """Under `auto`, go on recomputing on the devices that did when the run was saved."""

@@ -10,8 +10,10 @@ from balanced.engine.cuda_graphs.policy import Verdict
 from balanced.memory.budget import available
 from balanced.planning.cost_model import CostModel
 from balanced.planning.measure import Measurements, ProfileTooLargeError
+from balanced.planning.plan import Planner
 from balanced.strategies.fsdp.limits import refusal
 from balanced.training.build import Parts
+from balanced.training.graphs import replay_verdict, too_short
 from balanced.training.layout import Layout
 from balanced.training.planning import Batches, longest_batches, make_planner, measure_run
 from balanced.training.strategy_setup import make_setup
@@ -45,19 +47,22 @@ class Survey:
     """
 
     def __init__(
-        self,
-        parts: Parts,
-        layout: Layout,
-        world: World,
-        verdict: Verdict,
-        everything: bool = False,
-        elsewhere: list[int] | None = None,
+        self, parts: Parts, layout: Layout, world: World, everything: bool = False, elsewhere: list[int] | None = None
     ) -> None:
-        self._parts, self._layout, self._world, self._verdict = parts, layout, world, verdict
+        self._parts, self._layout, self._world = parts, layout, world
         self._everything, self._elsewhere = everything, elsewhere
-        on_a_gpu = elsewhere is not None or any(device.type == "cuda" for device in layout.devices)
-        self._setup = replace(make_setup(parts, layout, world), graphs=verdict.replays and on_a_gpu)
+        self._setup = make_setup(parts, layout, world)
         self._found: dict[bool, Measurements | RuledOutError] = {}  # by whether the weights are sharded
+
+    @cached_property
+    def verdict(self) -> Verdict:
+        """Whether the passes can be replayed. It takes passes of the whole model on the host."""
+        return replay_verdict(self._parts)
+
+    def _planner(self, layout: Layout) -> Planner:
+        on_gpus = self._elsewhere is not None or any(device.type == "cuda" for device in layout.devices)
+        wanted = on_gpus and layout.capabilities.honours("graphs") and not too_short(self._parts)
+        return make_planner(self._parts, layout, replace(self._setup, graphs=wanted and self.verdict.replays))
 
     @cached_property
     def _batches(self) -> Batches:
@@ -76,24 +81,23 @@ class Survey:
         if self._elsewhere:
             found = replace(found, free=self._elsewhere, free_for_ranks=self._elsewhere, speeds=None)
             layout = replace(layout, virtual=False)
-        return make_planner(self._parts, layout, self._setup).cost_model(found)
+        return self._planner(layout).cost_model(found)
 
     def _measure(self, layout: Layout) -> Measurements:
-        parts = self._parts
         if why := self._cannot_shard() if layout.capabilities.shards_weights else self._cannot_replicate():
             raise RuledOutError(why)
         if self._everything and not layout.capabilities.shards_weights:
             layout = replace(layout, strategy="balanced")  # the others' costs follow from its measurements
         try:
-            return measure_run(self._batches, layout, make_planner(parts, layout, self._setup), self._everything)
+            return measure_run(self._batches, layout, self._planner(layout), self._everything)
         except ProfileTooLargeError:
             raise RuledOutError("a pass of two samples runs out of memory") from None
 
     def _cannot_shard(self) -> str | None:
         if self._parts.config.trainer.compile:
-            return "parallel=fsdp cannot honour trainer.compile=true"
+            return "it cannot honour trainer.compile=true"
         why = next(filter(None, self._world.gather(refusal(self._setup))), None)
-        return why and why.rpartition(": ")[0]
+        return why and why.rpartition(": ")[0].replace("parallel=fsdp", "it", 1)
 
     def _cannot_replicate(self) -> str | None:
         size = sum(weight.nbytes * (1 + weight.requires_grad) for weight in self._parts.model.parameters())
@@ -109,7 +113,8 @@ class Survey:
 
         One process is quickest if it replays CUDA graphs, and a process per device if not. Sharded weights are slowest.
         """
-        layout, replays, recomputing = self._layout, self._verdict.replays, self._setup.recomputation.devices
+        layout, recomputing = self._layout, self._setup.recomputation.devices
+        replays = self.verdict.replays if len(among) == len(AUTO_AMONG) and not self._cannot_replicate() else True
         order = sorted(among, key=lambda n: (STRATEGIES[n].shards_weights, STRATEGIES[n].honours("graphs") != replays))
         objections: dict[str, str] = {}
         fitting: list[Pick] = []
@@ -143,9 +148,9 @@ class Survey:
             return _listed(objections)
         if candidates < len(AUTO_AMONG):
             return "torchrun has started a process per device, and the whole model fits each"
-        if self._verdict.replays:
+        if self.verdict.replays:
             return "the passes can be replayed as CUDA graphs, so one process keeps all devices busy"
-        return f"the passes cannot be replayed as CUDA graphs ({self._verdict.reason}), so each device needs a process"
+        return f"the passes cannot be replayed as CUDA graphs ({self.verdict.reason}), so each device needs a process"
 
 
 def _listed(objections: dict[str, str]) -> str:

@@ -12,6 +12,7 @@ from torch.utils.checkpoint import checkpoint
 
 from balanced.core.devices import active_stream
 from balanced.utils import torch_internals
+from tests.support import planted
 
 WIDTH = 8
 second_passes = Counter()  # by device
@@ -152,3 +153,22 @@ def deep(norm=False):
 
 def points(rows, generator):
     return torch.randn(rows, 6, generator=generator).double(), torch.randint(3, (rows,), generator=generator)
+
+
+def wide():
+    """Its weights outweigh its activations."""
+    return Stack(layers=8, width=64, hidden=128)
+
+
+class Sequences(torch.utils.data.TensorDataset):
+    def __init__(self, count, seed=0, noise=None, tokens=64):
+        x = torch.randn(count, tokens, 6, generator=torch.Generator().manual_seed(seed))
+        super().__init__(x, x[..., :3].argmax(2))
+
+
+def job(model, *overrides, sequences=False):
+    """The arguments of a short run on one of these models."""
+    data = [f"data.{part}._target_={__name__}.Sequences" for part in ("train", "val") if sequences]
+    return planted.job(
+        f"model._target_={__name__}.{model}", *data, "data.val.count=4", "trainer.max_steps=3", *overrides
+    )
