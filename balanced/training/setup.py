@@ -37,10 +37,10 @@ from balanced.utils.errors import SettingError
 log = logging.getLogger("balanced")
 
 
-def _resume(parts: Parts, world: World, folder: Path) -> tuple[dict[str, Any] | None, Progress]:
+def _resume(parts: Parts, world: World, folder: Path, sharded: bool) -> tuple[dict[str, Any] | None, Progress]:
     """The checkpoint to go on from, if any, and its progress. The model gets its weights, or those of `init_from`."""
     state, asked = None, parts.config.resume is not None
-    if asked and (found := checkpoints.newest(folder)):
+    if asked and (found := checkpoints.newest(folder, mmap=sharded)):
         check_fits(*found, parts)
         parts.model.load_state_dict((state := found[1])["model"], strict="frozen" not in found[1])
     elif asked:
@@ -101,7 +101,7 @@ def prepared(config: Config, layout: Layout, world: World, folder: Path) -> Iter
     parts = build_parts(config)
     if config.trainer.check:
         compare_ranks(parts, world)
-    state, progress = _resume(parts, world, folder)
+    state, progress = _resume(parts, world, folder, layout.capabilities.shards_weights)
     monitor = _monitor(parts, world, folder, progress)
     logger = build("logger", config.logger) if config.logger and world.rank == 0 else None
     setup = make_setup(parts, layout, world)
