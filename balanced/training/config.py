@@ -48,7 +48,7 @@ class ParallelConfig:
     recompute: bool | str = "auto"  # the settings that earlier releases stored lack it
 
     def __post_init__(self) -> None:
-        one_of("parallel.strategy", self.strategy, tuple(STRATEGIES))
+        one_of("parallel.strategy", self.strategy, (*STRATEGIES, "auto"))
         one_of("parallel.batchnorm", self.batchnorm, (*POLICIES, DEVICE0))
         one_of("parallel.reduction", self.reduction, ("exact", "mean_of_means"))
         if self.gpu0_bsz not in (None, "auto"):

@@ -81,7 +81,7 @@ def settled(parts: Parts, layout: Layout, setup: Setup, progress: Progress) -> t
         if progress.accumulate > splitter.accumulate:
             splitter = replace(splitter, accumulate=progress.accumulate, fitted=progress.fitted or layout.batch_size)
         return replace(layout, splitter=splitter, auto=False, predicted=progress.predicted), progress
-    if layout.auto or layout.limits:
+    if layout.auto or layout.limits or layout.tight:
         layout = planned(parts, layout, setup)
     return layout, replace(
         progress,
