@@ -64,6 +64,7 @@ def fresh(devices: list[torch.device]) -> None:
     torch_internals.clear_blas_workspaces()
     torch.cuda.empty_cache()
     for device in set(devices) - {CPU}:
+        torch.cuda.init()
         torch.cuda.reset_peak_memory_stats(device)
 
 
