@@ -24,7 +24,7 @@ from benchmarks.timing import Finished, Result, Stopwatch
 from benchmarks.workloads import Workload
 
 _DEVICES, _MICRO_BATCHES = 4, 4
-_RATIOS = [("one pass", "ordinary"), ("two passes", "ordinary"), ("two passes", "ordinary, accumulated")]
+_RATIOS = [("one pass", "ordinary"), ("two passes", "ordinary")]
 _PEER = "sentence-transformers"
 Side = dict[str, Tensor]
 
@@ -124,7 +124,6 @@ def speed(size: Size, devices: list[torch.device], rounds: int) -> None:
         "ordinary": plain,
         "one pass": ("task=contrastive",),
         "two passes": ("task=contrastive", accumulated),
-        "ordinary, accumulated": (*plain, accumulated),
     }
     contestants: dict[str, Callable[[Stopwatch], Result]] = {
         label: partial(product.timed, workload.config(*own), devices, world=World()) for label, own in settings.items()
