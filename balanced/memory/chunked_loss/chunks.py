@@ -1,22 +1,24 @@
 """A linear layer, its cross-entropy and their gradients, some rows at a time."""
 
 import threading
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass
+from functools import partial
 from typing import Any, NamedTuple
 
 import torch
 import torch.nn.functional as F
 from torch import Tensor
+from torch.autograd.graph import get_gradient_edge
 
-from balanced.memory.chunked_loss.recipe import Operation, Sources, apply
+from balanced.memory.chunked_loss.recipe import Operation, Sources
 from balanced.replication.sync_batchnorm.functional import wide_dtype
 
 # Each chunk reads and writes the weight's whole gradient, which takes as long as the products of some hundred rows.
 # On a GPU it must also outlast the launches of its kernels.
-_ROWS = {"cuda": 1024, "cpu": 256}
-_GPU_BYTES = 96 * 2**20, 256 * 2**20  # the least and the most for a chunk
+_CPU_ROWS, _GPU_ROWS, _FEWEST_GPU_ROWS = 256, 1024, 512
+_GPU_BYTES = 128 * 2**20, 256 * 2**20  # the range for a chunk, unless its fewest rows need more
 _TILE = 128  # rows
 
 
@@ -65,9 +67,9 @@ class Scores(NamedTuple):
 def chunk_rows(device: torch.device, row_bytes: int) -> int:
     """How many rows a chunk takes, if each needs `row_bytes`."""
     if device.type != "cuda":
-        return _ROWS["cpu"]
+        return _CPU_ROWS
     least, most = (size // row_bytes for size in _GPU_BYTES)
-    return max(min(max(_ROWS["cuda"], least), most) // _TILE, 1) * _TILE
+    return max(min(max(_GPU_ROWS, least), most) // _TILE * _TILE, _FEWEST_GPU_ROWS)
 
 
 def _spans(rows: Tensor, size: int) -> list[slice | Tensor]:
@@ -130,18 +132,31 @@ def _losses(columns: list[Tensor], targets: Tensor, criterion: Criterion) -> Ten
 
 
 def _through_steps(
-    logits: Tensor, sources: Sources, targets: Tensor, scale: Tensor, criterion: Criterion, needed: list[Tensor] | None
+    layer: Callable[[], Tensor],
+    operands: list[Tensor],
+    targets: Tensor,
+    scale: Tensor | None,
+    criterion: Criterion,
+    wanted: bool,
 ) -> tuple[list[Tensor], Sequence[Tensor]]:
-    """`_softmax` after the steps. Unless `needed` is None, also the scaled gradients of `logits` and of those."""
-    with torch.set_grad_enabled(needed is not None):
-        last = apply(criterion.steps, logits.requires_grad_(needed is not None), sources)
-        last = last.to(torch.promote_types(last.dtype, criterion.dtype))
-        last = last.float() if last.dtype == torch.float16 else last  # in which most probabilities would underflow
-    columns, grad = _softmax(last.detach(), targets, criterion, in_place=False)
-    if needed is None:
-        return columns, ()
+    """`_softmax` after the steps. If `wanted`, the gradients are those of the layer's output and the operands.
+
+    It holds edges of the graph in place of tensors, so that each form of the logits is freed as early as can be.
+    """
+    with torch.set_grad_enabled(wanted):
+        logits = layer()
+        first = get_gradient_edge(logits) if wanted else None
+        for step in criterion.steps:
+            logits = step(logits, [None, None, None, *operands])
+        logits = logits.to(torch.promote_types(logits.dtype, criterion.dtype))
+        logits = logits.float() if logits.dtype == torch.float16 else logits  # most probabilities would underflow
+    columns, grad = _softmax(logits.detach(), targets, criterion, in_place=False)
+    if first is None:
+        return columns, [grad]
+    last, inputs = get_gradient_edge(logits), [first, *(each for each in operands if each.requires_grad)]
+    del logits
     with torch.autograd.set_multithreading_enabled(False):
-        return columns, torch.autograd.grad(last, [logits, *needed], grad.mul_(scale))
+        return columns, torch.autograd.grad(last, inputs, grad if scale is None else grad.mul_(scale))
 
 
 def score(
@@ -153,32 +168,30 @@ def score(
     Call it without autocast or gradients.
     """
     (wants_rows, wants_weight, wants_bias), low, wide = wanted[:3], rows.dtype, wide_dtype(rows)
-    weight, bias = (None if each is None else each.to(low) for each in sources[1:3])
+    weight, bias = (None if each is None else each.detach().to(low) for each in sources[1:3])
     assert weight is not None
     operands = [each.detach().requires_grad_(wants) for each, wants in zip(sources[3:], wanted[3:], strict=True)]
-    needed = [each for each in operands if each.requires_grad] if any(wanted) else None
+    trained = [each for each in operands if each.requires_grad]
     plain = not criterion.steps and low != torch.float16 and torch.promote_types(low, criterion.dtype) == low
-    copies = 1 if plain else 4 + len(criterion.steps)
-    size = chunk_rows(rows.device, len(weight) * low.itemsize * copies)
+    size = chunk_rows(rows.device, len(weight) * low.itemsize * (1 if plain else 3))
     spans = _spans(rows, size)
     summed = low if len(spans) == 1 and isinstance(spans[0], slice) else wide
 
-    # Without steps, scaling the rows in place of the logits' gradient spares a pass over each chunk.
-    factor = scale if plain else torch.ones_like(scale)
+    # Scaling the rows in place of the logits' gradient spares a pass over each chunk.
+    scales_rows = not trained and low != torch.float16
+    factor = scale if scales_rows else torch.ones_like(scale)
     scaled = torch.mul(rows, factor, out=torch.empty_like(rows)) if wants_weight else rows
     grad_rows, grad_weight, grad_bias = torch.empty_like(rows) if wants_rows else None, None, None
-    grad_operands, found = [torch.zeros_like(each, dtype=wide_dtype(each)) for each in needed or ()], []
+    grad_operands, found = [torch.zeros_like(each, dtype=wide_dtype(each)) for each in trained], []
     for span in spans:
-        grad = F.linear(rows[span], weight, bias)
         if plain:
-            columns, grad = _softmax(grad, targets[span], criterion, in_place=True)
+            columns, grad = _softmax(F.linear(rows[span], weight, bias), targets[span], criterion, in_place=True)
         else:
-            own = [None, None, None, *operands]
-            columns, grads = _through_steps(grad, own, targets[span], scale[span], criterion, needed)
-            for i, total in enumerate(grad_operands):
-                total.add_(grads[i + 1])
-            grad = grads[0] if grads else grad
-            del grads
+            layer = partial(F.linear, rows[span].detach().requires_grad_(any(wanted)), weight, bias)
+            own = None if scales_rows else scale[span]
+            columns, (grad, *more) = _through_steps(layer, operands, targets[span], own, criterion, any(wanted))
+            for total, part in zip(grad_operands, more, strict=True):
+                total.add_(part)
         found.append(columns)
         if grad_rows is not None:
             grad_rows[span] = grad @ weight
