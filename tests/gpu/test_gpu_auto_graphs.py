@@ -37,6 +37,29 @@ class TestOnAGpu(AutoGraphs):
         assert "CUDA graphs: no" in verdicts(caplog)[-1] and "test_gpu_auto_graphs.py:" in verdicts(caplog)[-1]
 
 
+def train_after_many_pools(devices, world):
+    for _ in range(300):
+        torch.cuda.MemPool()
+    kept = {}
+
+    def caching(model, x):  # the second shape leaves a tensor in the graphs' pool
+        if (key := (id(model), len(x))) not in kept:
+            kept[key] = x.new_full([len(x), 1], 2)
+        return x * kept[key]
+
+    make, states = partial(Net, caching), []
+    for graphs in False, True:
+        kept.clear()
+        step, state = trained(make, GPUS, graphs, sizes=(8, 8, 8, 8, 6), steps=24)
+        states.append(state)
+    assert_same_state(*states)
+    return spies.graph_count(step)
+
+
+def test_pools_with_large_ids_are_inspected_safely():
+    assert in_ranks(train_after_many_pools, ["cuda:0"])[0]
+
+
 def waits(model, x):
     torch.cuda.synchronize()  # torch does not refuse this one in advance, so CUDA gives up the capture
     return x

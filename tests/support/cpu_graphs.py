@@ -38,6 +38,8 @@ class RecordedGraph:
 
 
 class Pool:
+    id = 0, 1
+
     def __init__(self):
         self.live, self.graphs, self.used = weakref.WeakValueDictionary(), weakref.WeakSet(), False
 

@@ -34,6 +34,7 @@ from balanced.utils import pytree, torch_internals
 
 _MOST_GRAPHS = 16
 _MOST_SHAPES = 1024
+_SMALL_INT = 256  # Python never frees these
 Pass = Callable[[Any, Exchange], Outcome]  # of a shard on its device, and with its all-reduce
 Key = tuple[bool, Hashable, bool]  # whether BatchNorm is synchronised, the inputs' form, whether it is a step's first
 
@@ -230,7 +231,10 @@ class GraphCache:
         return [grad for grad in self._replica.grads if grad is not None]
 
     def _live_blocks(self) -> set[int]:
-        segments = self._pool.snapshot()
+        if max(pool := self._pool.id) <= _SMALL_INT:
+            segments = self._pool.snapshot()
+        else:  # that call drops a reference to the id, which corrupts Python's heap (pytorch/pytorch#196366)
+            segments = [each for each in torch.cuda.memory_snapshot() if each["segment_pool_id"] == pool]
         return {b["address"] for s in segments for b in s["blocks"] if b["state"] == "active_allocated"}
 
     def _drop_if_overlapped(self) -> None:
