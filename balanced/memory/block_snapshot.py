@@ -64,7 +64,8 @@ class _Copier:
             return value
         if place == "module" and not values.holds_only_data(value):  # such as FSDP's state
             return value
-        new = self._known[id(value)] = type(value).__new__(type(value))
+        kind: Any = type(value)
+        new = self._known[id(value)] = kind.__new__(kind)
         inner = place if place == "module" else "object"
         vars(new).update({name: self(field, inner) for name, field in vars(value).items()})
         return new

@@ -47,7 +47,7 @@ class ShardedProfiler(MemoryProfiler):
         paths, sharded = {module: path for path, module in model.named_modules()}, sharded_weights(model)
         found = groups(model, {name: weight.numel() for name, weight in sharded.items()})
         units = {_REST if module is None else paths[module]: names for module, names in found}
-        self._forms = {
+        self._forms: dict[Tensor, Any] = {
             sharded[name]: (name.removeprefix(unit), sharded[name].shape, sharded[name].dtype)
             for unit, names in units.items()
             for name in names
