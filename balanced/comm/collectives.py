@@ -6,7 +6,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from balanced.comm.copy import by_dtype, carry, copies, fetch
+from balanced.comm.copy import by_dtype, carry, copies, copies_on_all, fetch
 from balanced.core.devices import DeviceStream, barrier, fork, join
 from balanced.core.split import spans
 from balanced.utils import torch_internals
@@ -43,7 +43,7 @@ class _Broadcast(torch.autograd.Function):
         ctx.source, ctx.targets = source, targets
         ctx.set_materialize_grads(False)  # an unused weight must keep its gradient of None
         barrier([source, *targets])
-        results = [copy for target in targets for copy in copies(tensors, source, target, quick=True)]
+        results = [copy for own in copies_on_all(tensors, source, targets) for copy in own]
         barrier([source, *targets])
         wanted = ctx.needs_input_grad[2:] * len(targets)
         ctx.mark_non_differentiable(*(copy for copy, needed in zip(results, wanted, strict=True) if not needed))

@@ -1,6 +1,6 @@
 """Copying tensors between devices, in bulk."""
 
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Iterator, Sequence
 
 import torch
 from torch import Tensor
@@ -66,10 +66,11 @@ def _wait(stream: torch.cuda.Stream, other: torch.cuda.Stream) -> None:
     stream.wait_event(other.record_event())
 
 
-def send_packed(tensors: list[Tensor], send: Callable[[Tensor], Tensor], sizes: Sequence[int] = ()) -> list[Tensor]:
-    """Pack tensors of one dtype into a vector, `send` it, and unpack what arrives. Flat ones go faster with `sizes`."""
-    flat = send(torch.cat(tensors) if len(sizes) > 1 else torch_internals.flatten(tensors))
-    return list(flat.split_with_sizes(sizes) if sizes else torch_internals.unflatten(flat, tensors))
+def _sent(packed: Tensor, parts: list[Tensor], source: DeviceStream, target: DeviceStream) -> list[Tensor]:
+    """Views like `parts` of a copy of `packed` on `target`. Call it in `target`'s scope."""
+    arrived = torch.empty_like(packed, device=target.device)
+    carry(packed, arrived, target, source)
+    return list(torch_internals.unflatten(arrived, parts))
 
 
 def copy_into(targets: Sequence[Tensor], sources: Sequence[Tensor], source: DeviceStream, target: DeviceStream) -> None:
@@ -85,25 +86,47 @@ def copy_into(targets: Sequence[Tensor], sources: Sequence[Tensor], source: Devi
         parts = [sources[i] for i in group]
         with source.scope():
             packed = torch_internals.flatten(parts)
-        arrived = torch.empty_like(packed, device=target.device)
-        carry(packed, arrived, target, source)
-        torch_internals.copy_all([targets[i] for i in group], torch_internals.unflatten(arrived, parts))
+        torch_internals.copy_all([targets[i] for i in group], _sent(packed, parts, source, target))
 
 
 def copies(tensors: Sequence[Tensor], source: DeviceStream, target: DeviceStream, quick: bool = False) -> list[Tensor]:
-    """New tensors on `target`, with the same values and strides. Call it between barriers.
-
-    On shared hardware, `quick` takes one op for each dtype, which may change the stride of an axis of length 1.
-    """
-    new: dict[int, Tensor] = {}
+    """New tensors on `target`, with the same values and strides. Call it between barriers."""
+    if quick:
+        return copies_on_all(tensors, source, [target])[0]
     with source.scope(), target.scope(), torch.no_grad():
-        for group in by_dtype(tensors) if quick and not source.apart_from(target) else ():
-            parts = [tensors[i] for i in group]
-            if parts[0].dtype in _EXACT_TIMES_ONE and all(part.layout == torch.strided for part in parts):
-                new.update(zip(group, torch_internals.products(parts, 1), strict=True))
-        if len(new) == len(tensors):
-            return [new[i] for i in range(len(tensors))]
-        dense = {i: t for i, t in enumerate(tensors) if i not in new and t.layout == torch.strided}
-        new |= {i: torch.empty_like(t, device=target.device) for i, t in dense.items()}
-        copy_into([new[i] for i in dense], list(dense.values()), source, target)
+        dense = {i: t for i, t in enumerate(tensors) if t.layout == torch.strided}
+        new = {i: torch.empty_like(t, device=target.device) for i, t in dense.items()}
+        copy_into(list(new.values()), list(dense.values()), source, target)
         return [new[i] if i in new else target.load(t) for i, t in enumerate(tensors)]
+
+
+@torch.no_grad()
+def copies_on_all(
+    tensors: Sequence[Tensor], source: DeviceStream, targets: Sequence[DeviceStream]
+) -> list[list[Tensor]]:
+    """`copies` on each target, with few ops. It may change the stride of an axis of length 1.
+
+    A bucket is packed once for all targets, and multiplying it by one makes all of its new tensors in one call.
+    """
+    made: list[dict[int, Tensor]] = [{} for _ in targets]
+    plain = [i for i, t in enumerate(tensors) if t.dtype in _EXACT_TIMES_ONE and _is_contiguous(t)]
+    for group in by_size([tensors[i] for i in plain], _BUCKET_BYTES):
+        positions, packed = [plain[i] for i in group], None
+        parts = [tensors[i] for i in positions]
+        for new, target in zip(made, targets, strict=True) if len(parts) > 1 else ():
+            if packed is None and source.apart_from(target):
+                with source.scope():
+                    packed = torch_internals.flatten(parts)
+            with target.scope():
+                near = (
+                    parts if packed is None or not source.apart_from(target) else _sent(packed, parts, source, target)
+                )
+                new.update(zip(positions, torch_internals.products(near, 1), strict=True))
+    for new, target in zip(made, targets, strict=True):
+        if rest := [i for i in range(len(tensors)) if i not in new]:
+            new.update(zip(rest, copies([tensors[i] for i in rest], source, target), strict=True))
+    return [[new[i] for i in range(len(tensors))] for new in made]
+
+
+def _is_contiguous(tensor: Tensor) -> bool:
+    return tensor.layout == torch.strided and tensor.is_contiguous()

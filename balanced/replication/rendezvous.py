@@ -6,6 +6,7 @@ from typing import Any, TypeVar
 
 from balanced.core.devices import DeviceStream
 from balanced.replication.thread_safety import SharedLock
+from balanced.replication.wakeup import HANDS_OVER_CORES, Wakeup
 from balanced.utils.errors import RunError
 
 T = TypeVar("T")
@@ -27,31 +28,30 @@ class Rendezvous:
 
     Waking a thread is slow, so one is woken only when it has both a reason to go on and the turn.
 
-    Jobs that share hardware must take turns. With `sync`, those on separate GPUs do too: between two layers they only
-    launch a few kernels, which is quicker than fighting for the interpreter. But one that waits for its GPU would
-    leave the others idle, so after `_PATIENCE` they go ahead.
+    Jobs that share hardware must take turns. With `sync`, those on separate GPUs do too, on one CPU core: between two
+    layers they only launch a few kernels, which is quicker than fighting for the interpreter. But one that waits for
+    its GPU would leave the others idle, so after `_PATIENCE` they go ahead.
     """
 
     def __init__(self, hardware: Mapping[DeviceStream, Hashable], sync: bool = False) -> None:
         self._lock, self._present, self._hardware = threading.Lock(), list(hardware), hardware
-        self._groups = {stream: stream.device.type for stream in hardware} if sync else hardware  # that take turns
+        by_kind = {stream: stream.device.type for stream in hardware}
+        self._groups = by_kind if sync and HANDS_OVER_CORES else hardware  # that take turns
         self._timeout = _PATIENCE if len(set(self._groups.values())) < len(set(hardware.values())) else -1
         self._queue: list[DeviceStream] = []
         self._on_turn: set[DeviceStream] = set()
         self.running = SharedLock() if len(set(hardware.values())) > 1 else None
-        self._wakeups = {stream: threading.Lock() for stream in hardware}  # released to wake that stream's thread
-        for wakeup in self._wakeups.values():
-            wakeup.acquire()
+        self._wakeups = {stream: Wakeup() for stream in hardware}
         self._waiting: dict[DeviceStream, tuple[Hashable, Any]] = {}
         self._results: dict[DeviceStream, Any] = {}
         self.abandoned = False
 
-    def _start(self, stream: DeviceStream, groups: Mapping[DeviceStream, Hashable]) -> None:
+    def _start(self, stream: DeviceStream, groups: Mapping[DeviceStream, Hashable], hand_over: bool = False) -> None:
         """Wake a queued job, unless it or another of its group has the turn."""
         if groups[stream] not in map(groups.__getitem__, self._on_turn):
             self._queue.remove(stream)
             self._on_turn.add(stream)
-            self._wakeups[stream].release()
+            self._wakeups[stream].send(hand_over)
 
     def _enqueue(self, stream: DeviceStream) -> None:
         self._queue.append(stream)
@@ -68,7 +68,7 @@ class Rendezvous:
             self._enqueue(stream)
 
     def await_turn(self, stream: DeviceStream) -> None:
-        while not self._wakeups[stream].acquire(timeout=self._timeout):
+        while not self._wakeups[stream].wait(self._timeout):
             with self._lock:
                 if stream in self._queue:
                     self._start(stream, self._hardware)
@@ -78,7 +78,7 @@ class Rendezvous:
         with self._lock:
             self._on_turn.remove(stream)
             for queued in self._queue.copy():
-                self._start(queued, self._groups)
+                self._start(queued, self._groups, hand_over=self._groups[queued] == self._groups[stream])
 
     def leave(self, stream: DeviceStream) -> None:
         """Stop waiting for a job that has ended."""

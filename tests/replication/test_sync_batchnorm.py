@@ -1,6 +1,7 @@
 """SyncBatchNorm's kernels and turns, in the wrapper and in the engine, against torch's layer on one device."""
 
 import copy
+import os
 import threading
 from functools import partial
 
@@ -139,3 +140,16 @@ def test_a_replica_that_waits_does_not_keep_the_others_waiting(entry, monkeypatc
     model, batches = nn.BatchNorm1d(4).double(), torch.randn(2, 7, 4, dtype=torch.float64)
     expected = trained("plain", model, batches, lambda model, x: sines(model, model(x)))
     assert_same_state(trained(entry, model, batches, loss_fn), expected)
+
+
+@pytest.mark.skipif(not hasattr(os, "sched_getaffinity"), reason="only Linux ties threads to cores")
+@pytest.mark.parametrize("entry", ENTRIES)
+def test_the_users_code_may_run_on_every_core(entry):
+    def loss_fn(model, x):
+        x = model(x)
+        seen.append(os.sched_getaffinity(0))
+        return sines(model, x)
+
+    seen = []
+    trained(entry, nn.BatchNorm1d(4), torch.randn(2, 7, 4), loss_fn)
+    assert seen == [os.sched_getaffinity(0)] * 6
