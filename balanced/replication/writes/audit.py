@@ -38,11 +38,12 @@ class AuditSchedule:
         """Have the next `steps` audited."""
         self._more = max(self._more, steps)
 
-    def due(self, mode: Hashable) -> bool:
-        """Whether this step is audited. Call it once for each step."""
+    def due(self, mode: Hashable, waived: bool = False) -> bool:
+        """Whether this step is audited. Call it once for each step. `waived` sets `always` aside for it."""
         self._steps[mode] += 1
         more, self._more = self._more, max(self._more - 1, 0)
-        return self.always or more > 0 or self._steps[mode] <= _FIRST or self._steps[mode] % _EVERY == 0
+        always = self.always and not waived
+        return always or more > 0 or self._steps[mode] <= _FIRST or self._steps[mode] % _EVERY == 0
 
 
 def _names(code: CodeType) -> Iterator[str]:

@@ -123,10 +123,10 @@ class WriteTracker:
         self.unpooled = unpooled_statistics(state, batchnorm)
         self.exempt |= self.unpooled
 
-    def begin_step(self, mode: Any) -> bool:
+    def begin_step(self, mode: Any, waived: bool = False) -> bool:
         """Whether this step is audited."""
         self._in_step.clear()
-        return self.schedule.due(mode)
+        return self.schedule.due(mode, waived)
 
     def compare(
         self, watches: Sequence[Watch], before: dict[str, Checksum] | None, gather: Gather = list, passes: int = 1
