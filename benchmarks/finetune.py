@@ -1,4 +1,4 @@
-"""`experiment=finetune` on texts of mixed length, beside a plain loop that pads each batch to its longest text.
+"""`experiment=finetune` on texts of mixed length, beside a plain loop on one device that pads to the same lengths.
 
     python -m benchmarks.finetune [--quick] [OVERRIDE ...]
 
@@ -79,9 +79,12 @@ def _plain_loop(config: Config, clock: _Clock) -> None:
     model, on_gpu = parts.model.to(device), device.type == "cuda"
     optimizer = torch.optim.AdamW(model.parameters(), config.optimizer["lr"], fused=on_gpu)
 
+    # With any length, the plain loop would wait for cuDNN to plan its attention for each.
     def collate(samples: list[tuple[str, int]]) -> dict[str, torch.Tensor]:
         texts, labels = map(list, zip(*samples, strict=True))
-        inputs = dataset.tokenizer(texts, padding=True, truncation=True, max_length=256, return_tensors="pt")
+        inputs = dataset.tokenizer(
+            texts, padding=True, pad_to_multiple_of=32, truncation=True, max_length=256, return_tensors="pt"
+        )
         return {**inputs, "labels": torch.tensor(labels)}
 
     loader = DataLoader(dataset, config.trainer.batch_size, shuffle=True, collate_fn=collate, pin_memory=on_gpu)

@@ -26,6 +26,8 @@ class Coherence:
         self._checksums: dict[str, Checksum] = {}  # of the last audit
         self._turns = count()
         self.auditing = self._was_training = self._mistrusted = self._rebuild = False
+        self.replays_write_nothing = False  # the last pass was a replay, of which that is known
+        self._edited = self._waived = False
         self.end_step()
 
     @property
@@ -94,12 +96,23 @@ class Coherence:
     def begin_step(self, training: bool) -> None:
         """Decide whether this step is audited. If so, first look for what the user wrote through `.data`."""
         tracker, master, was_audited = self.tracker, self._master, self.auditing
+        self._waived = training and self.replays_write_nothing and not (tracker.written or self._edited)
         if self._was_training and not training:  # so that no run ends, or is judged, with replicas that differ
             tracker.schedule.extend(1)
         self._was_training = training
-        self.auditing = len(self._replicas) > 1 and tracker.begin_step((training, master.state.modes()))
-        if not self.auditing:
-            return
+        self.auditing = len(self._replicas) > 1 and tracker.begin_step((training, master.state.modes()), self._waived)
+        if self.auditing:
+            self._begin_audit(was_audited)
+
+    def before_python(self) -> None:
+        """Before a pass that is no replay. Code that names `.data` is audited whenever it runs."""
+        self.replays_write_nothing = False
+        if self._waived and self.tracker.schedule.always and len(self._replicas) > 1 and not self.auditing:
+            self.auditing = True
+            self._begin_audit(was_audited=False)
+
+    def _begin_audit(self, was_audited: bool) -> None:
+        tracker, master = self.tracker, self._master
         barrier(self._streams)
         own, *others = (Watch(replica.state, replica.stream, 0).checksums() for replica in self._replicas)
         edited = {
@@ -111,7 +124,7 @@ class Coherence:
         if edited := edited - tracker.exempt:
             self._copy(edited, master)
             barrier(self._streams)
-            tracker.schedule.always = True
+            tracker.schedule.always = self._edited = True
             tracker.warn_of_edits(() if was_audited else edited)
 
     def watch(self, shares: Sequence[int]) -> list[Watch]:

@@ -113,8 +113,10 @@ class MicroBatchRunner:
         del found  # in a traceback, the graphs would outlive their pool
         if outcomes:
             policy.replayed()
+            coherence.replays_write_nothing = policy.judges and not policy.writes_to_model
             coherence.reconcile(watches, micro.shares, replayed=True)
             return outcomes
+        coherence.before_python()
         watches, watched = watches or coherence.watch(micro.shares), self._to_watch(micro, keys)
         # Compiled code would hide from a watch what it reads.
         with (

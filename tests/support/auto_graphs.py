@@ -206,6 +206,27 @@ class AutoGraphs:
         self.as_without_graphs(Net, devices, sizes=range(2, 14, 2), steps=6)
         assert "none was replayed in 4 steps" in verdicts(caplog)[-1]
 
+    @pytest.mark.parametrize("writes", [False, True])
+    def test_replays_are_audited_only_if_they_write(self, devices, writes):
+        class Merging(Net):
+            def forward(self, x):
+                if writes:
+                    self.last.bias.data.clamp_(-9, 9)
+                return super().forward(x)
+
+        step = self.as_without_graphs(Merging, devices)
+        assert spies.graph_count(step) and step._engine.replica_set.coherence.auditing == writes
+        step(torch.randn(6, 4, dtype=torch.float64))  # a new shape, so the Python runs
+        assert step._engine.replica_set.coherence.auditing
+
+    def test_a_frozen_teacher_outside_the_model_is_no_habit(self, devices):
+        teacher = Net(norm=True).to(devices[0], torch.float64).eval().requires_grad_(False)
+
+        def loss_fn(model, x):
+            return (model(x) - teacher(x)).square().sum(), len(x)
+
+        assert spies.graph_count(self.as_without_graphs(Net, devices, loss_fn=loss_fn))
+
     def test_plain_values_of_a_batch_are_not_baked_in(self, devices):
         def loss_fn(model, batch):
             return squares(model, batch["x"] * batch.get("scale", 1) + batch.get("shift", 0))

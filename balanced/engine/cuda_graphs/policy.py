@@ -73,6 +73,7 @@ class GraphPolicy:
             )
         self.listeners: list[Callable[[Verdict], None]] = []
         self.capture_path = not self.judges  # whether transformers is to take that in eager passes too
+        self.writes_to_model = False  # whether any watched pass wrote to a weight or a buffer
         self._codes: dict[CodeType, Code] = {}
         self._guard: Guard | None = None
         self._settings: dict[str, Any] = {}
@@ -130,6 +131,7 @@ class GraphPolicy:
         """After a micro-batch whose Python ran. False if the graphs so far must be dropped."""
         for _, watch in watches:
             self._codes |= watch.codes
+            self.writes_to_model |= watch.writes_to_model
         holds = not self.judges or self._judge(watches)
         if not self.judges:
             self._cleared.update(form for form, _ in watches)

@@ -107,6 +107,7 @@ class PassWatch:
     ) -> None:
         self.codes, self.habit = dict(codes), _habit_of_layers(model)
         self.wrote = False  # whether it changed what a pass can read
+        self.writes_to_model = False  # to a weight or a buffer, as a replay may
         self.needs_capture_path = False  # whether transformers read a tensor that it would not in a capture
         self._roots, self._ignored, self._device, self._trial = {"model": model, "task": task}, ignored, device, trial
         self.state = Reachable({})
@@ -136,6 +137,8 @@ class PassWatch:
         self._generators = [(Where("np.random", "random"), np.random.random.__self__)]  # type: ignore[attr-defined]
         self._states = [_state_of(self._generators[0][1])]
         self._outside: dict[int, Where] = {}
+        model = self._roots["model"]
+        self._inside = set(map(_storage_of, (*model.parameters(), *model.buffers())))
         self._gradients: list[Any] = []
         with self._examining():
             self.state = Reachable(self._roots, self.codes.values(), self._ignored)
@@ -248,8 +251,9 @@ class PassWatch:
         frame, tensors = sys._getframe(2), _tensors([*args, *kwargs.values()])
         if habit := _habit_of_op(op, args, kwargs, tensors, self._device):
             self._note_here(frame, habit, final=op.namespace == "c10d")
-        for tensor in torch_internals.written_by(op, args, kwargs) if self._outside else ():
-            if where := self._outside.get(_storage_of(tensor)):
+        for storage in filter(None, map(_storage_of, _written(op, args, kwargs))):
+            self.writes_to_model |= storage in self._inside
+            if where := self._outside.get(storage):
                 self.wrote = True
                 self._note_here(frame, f"writes to {where.path}, which is no buffer of the model", final=True)
 
@@ -275,6 +279,15 @@ def _habit_of_layers(model: nn.Module) -> str | None:
 def _tensors(arguments: list[Any]) -> list[Tensor]:
     lists = (each if isinstance(each, list | tuple) else [each] for each in arguments)
     return [each for values in lists for each in values if isinstance(each, Tensor)]
+
+
+def _written(op: Any, args: Any, kwargs: dict[str, Any]) -> list[Any]:
+    """What an op changes. BatchNorm only reads its running statistics in evaluation mode, and in backward."""
+    if "batch_norm" in (name := op.overloadpacket.__name__):
+        reads = "backward" in name or "no_training" in name
+        if reads or torch_internals.named_arguments(op, args, kwargs).get("training") is False:
+            return []
+    return torch_internals.written_by(op, args, kwargs)
 
 
 def _storage_of(tensor: Any) -> int:
