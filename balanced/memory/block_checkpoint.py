@@ -20,7 +20,14 @@ from balanced.utils import pytree, torch_internals
 from balanced.utils.second_pass import block_pass, in_second_pass, once
 from balanced.utils.torch_internals import TorchDispatchMode
 
+# Their layers and hooks are written to be checkpointed.
+_LIBRARIES = "torch.", "torchvision.", "timm.", "transformers.", "accelerate.", "peft.", "balanced."
 _thread = threading.local()
+
+
+def from_library(code: Any) -> bool:
+    """Whether a class or a hook is known to draw nothing on the host, and to write nothing unseen."""
+    return str(getattr(getattr(code, "func", code), "__module__", "")).startswith(_LIBRARIES)
 
 
 class _KeptDraws(TorchDispatchMode):
@@ -113,10 +120,11 @@ class _Passes:
             with self._snapshot.restored() as arguments, _rewound(self._generators):
                 return self._run(arguments, second=True)
         arguments, self._arguments = self._arguments, None
-        self._snapshot, before = BlockSnapshot(self._modules, arguments), _host_generators()
+        self._snapshot = BlockSnapshot(self._modules, arguments)
+        before = None if all(map(from_library, set(map(type, self._modules)))) else _host_generators()  # slow to read
         result = self._run(arguments, second=False)
         self._snapshot.settle()
-        self._generators = before if _have_moved(before) else None
+        self._generators = before if before and _have_moved(before) else None
         return result
 
     def _run(self, arguments: Arguments, second: bool) -> Any:

@@ -20,7 +20,8 @@ from balanced.utils.errors import RunError
 
 WAY_OUT = "Train without recomputation (parallel.recompute=false, or recompute=False)"
 Arguments = tuple[tuple[Any, ...], dict[str, Any]]
-_SHARED = torch_internals.HOOK_DICTS | {torch_internals.MODULES}
+_USUAL = frozenset(vars(nn.Module()))  # the attributes of any module
+_COUNTER = 2**10  # bytes: larger tensors in a cache object are too many to copy for each block
 _GENERATORS = random.Random, np.random.Generator, np.random.RandomState
 
 
@@ -36,7 +37,15 @@ class _Copier:
 
     def attributes(self, fields: dict[str, Any]) -> dict[str, Any]:
         """A copy of a module's `__dict__`."""
-        return {k: v if k in _SHARED or type(v) in values.ATOMS else self(v, "module") for k, v in fields.items()}
+        weights, buffers = torch_internals.PARAMETERS, torch_internals.BUFFERS
+        new = fields | {
+            weights: fields[weights].copy(),
+            buffers: self(fields[buffers], "module") if fields[buffers] else {},
+        }
+        for name in fields.keys() - _USUAL:
+            if type(value := fields[name]) not in values.ATOMS:
+                new[name] = self(value, "module")
+        return new
 
     def __call__(self, value: Any, place: str = "arguments") -> Any:
         if type(value) in values.ATOMS:
@@ -51,6 +60,10 @@ class _Copier:
             return self._tensor(value, place) if type(value) is Tensor else value
         if type(value) is dict and not values.is_long(value):
             return {key: self(item, place) for key, item in value.items()}
+        if place == "module" and type(value).__module__.startswith(
+            "transformers."
+        ):  # its config, which is slow to copy
+            return value
         if isinstance(value, set | deque) or (isinstance(value, list | dict) and values.is_long(value)):
             return copy.copy(value)
         if isinstance(value, tuple | list | dict) or geometric.is_graph(value):
@@ -83,7 +96,11 @@ def _copies(tensors: Sequence[Tensor]) -> list[Tensor]:
     """With the same strides, by which some ops choose what to save."""
     new = [tensor.new_empty_strided(tensor.shape, tensor.stride()) for tensor in tensors]
     for group in by_dtype(tensors):
-        torch_internals.copy_all([new[i] for i in group], [tensors[i] for i in group])
+        for i in group:
+            if tensors[i].nbytes > LARGE:  # the kernel for lists would leave most of a GPU idle
+                new[i].copy_(tensors[i])
+        if small := [i for i in group if tensors[i].nbytes <= LARGE]:
+            torch_internals.copy_all([new[i] for i in small], [tensors[i] for i in small])
     return new
 
 
@@ -108,9 +125,10 @@ class BlockSnapshot:
 
     def _hold(self, tensor: Tensor, place: str) -> Tensor:
         self._held.append(held := tensor.detach().requires_grad_(tensor.requires_grad))
-        if place != "object" and _is_writable(held):  # a cache's tensors are too many to copy
+        if _is_writable(held) and (place != "object" or held.nbytes <= _COUNTER):
             self._exposed.append(held)
-            if place == "module" and held.nbytes <= LARGE:  # BatchNorm's writes, for one, raise no version
+            # BatchNorm's writes raise no version, and a later block may write to a cache.
+            if place != "arguments" and held.nbytes <= LARGE:
                 self._written.append(held)
         return held
 

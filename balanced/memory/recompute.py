@@ -13,7 +13,7 @@ from torch.utils.checkpoint import checkpoint
 
 from balanced.comm.world import World
 from balanced.core.devices import active_stream
-from balanced.memory.block_checkpoint import checkpointed
+from balanced.memory.block_checkpoint import checkpointed, from_library
 from balanced.memory.blocks import repeated_blocks
 from balanced.replication.module_state import ModuleState
 from balanced.replication.sync_batchnorm.layers import norm_layers
@@ -22,8 +22,6 @@ from balanced.utils import torch_internals
 from balanced.utils.errors import SettingError
 
 F = TypeVar("F", bound=Callable[..., Any])
-# Their layers and hooks are written to be checkpointed.
-_LIBRARIES = "torch.", "torchvision.", "timm.", "transformers.", "accelerate.", "peft.", "balanced."
 _FORWARD_HOOKS = [name for name in torch_internals.HOOK_DICTS if "forward" in name and name.endswith("hooks")]
 log = logging.getLogger("balanced")
 
@@ -31,18 +29,14 @@ log = logging.getLogger("balanced")
 def _users_hook(modules: Sequence[nn.Module]) -> Any:
     """A hook inside a block that may collect or count somewhere outside the model. The block's own run only once."""
     hooks = (hook for module in modules[1:] for name in _FORWARD_HOOKS for hook in getattr(module, name).values())
-    return next((hook for hook in hooks if not _home(hook).startswith(_LIBRARIES)), None)
-
-
-def _home(code: Any) -> str:
-    return str(getattr(getattr(code, "func", code), "__module__", ""))
+    return next((hook for hook in hooks if not from_library(hook)), None)
 
 
 def _obstacle(block: nn.Module) -> str | None:
     """Why a block's writes could not be undone, if that is so."""
     if any(isinstance(module, torch.jit.ScriptModule) for module in block.modules()):
         return "it holds TorchScript"
-    own = [module for module in block.modules() if not _home(type(module)).startswith(_LIBRARIES)]
+    own = [module for module in block.modules() if not from_library(type(module))]
     (schedule := AuditSchedule()).read_code(ModuleState(nn.Module()), *own)
     return "its code uses .data, through which it may change a weight unseen" if schedule.always else None
 

@@ -82,8 +82,8 @@ class MemoryTracker(TorchDispatchMode):
     def charge(self, func: Any, args: Any, result: Any) -> int:
         """Count an op's results, and return the index of its device."""
         index = self._index_of(args)
-        if _adds_linear_bias(func, args) and (key := id(args[0].untyped_storage())) in self._blocks:
-            self._free(key)
+        if _adds_linear_bias(func, args):
+            self.release(args[0])
         for tensor in _dense(result):
             self.adopt(tensor, index)
         return index
@@ -117,6 +117,11 @@ class MemoryTracker(TorchDispatchMode):
             self.live[block.index] += storage.nbytes() - block.size
             block.size = storage.nbytes()
             self.peak[block.index] = max(self.peak[block.index], self.live[block.index])
+
+    def release(self, tensor: Tensor) -> None:
+        """Stop counting a tensor's storage."""
+        if (key := id(tensor.untyped_storage())) in self._blocks:
+            self._free(key)
 
     def _free(self, key: int) -> None:
         with self._lock:

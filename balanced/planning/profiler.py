@@ -131,6 +131,8 @@ class MemoryProfiler:
             loss_fn = workload.recomputation.around(loss_fn)
         self._replica = Replica(self._stream, self._stream, clones[0], loss_fn, self._update, workload.batchnorm)
         self._weights = _bytes(new)
+        # Without the allocator, a run's own meter is a dispatch mode too.
+        self._summed = {weight.shape for weight in weights if weight.dim() > 1 and self._gpu}
         most = min(most, workload.most_rows or most)
         self._rows = -(-most // 2), most
         self._fresh = True  # whether the passes being measured start with no gradients
@@ -156,7 +158,7 @@ class MemoryProfiler:
     def _lines(self, run: Callable[[Any], None], batches: Callable[[int], Any], fresh: bool) -> dict[Any, Sides]:
         self._timelines, self._fresh = list[Timeline](), fresh
         for rows in self._rows:
-            batch, timeline = batches(rows), Timeline([self._device] * 2, self._gpu)
+            batch, timeline = batches(rows), Timeline([self._device] * 2, self._gpu, self._summed)
             if fresh:
                 self._replica.drop_grads()
             for grad in self._replica.grads:

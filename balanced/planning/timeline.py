@@ -2,12 +2,14 @@
 
 import math
 from collections import Counter
-from collections.abc import Sequence
+from collections.abc import Collection, Sequence
 from typing import Any
 
 import torch
+from torch import Tensor
 
 from balanced.memory.tracker import MemoryTracker
+from balanced.utils import torch_internals
 
 Line = tuple[float, float]  # bytes, and bytes per row
 
@@ -15,9 +17,12 @@ Line = tuple[float, float]  # bytes, and bytes per row
 class Timeline(MemoryTracker):
     """Each device's bytes at every op. With `gpu`, an op's own scratch memory is taken from the allocator."""
 
-    def __init__(self, devices: Sequence[torch.device], gpu: torch.device | None) -> None:
+    def __init__(
+        self, devices: Sequence[torch.device], gpu: torch.device | None, weights: Collection[torch.Size] = ()
+    ) -> None:
+        """Gradients of the shapes in `weights` count as summed in place, as they are where no dispatch mode watches."""
         super().__init__(devices)
-        self._gpu = gpu
+        self._gpu, self._weights = gpu, weights
         self._seen: Counter[Any] = Counter()
         self.points: dict[Any, list[tuple[int, int]]] = {}  # by op, for two devices: tensors and scratch
         self.bias_sums: dict[Any, tuple[int, int]] = {}  # by op, on the second device: terms and columns
@@ -29,6 +34,11 @@ class Timeline(MemoryTracker):
         self._seen[moment] += 1
         self.points[moment, self._seen[moment]] = [(self.live[0] + self.unseen + more, 0), (0, 0)]
 
+    def _sums_gradients(self, total: Tensor, more: Any) -> bool:
+        """As for a tied weight."""
+        alike = isinstance(more, Tensor) and total.shape == more.shape and total.shape in self._weights
+        return alike and torch_internals.in_backward() and torch_internals.alone_in_memory(total)
+
     def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         if func.is_view:
             return func(*args, **(kwargs or {}))
@@ -36,6 +46,8 @@ class Timeline(MemoryTracker):
             torch.cuda.reset_peak_memory_stats(self._gpu)
         before = self.live.total()
         result = func(*args, **(kwargs or {}))
+        if func is torch.ops.aten.add.Tensor and self._sums_gradients(*args[:2]):
+            self.release(args[0])
         stream = self.charge(func, args, result)
         self.allocated += max(0, self.live.total() - before)
         scratch = [0, 0]

@@ -23,6 +23,7 @@ from tests.support.scenarios import assert_same_state
 
 pytestmark = pytest.mark.gpu
 MIB = 2**20
+WHOLE_LOGITS = Classification(sliced=False)  # they are what runs out of memory
 
 
 @pytest.fixture(autouse=True)
@@ -93,8 +94,8 @@ def test_balanced_survives_a_cap_that_ends_it_without_recovery(graphs, caplog):
     cap(500 * MIB)
     model, data = wide_job()
     with pytest.raises(torch.OutOfMemoryError):
-        BalancedStep(model, Classification(), torch.optim.AdamW, [0, 0], recover=False)(data[0])
-    step = BalancedStep(wide_job()[0], Classification(), torch.optim.AdamW, [0, 0], graphs=graphs)
+        BalancedStep(model, WHOLE_LOGITS, torch.optim.AdamW, [0, 0], recover=False)(data[0])
+    step = BalancedStep(wide_job()[0], WHOLE_LOGITS, torch.optim.AdamW, [0, 0], graphs=graphs)
     for batch in data:
         step(batch)
     assert_same_state(step.module.state_dict(), expected)
@@ -107,7 +108,7 @@ def test_under_any_cap_graphs_leave_memory_for_the_optimizer():
     expected, (model, data) = plain_weights(1024), wide_job(1024)
     for size in range(600, 1000, 50):
         cap(size * MIB)
-        step = BalancedStep(copy.deepcopy(model), Classification(), torch.optim.AdamW, [0, 0], graphs=True)
+        step = BalancedStep(copy.deepcopy(model), WHOLE_LOGITS, torch.optim.AdamW, [0, 0], graphs=True)
         for batch in data:
             step(batch)
         assert_same_state(step.module.state_dict(), expected)
@@ -120,7 +121,7 @@ def one_rank_capped(recover, devices, world):
     model, data = wide_job()
     if world.rank == 1:
         cap(300 * MIB)
-    setup = Setup(model, Classification(), torch.optim.AdamW, devices, Splitter(2), world=world, recover=recover)
+    setup = Setup(model, WHOLE_LOGITS, torch.optim.AdamW, devices, Splitter(2), world=world, recover=recover)
     strategy = BUILDERS["ddp"](setup)
     for batch in data:
         strategy.train([column.chunk(2)[world.rank] for column in batch], 256)
@@ -140,14 +141,14 @@ def test_ddp_ends_without_recovery():
 
 
 def test_when_one_sample_cannot_fit_the_error_has_the_figures():
-    step = BalancedStep(wide_job()[0], Classification(), torch.optim.AdamW, [0, 0])
+    step = BalancedStep(wide_job()[0], WHOLE_LOGITS, torch.optim.AdamW, [0, 0])
     cap(300 * MIB)
     with pytest.raises(RunError, match=r"one sample.*fixed cost is .*iB and the budget is .*iB.*would help"):
         step((torch.zeros(4, 20000).long(), torch.zeros(4, 20000).long()))
 
 
 def test_saving_does_not_raise_the_peak():
-    step = BalancedStep(wide_job()[0], Classification(), torch.optim.AdamW, [0, 0])
+    step = BalancedStep(wide_job()[0], WHOLE_LOGITS, torch.optim.AdamW, [0, 0])
     step(wide_job()[1][0])
     torch.cuda.reset_peak_memory_stats()
     step.state_dict()
@@ -156,7 +157,7 @@ def test_saving_does_not_raise_the_peak():
 
 @pytest.mark.parametrize("graphs", [False, True])
 def test_gpu_memory_is_flat_over_5000_steps(graphs):
-    step = BalancedStep(nn.Linear(8, 3), Classification(), torch.optim.AdamW, [0, 0], 2, graphs=graphs)
+    step = BalancedStep(nn.Linear(8, 3), WHOLE_LOGITS, torch.optim.AdamW, [0, 0], 2, graphs=graphs)
     batch, held = (torch.randn(8, 8), torch.zeros(8).long()), []
     for i in range(5000):
         step(batch)

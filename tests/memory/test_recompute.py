@@ -227,6 +227,7 @@ def tiny_transformer(name, hidden_size=8):
     shared = {"vocab_size": 20, "hidden_size": hidden_size, "num_hidden_layers": 2, "num_attention_heads": 2}
     kind, config = {
         "Llama": ("LlamaForCausalLM", shared | {"intermediate_size": 8, "attention_dropout": 0.1}),
+        "Lfm2": ("Lfm2ForCausalLM", shared | {"num_key_value_heads": 2, "layer_types": ["conv", "full_attention"]}),
         "GPT2": ("GPT2LMHeadModel", shared | {"n_positions": 8, "bos_token_id": 0, "eos_token_id": 0}),
         "Bert": ("BertForMaskedLM", shared | {"intermediate_size": 8}),
         "T5": ("T5ForConditionalGeneration", shared | {"d_kv": 4, "d_ff": 8, "decoder_start_token_id": 0}),
@@ -240,7 +241,7 @@ def own_loss(model, ids):
 
 
 @pytest.mark.parametrize(
-    "name", ["Llama", "GPT2", *(pytest.param(n, marks=pytest.mark.slow) for n in ("Bert", "T5", "LoRA"))]
+    "name", ["Llama", "GPT2", *(pytest.param(n, marks=pytest.mark.slow) for n in ("Bert", "T5", "LoRA", "Lfm2"))]
 )
 def test_transformers_models_train_alike_with_dropout_and_their_cache(name):
     data = list(torch.randint(20, (2, 5, 6), generator=torch.Generator().manual_seed(0)))

@@ -10,6 +10,7 @@ from balanced import BalancedStep
 from balanced.memory.tracker import MemoryTracker
 from balanced.planning.profiler import Workload
 from balanced.planning.sharded_profiler import ShardedProfiler
+from balanced.planning.timeline import Timeline
 from balanced.training.tasks import Classification
 from tests.support import stacks
 from tests.support.scenarios import assert_same_state
@@ -94,6 +95,16 @@ def test_measuring_fsdp_never_holds_the_model():
         costs = ShardedProfiler(workload, torch.device("cpu"), False, 2, ranks=4).costs()
     whole = sum(weight.nbytes for weight in model.parameters())
     assert tracker.peak[0] < whole / 4 and costs.weights == costs.grads == pytest.approx(whole / 4, rel=0.05)
+
+
+def test_a_tied_weights_gradients_count_as_summed_in_place():
+    def peak(shapes):
+        with (timeline := Timeline([torch.device("cpu")] * 2, None, shapes)).counting():
+            torch.autograd.grad(weight.square().sum() + weight.exp().sum(), weight)
+        return max(sizes[0][0] for (op, _), sizes in timeline.points.items() if op is torch.ops.aten.add.Tensor)
+
+    weight = torch.ones(64, 64, requires_grad=True)
+    assert peak(()) - peak([weight.shape]) == weight.nbytes
 
 
 def test_plan_shows_fsdp_recomputation_and_graphs(cli):
