@@ -4,6 +4,7 @@ Replicas on different GPUs run in threads of their own. Those that share hardwar
 fight there for the interpreter and for the one default generator. So do those that meet in every BatchNorm layer.
 """
 
+import logging
 import threading
 from collections.abc import Callable, Hashable, Iterable, Iterator, Mapping, Sequence
 from concurrent.futures import Future, ThreadPoolExecutor, wait
@@ -19,6 +20,15 @@ from balanced.replication.rendezvous import AbandonedError, Combine, Part, Rende
 from balanced.replication.rng import ReplicaRng, seeding
 from balanced.replication.thread_safety import Permit, ThreadLocals, guard_torch
 from balanced.utils.heartbeat import heartbeat
+
+log = logging.getLogger("balanced")
+_LAUNCH_BOUND = "cuda"  # the devices on which the host can be the limit
+_ADVISE_AFTER = 50  # passes: CUDA graphs need fewer to take over
+_ADVICE = (
+    "Whole-batch BatchNorm without CUDA graphs can be slower than nn.DataParallel, as the devices meet in every layer. "
+    "For speed use graphs (parallel=balanced with parallel.graphs=auto, or BalancedStep with graphs='auto'), "
+    "parallel=ddp, or batchnorm=local, which normalises each share alone as DataParallel does."
+)
 
 
 def _hardware(stream: DeviceStream) -> torch.device:
@@ -90,7 +100,7 @@ class ReplicaThreads:
         self._tried: set[Hashable] = set()  # the kinds of pass that have been watched for that
         # A device keeps its thread: cuBLAS holds a workspace for each pair of thread and stream.
         self._threads = [ThreadPoolExecutor(1, f"balanced-device{i}", _bind, (d,)) for i, d in enumerate(devices)]
-        self._has_synced = False
+        self._synced_passes = 0
         self._busy = threading.Lock()
 
     def close(self) -> None:
@@ -149,8 +159,10 @@ class ReplicaThreads:
                 rendezvous.leave(stream)
 
         with self._busy, self._seeded_for_jobs(streams, (training, torch.is_grad_enabled()), parallel):
-            self._has_synced |= sync
-            if self._has_synced:
+            self._synced_passes += sync
+            if sync and self._synced_passes == _ADVISE_AFTER and any(s.device.type == _LAUNCH_BOUND for s in streams):
+                log.warning(_ADVICE)
+            if self._synced_passes:
                 self._in_threads(work, [[stream] for stream in streams], rendezvous)
             elif inline or not parallel:
                 work(sorted(streams, key=lambda stream: stream.cuda is None))  # GPUs first: they run on meanwhile

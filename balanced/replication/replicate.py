@@ -249,8 +249,8 @@ def refuse_nested(module: nn.Module) -> None:
 def is_lazy(module: nn.Module) -> bool:
     """Whether any of its parameters or buffers has no shape yet."""
     registries = torch_internals.own_parameters, torch_internals.own_buffers
-    kinds = {type(t) for inner in module.modules() for own in registries for _, t in own(inner).items()}
-    return any(issubclass(kind, nn.parameter.UninitializedTensorMixin) for kind in kinds)
+    of_each_type = {type(t): t for inner in module.modules() for own in registries for _, t in own(inner).items()}
+    return any(map(nn.parameter.is_lazy, of_each_type.values()))
 
 
 @contextmanager

@@ -11,7 +11,7 @@ from torch import nn
 from torch.utils.checkpoint import checkpoint, create_selective_checkpoint_contexts
 
 from balanced import BalancedDataParallel, BalancedStep
-from balanced.replication import rendezvous
+from balanced.replication import parallel_apply, rendezvous
 from balanced.replication.sync_batchnorm.kernels import opened, pooled_message
 from benchmarks import links
 from tests.support.processes import DEADLINE_S
@@ -153,3 +153,11 @@ def test_the_users_code_may_run_on_every_core(entry):
     seen = []
     trained(entry, nn.BatchNorm1d(4), torch.randn(2, 7, 4), loss_fn)
     assert seen == [os.sched_getaffinity(0)] * 6
+
+
+@pytest.mark.parametrize("entry", ENTRIES)
+@pytest.mark.parametrize(("training", "lines"), [(True, 1), (False, 0)])
+def test_a_long_run_is_told_once_how_to_be_faster(training, lines, entry, monkeypatch, caplog):
+    monkeypatch.setattr(parallel_apply, "_LAUNCH_BOUND", "cpu")
+    trained(entry, nn.BatchNorm1d(4).train(training), torch.randn(60, 7, 4))
+    assert caplog.text.count("slower than nn.DataParallel") == caplog.text.count("batchnorm=local") == lines

@@ -95,8 +95,8 @@ class _Layer(torch.autograd.Function):
         streams, outputs, saved = list(shares), [], list[Tensor | None]()
         size = sum(size_of(share.x) for share in shares.values())
         messages = all_reduce_in_place([share.message for share in shares.values()], streams, pooled_message)
-        for stream, (x, weight, bias, _, saver), message in zip(streams, shares.values(), messages, strict=True):
-            mean, invstd, _ = opened(message)
+        for stream, (x, weight, bias, _sent, saver), message in zip(streams, shares.values(), messages, strict=True):
+            mean, invstd, _count = opened(message)
             with stream.scope():
                 outputs.append(normalised(x, mean, invstd, weight, bias))
             wholes.append(Statistics(size, mean, invstd))
@@ -137,11 +137,13 @@ def _quick(ctx: Any, inputs: Sequence[tuple[Tensor, Tensor | None]], grads: Sequ
             halves.append(Gradients(grad, x, mean, invstd, weight))
             sums.append(torch.cat(halves[-1].sums))
 
+    size: int = ctx.size
+
     def averaged(parts: Tensor) -> Tensor:
         totals = summed(parts)
         total, slope = totals.chunk(2)
         results.extend([slope * ctx.wholes[0].invstd, total])
-        return totals / ctx.size
+        return totals / size
 
     for stream, half, averages in zip(streams, halves, all_reduce_in_place(sums, streams, averaged), strict=True):
         with stream.scope():
