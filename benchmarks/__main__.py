@@ -62,7 +62,7 @@ def speed(workload: Workload, devices: list[torch.device], asked: set[str], opti
     for label in chosen * options.rounds:
         contestant = CONTESTANTS[label]
         checked = "eager" in results and (contestant.whole_batch or not batchnorm)
-        watch = Stopwatch(devices, results["eager"][0].loss if checked else None)
+        watch = Stopwatch(devices, results["eager"][0].loss if checked else None, workload.tolerance)
         if options.quick or contestant.slow:  # the harness's memory meter watches steps 16 and 32
             watch = replace(watch, start=CHECKED_STEPS + 1 if contestant.peer else 17, window=3, seconds=0)
         try:

@@ -10,7 +10,6 @@ import torch
 from balanced.core.devices import synchronize
 
 CHECKED_STEPS = 10
-_TOLERANCE = 0.01
 
 
 @dataclass(frozen=True)
@@ -34,6 +33,7 @@ class Stopwatch:
 
     devices: Sequence[torch.device]
     expected_loss: float | None
+    tolerance: float = 0.01
     start: int = 33  # after the last early step that a memory meter watches
     window: int = 10
     seconds: float = 1.5
@@ -45,7 +45,7 @@ class Stopwatch:
     def check(self, loss: float) -> None:
         """Note the mean loss of the first steps, and refuse one that is not one device's."""
         self.loss = loss
-        if self.expected_loss is not None and not abs(loss / self.expected_loss - 1) < _TOLERANCE:
+        if self.expected_loss is not None and not abs(loss / self.expected_loss - 1) < self.tolerance:
             raise RuntimeError(f"The losses disagree: {loss:.5f} against one device's {self.expected_loss:.5f}.")
 
     def stepped(self, step: int) -> None:

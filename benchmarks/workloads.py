@@ -11,7 +11,7 @@ from balanced.training.config import Config, parse
 from benchmarks import foreign
 
 STEPS = 200
-_FINE_TUNING_RATE = "optimizer.lr=2e-5"  # at a higher one, two runs with other dropout masks fail the loss check
+_FINE_TUNING_RATE = "optimizer.lr=2e-5"
 
 
 class Sequences(Dataset[tuple[torch.Tensor, torch.Tensor]]):
@@ -56,6 +56,7 @@ class Workload:
     batchnorm: bool = False
     foreign: str | None = None  # a model of `benchmarks.foreign`, with the task there
     library: str = "torch"  # that it needs
+    tolerance: float = 0.01  # of the loss check
 
     def config(self, *overrides: str) -> Config:
         """Its configuration, with more overrides."""
@@ -94,7 +95,7 @@ def _image_model(name: str, batch: int, batchnorm: bool = False) -> Workload:
 
 FULL = {
     "smollm_135m": text_model("smollm_135m", tokens=1024, batch=16),
-    "bert_base": text_model("bert_base", tokens=128, batch=64),
+    "bert_base": replace(text_model("bert_base", tokens=128, batch=64), tolerance=0.05),  # for other dropout masks
     "vit_base": _image_model("vit_base", batch=64),
     "resnet50": _image_model("resnet50", batch=128, batchnorm=True),
     "small": _language(vocab=256, width=256, layers=6, tokens=128, batch=64, devices=4),

@@ -6,7 +6,7 @@ import torch
 from torch import Tensor
 
 from balanced.comm.copy import copies, copy_into
-from balanced.comm.flat import can_lie_flat, flat_like
+from balanced.comm.flat import can_lie_flat, flat_like, lies_flat
 from balanced.core.devices import DeviceStream
 from balanced.utils import torch_internals
 
@@ -21,7 +21,8 @@ def wants_flat(streams: Sequence[DeviceStream]) -> bool:
 @torch.no_grad()
 def flatten_in_place(weights: Sequence[Tensor]) -> None:
     """Move the user's own weights. One whose memory another tensor shares stays, or that tensor would go stale."""
-    moved = [w for w in weights if w.requires_grad and can_lie_flat(w) and torch_internals.alone_in_memory(w)]
+    movable = (w for w in weights if w.requires_grad and can_lie_flat(w) and not lies_flat(w))
+    moved = list(filter(torch_internals.alone_in_memory, movable))
     if not moved:
         return
     device = moved[0].device

@@ -92,7 +92,7 @@ class Meddler:
     def on_evaluation(self, run, metrics):
         self.evaluations += 1
         with torch.no_grad():
-            run.model.head.bias.add_(metrics["loss"] / 10 * self.evaluations * torch.tensor([1, 0, -1]))
+            run.model.head.bias.add_(metrics["loss"] / 10 * self.evaluations * run.model.head.bias.new_tensor([1, 0, -1]))
 
     def state_dict(self):
         return {"evaluations": self.evaluations}
