@@ -1,9 +1,7 @@
 """Whether a model and its task could be replayed as CUDA graphs, found ahead of a run and on any device."""
 
-from collections.abc import Mapping
 from contextlib import suppress
 from functools import partial
-from types import CodeType
 from typing import Any
 
 import torch
@@ -12,7 +10,6 @@ from torch import nn
 from balanced.checks.additivity import traceless
 from balanced.checks.rollback import Rollback
 from balanced.core.metrics import LossFn, score
-from balanced.engine.cuda_graphs.code import Code
 from balanced.engine.cuda_graphs.forms import hidden_in
 from balanced.engine.cuda_graphs.policy import TRIES
 from balanced.engine.cuda_graphs.transformers_path import transformers_told
@@ -36,7 +33,7 @@ def find_habit(module: nn.Module, task: LossFn, batch: Any, update: Update) -> s
     with traceless(device), Rollback([*module.modules(), task], device).trial(0):
         try:
             while len(watches) <= TRIES and not (watches and watches[-1].clean):
-                codes: Mapping[CodeType, Code] = watches[-1].codes if watches else {}
+                codes = watches[-1].codes if watches else {}
                 capture_path = any(watch.needs_capture_path for watch in watches)
                 watches.append(watch := PassWatch(module, task, codes, device, trial=True))
                 loaded = pytree.map_tensors(lambda tensor: tensor.to(device, copy=True), batch)

@@ -37,12 +37,16 @@ def is_installed(filename: Any) -> bool:
 class Code(NamedTuple):
     """What one function can reach."""
 
+    code: CodeType
     attributes: frozenset[str]  # its string constants too, for `getattr`
     globals: frozenset[str]
     imports: tuple[str, ...]
     namespace: dict[str, Any]
     library: bool
     any_attribute: bool  # whether it may compute the name of an attribute of the user's objects
+
+
+Codes = dict[tuple[int, int], Code]  # by the ids of code and globals: equal code may be in different modules
 
 
 def read_code(frame: FrameType) -> Code:
@@ -52,12 +56,12 @@ def read_code(frame: FrameType) -> Code:
     attributes = frozenset((*code.co_names, *_strings(code.co_consts)))
     library = is_library(module)
     if library and not module.startswith("torch.nn.modules."):  # those hold the hooks of all modules
-        return Code(attributes, frozenset(), (), namespace, True, False)
+        return Code(code, attributes, frozenset(), (), namespace, True, False)
     names, imports = _globals_and_imports(code, namespace.get("__package__"))
     own = not (library or is_installed(code.co_filename))
     if own and names & _ANY_GLOBAL:
         names = frozenset(namespace)
-    return Code(attributes, names, imports, namespace, library, own and _computes_names(code))
+    return Code(code, attributes, names, imports, namespace, library, own and _computes_names(code))
 
 
 def _computes_names(code: CodeType) -> bool:
@@ -114,10 +118,10 @@ def raised_at(error: BaseException) -> str | None:
     return place(lines[-1][0].f_code.co_filename, lines[-1][1]) if lines else None
 
 
-def line_naming(codes: dict[CodeType, Code], name: str) -> str | None:
+def line_naming(codes: Codes, name: str) -> str | None:
     """Where the user's code assigns to `name` or, failing that, last reads it."""
     found = None
-    for code in (code for code, reach in codes.items() if not reach.library):
+    for code in (each.code for each in codes.values() if not each.library):
         for op in dis.get_instructions(code) if name in (*code.co_names, *code.co_freevars) else ():
             if op.argval == name and op.positions and op.positions.lineno:
                 found = place(code.co_filename, op.positions.lineno)

@@ -3,13 +3,12 @@
 import logging
 from collections import Counter
 from collections.abc import Callable, Hashable, Iterable, Sequence
-from types import CodeType
 from typing import Any, NamedTuple
 
 import torch
 from torch import nn
 
-from balanced.engine.cuda_graphs.code import Code, line_naming
+from balanced.engine.cuda_graphs.code import Codes, line_naming
 from balanced.engine.cuda_graphs.reachable import Reachable
 from balanced.engine.cuda_graphs.snapshot import Guard
 from balanced.engine.cuda_graphs.watch import PassWatch
@@ -74,7 +73,7 @@ class GraphPolicy:
         self.listeners: list[Callable[[Verdict], None]] = []
         self.capture_path = not self.judges  # whether transformers is to take that in eager passes too
         self.writes_to_model = False  # whether any watched pass wrote to a weight or a buffer
-        self._codes: dict[CodeType, Code] = {}
+        self._codes: Codes = {}
         self._guard: Guard | None = None
         self._settings: dict[str, Any] = {}
         self._cleared: set[Hashable] = set()

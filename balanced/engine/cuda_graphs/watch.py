@@ -7,17 +7,27 @@ host generator and nothing from outside the process, and if it leaves all that i
 import pickle
 import random
 import sys
-from collections.abc import Callable, Iterable, Iterator, Mapping
+from collections.abc import Callable, Iterable, Iterator
 from contextlib import contextmanager
-from functools import cache
-from types import CodeType, FrameType, FunctionType, ModuleType
+from types import FrameType
 from typing import Any, ParamSpec, TypeVar
 
 import numpy as np
 import torch
 from torch import Tensor, nn
 
-from balanced.engine.cuda_graphs.code import Code, is_library, line_naming, place, read_code, users_frame
+from balanced.engine.cuda_graphs.code import Codes, is_library, line_naming, place, read_code, users_frame
+from balanced.engine.cuda_graphs.habits import (
+    DRAWS,
+    OF_TORCH,
+    PRINTS,
+    READS,
+    habit_of_call,
+    habit_of_layers,
+    habit_of_op,
+    may_matter,
+    written,
+)
 from balanced.engine.cuda_graphs.reachable import Reachable
 from balanced.engine.cuda_graphs.snapshot import Where
 from balanced.engine.cuda_graphs.transformers_path import skipped_in_captures
@@ -26,50 +36,17 @@ from balanced.utils.seeding import keep_generator
 
 P = ParamSpec("P")
 T = TypeVar("T")
-# Modules in C whose functions depend on their arguments alone.
-_PURE = frozenset({
-    "builtins", "math", "cmath", "operator", "_operator", "itertools", "functools", "_functools", "collections",
-    "_collections", "re", "_sre", "_abc", "_bisect", "_heapq", "_struct", "_string", "_json", "_codecs", "_typing",
-    "_thread", "_weakref", "weakref", "_contextvars", "_warnings", "_imp", "sys", "types", "numpy", "torch",
-})  # fmt: skip
-_PRINTS, _DRAWS, _READS = "prints or logs", "draws random numbers on the host", "reads a tensor's value on the host"
-_OF_TORCH = {
-    **dict.fromkeys(["torch.manual_seed", "torch.seed"], "seeds a generator"),
-    "torch._cuda_isCurrentStreamCapturing": "asks whether it is being captured",
-    "torch._cuda_synchronize": "waits for the GPU",
-}
-_HABITS = {
-    **_OF_TORCH,
-    **dict.fromkeys(["builtins.print", "builtins.breakpoint"], _PRINTS),
-    **dict.fromkeys(["_random", "posix.urandom"], _DRAWS),
-    **dict.fromkeys(["torch.tolist", "torch.numpy"], _READS),
-    **dict.fromkeys(["_io", "io", "builtins.input"], "uses a file"),
-    **dict.fromkeys(["time", "datetime"], "reads the clock"),
-}
-_UNWATCHED = "importlib", "_frozen_importlib", "warnings", "_py_warnings"  # what they do, they do once
+_UNWATCHED = (
+    "importlib",
+    "_frozen_importlib",
+    "_frozen_importlib_external",
+    "warnings",
+    "_py_warnings",
+)  # what they do, they do once
 
 
 class HabitError(Exception):
     """Ends a trial pass before it does what could not be undone."""
-
-
-@cache
-def _defining_module(kind: type, method: str) -> str:
-    in_c = (base for base in kind.__mro__ if not isinstance(vars(base).get(method), FunctionType | classmethod | None))
-    return next(in_c, kind).__module__
-
-
-def _habit_of_call(function: Any) -> str | None:
-    """What is wrong with calling this function in C, if anything."""
-    name = function.__name__
-    owner: Any = getattr(function, "__self__", None)
-    if (module := getattr(function, "__module__", None)) is None:
-        kind: Any = owner if issubclass(type(owner), type) else type(owner)
-        module = owner.__name__ if kind is ModuleType else _defining_module(kind, name)
-    package = module.partition(".")[0]
-    if habit := _HABITS.get(f"{package}.{name}") or _HABITS.get(package):
-        return habit
-    return None if package in _PURE else f"calls {module}.{name}, whose effects cannot be seen"
 
 
 def _state_of(generator: Any) -> Any:
@@ -86,7 +63,8 @@ class _Ops(torch_internals.TorchDispatchMode):
         self._look = look
 
     def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
-        self._look(func, args, kwargs or {})
+        if may_matter(func):
+            self._look(func, args, kwargs or {})
         return func(*args, **(kwargs or {}))
 
 
@@ -100,12 +78,12 @@ class PassWatch:
         self,
         model: nn.Module,
         task: Any,
-        codes: Mapping[CodeType, Code],
+        codes: Codes,
         device: torch.device,
         ignored: Iterable[Any] = (),
         trial: bool = False,
     ) -> None:
-        self.codes, self.habit = dict(codes), _habit_of_layers(model)
+        self.codes, self.habit = dict(codes), habit_of_layers(model)
         self.wrote = False  # whether it changed what a pass can read
         self.writes_to_model = False  # to a weight or a buffer, as a replay may
         self.needs_capture_path = False  # whether transformers read a tensor that it would not in a capture
@@ -216,42 +194,42 @@ class PassWatch:
         elif self._paused:
             return
         elif event == "call":
-            if frame.f_code not in self.codes:
+            if (id(frame.f_code), id(frame.f_globals)) not in self.codes:
                 self._on_new_code(frame)
-        elif event == "c_call" and (habit := _habit_of_call(argument)):
+        elif event == "c_call" and (habit := habit_of_call(argument)):
             self._on_call(frame, habit, argument)
 
     def _on_new_code(self, frame: FrameType) -> None:
         module = str(frame.f_globals.get("__name__"))
-        if module.startswith(_UNWATCHED) or (module == __name__ and frame.f_code.co_name == "_on_op"):
+        if module.partition(".")[0] in _UNWATCHED or (module == __name__ and frame.f_code.co_name == "_on_op"):
             self._unwatched = frame
         elif module != __name__:
             with self._examining():
-                self.codes[frame.f_code] = code = read_code(frame)
+                self.codes[id(frame.f_code), id(frame.f_globals)] = code = read_code(frame)
                 self.state.add(code)
                 self._take_in()
 
     def _on_call(self, frame: FrameType, habit: str, function: Any) -> None:
         """torch and our own code may use the clock or a generator's state in ways that change no result."""
-        if habit == _READS and function.__self__.device != self._device:
+        if habit == READS and function.__self__.device != self._device:
             return
         packages, at = [], frame
         while is_library(module := at.f_globals.get("__name__")) and at.f_back:
             packages.append(str(module).partition(".")[0])
             at = at.f_back
-        habit = _PRINTS if "logging" in packages else habit
+        habit = PRINTS if "logging" in packages else habit
         caller = next((package for package in packages if package in ("torch", "balanced", "hydra")), None)
-        through_torch = caller == "torch" and habit in _OF_TORCH.values() and len(packages) <= 2  # no deeper
-        if caller is None or habit == _READS or through_torch:
-            self._note_here(frame, habit, final=habit not in (_PRINTS, _READS))
+        through_torch = caller == "torch" and habit in OF_TORCH.values() and len(packages) <= 2  # no deeper
+        if caller is None or habit == READS or through_torch:
+            self._note_here(frame, habit, final=habit not in (PRINTS, READS))
 
     def _on_op(self, op: Any, args: Any, kwargs: dict[str, Any]) -> None:
-        if self._paused or not hasattr(op, "tags"):
+        if self._paused:
             return
         frame, tensors = sys._getframe(2), _tensors([*args, *kwargs.values()])
-        if habit := _habit_of_op(op, args, kwargs, tensors, self._device):
+        if habit := habit_of_op(op, args, kwargs, tensors, self._device):
             self._note_here(frame, habit, final=op.namespace == "c10d")
-        for storage in filter(None, map(_storage_of, _written(op, args, kwargs))):
+        for storage in filter(None, map(_storage_of, written(op, args, kwargs))):
             self.writes_to_model |= storage in self._inside
             if where := self._outside.get(storage):
                 self.wrote = True
@@ -260,7 +238,7 @@ class PassWatch:
     def _conclude(self) -> None:
         for (where, generator), before in zip(self._generators, self._states, strict=True):
             if _state_of(generator) != before:
-                self._note(self._at(where, f"{_DRAWS}, from {where.path}"))
+                self._note(self._at(where, f"{DRAWS}, from {where.path}"))
         for (where, tensor), before in zip(self.state.tensors, self._gradients, strict=True):
             if _gradient_of(tensor) != before:
                 self._note(self._at(where, f"gives a gradient to {where.path}, which is no weight of the model"))
@@ -269,25 +247,9 @@ class PassWatch:
             self._note(self._at(changed, f"changes {changed.path}"))
 
 
-def _habit_of_layers(model: nn.Module) -> str | None:
-    for path, layer in model.named_modules(prefix="model"):
-        if isinstance(layer, nn.RNNBase) and layer.training and layer.dropout and layer.num_layers > 1:
-            return f"{path} has dropout, whose state cuDNN keeps outside torch's generators"
-    return None
-
-
 def _tensors(arguments: list[Any]) -> list[Tensor]:
     lists = (each if isinstance(each, list | tuple) else [each] for each in arguments)
     return [each for values in lists for each in values if isinstance(each, Tensor)]
-
-
-def _written(op: Any, args: Any, kwargs: dict[str, Any]) -> list[Any]:
-    """What an op changes. BatchNorm only reads its running statistics in evaluation mode, and in backward."""
-    if "batch_norm" in (name := op.overloadpacket.__name__):
-        reads = "backward" in name or "no_training" in name
-        if reads or torch_internals.named_arguments(op, args, kwargs).get("training") is False:
-            return []
-    return torch_internals.written_by(op, args, kwargs)
 
 
 def _storage_of(tensor: Any) -> int:
@@ -298,27 +260,3 @@ def _storage_of(tensor: Any) -> int:
 def _gradient_of(tensor: Tensor) -> Any:
     grad = tensor.grad if tensor.is_leaf else None
     return None if grad is None else (id(grad), *torch_internals.versions([grad]))
-
-
-def _habit_of_op(op: Any, args: Any, kwargs: dict[str, Any], tensors: list[Tensor], device: torch.device) -> str | None:
-    """What keeps this ATen op from being replayed on `device`, if anything."""
-    name, target = op.overloadpacket.__name__, kwargs.get("device")
-    if op.namespace == "c10d":
-        return "runs a collective"
-    if any(tensor.layout != torch.strided for tensor in tensors):
-        return "uses a sparse tensor, whose size may depend on the data"
-    on_device = any(tensor.device.type == device.type for tensor in tensors)
-    if not on_device and (target is None or target.type != device.type):
-        return _DRAWS if torch.Tag.nondeterministic_seeded in op.tags else None
-    if torch.Tag.data_dependent_output in op.tags:
-        return _READS
-    if name in ("index", "index_put", "index_put_") and any(i is not None and i.dtype == torch.bool for i in args[1]):
-        return "indexes with a mask" if name == "index" or args[2].numel() > 1 else None
-    if torch.Tag.dynamic_output_shape in op.tags and name != "index" and "output_size" not in kwargs:
-        return f"calls {name}, whose result's shape depends on the data"
-    if (
-        name in ("_to_copy", "copy_")
-        and len({each.type for each in (target or device, *(t.device for t in tensors))}) > 1
-    ):
-        return "copies between the host and the GPU"
-    return None
