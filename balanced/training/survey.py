@@ -150,7 +150,8 @@ class Survey:
             return "torchrun has started a process per device, and the whole model fits each"
         if self.verdict.replays:
             return "the passes can be replayed as CUDA graphs, so one process keeps all devices busy"
-        return f"the passes cannot be replayed as CUDA graphs ({self.verdict.reason}), so each device needs a process"
+        why = self.verdict.reason.removeprefix("as ")
+        return f"the passes cannot be replayed as CUDA graphs ({why}), so each device needs a process"
 
 
 def _listed(objections: dict[str, str]) -> str:

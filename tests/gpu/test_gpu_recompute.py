@@ -56,3 +56,18 @@ def test_a_row_that_is_too_large_is_recomputed(caplog):
     cap(600 * MIB)
     assert_same_state(trained(model, Classification(), data, recompute="auto"), expected)
     assert "from now on, every device recomputes" in caplog.text
+
+
+@pytest.mark.parametrize("strategy", ["balanced", "fsdp"])
+def test_peaks_are_predicted_with_recomputation_and_a_tied_weight(train, strategy):
+    settings = "parallel.devices=[0,0]", "parallel.memory_limit=2GiB", "parallel.recompute=true", "trainer.max_steps=4"
+    run = train("experiment=memory", "model.tied=true", "trainer.precision=bf16", f"parallel={strategy}", *settings)
+    run.predicted_within(0.05)
+
+
+@pytest.mark.filterwarnings("ignore:TensorFloat32", "ignore:The .grad attribute")
+def test_compiled_blocks_are_replayed(train):
+    job = "data=pydoc", "model=transformer", "parallel.devices=[0,0]", "trainer.max_steps=8", "optimizer=sgd"
+    run = train(*job, "trainer.compile=true", "parallel.recompute=true")
+    assert run.summary["graphs"]
+    assert_same_state(run.weights, train(*job).weights, tolerance=1e-3)

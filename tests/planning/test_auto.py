@@ -77,6 +77,7 @@ def test_a_model_too_large_for_a_device_trains_under_fsdp_and_a_resume_keeps_tha
     assert_same_state(resumed.weights, train(*TOO_LARGE, "parallel=single").weights)
 
 
+@pytest.mark.slow
 def test_other_commands_take_it_and_other_devices_get_a_new_pick(train, cli):
     run = train("model=mlp", *AUTO, "trainer.max_steps=1")
     assert cli("eval", run.folder).status == cli("check", "model=mlp", *AUTO).status == 0

@@ -59,7 +59,7 @@ def test_the_step_plans_recomputation_when_its_rows_grow():
 @pytest.mark.parametrize(
     ("strategy", "more"),
     [
-        ("balanced", "parallel.recompute=true"),
+        slow("balanced", "parallel.recompute=true"),
         ("fsdp", "parallel.recompute=true parallel.split=[12,0] trainer.accumulate=2"),
         slow("fsdp", "parallel.recompute=true trainer.precision=bf16"),
         slow("fsdp", "trainer.precision=bf16"),
