@@ -13,7 +13,7 @@ import numpy as np
 import torch
 from torch import Tensor, nn
 
-from balanced.comm.copy import copies, copy_into
+from balanced.comm.copy import copies_on_all, copy_into
 from balanced.core.devices import DeviceStream, caller_stream
 from balanced.replication.replicate import saved_buffers
 from balanced.utils import pytree
@@ -84,7 +84,7 @@ class BatchPasses(ABC):
         places = [(modules[i], name, getattr(modules[i], name)) for i, name in saved_buffers(modules)]
         # Through `.data`, as the devices need not compare these writes.
         live = [buffer.data for *_, buffer in places if buffer.layout == torch.strided]
-        kept = copies(live, stream, stream, quick=True)
+        kept = copies_on_all(live, stream, [stream])[0]
         self.rewind()
         yield
         copy_into(live, kept, stream, stream)
