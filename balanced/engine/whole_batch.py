@@ -1,5 +1,6 @@
 """The passes of a `WholeBatchLoss` on persistent replicas."""
 
+from collections import Counter
 from collections.abc import Callable, Hashable, Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import replace
@@ -123,11 +124,13 @@ class ReplicaPasses(BatchPasses):
 
     def backward(self, surrogate: Surrogate) -> None:
         for index, micro in enumerate(self._micros):
-            outcomes = {r: each._replace(sums=_NO_SUMS) for r, each in self._backward(micro, surrogate).items()}
-            if surrogate.kept is None:  # the moments of a second pass take the place of the first's
-                self.outcomes[index] = {r: each._replace(ready={}) for r, each in outcomes.items()}
-                outcomes = {r: each._replace(moments=PassMoments()) for r, each in outcomes.items()}
-            self.outcomes.append(outcomes)
+            outcomes, first = self._backward(micro, surrogate), self.outcomes[index]
+            # All replicas' moments go in one place, before the loss's. A replay has none until its end.
+            for replica, outcome in outcomes.items():
+                earlier = PassMoments() if surrogate.kept is None else first[replica].moments
+                with replica.stream.scope():
+                    first[replica] = NOTHING._replace(moments=_joined(earlier, outcome.moments))
+            self.outcomes.append({replica: NOTHING._replace(ready=each.ready) for replica, each in outcomes.items()})
 
     def _take_loss(self, gathered: GatheredLoss, shares: Sequence[int]) -> Outcome:
         master = self._set.master
@@ -183,6 +186,15 @@ class ReplicaPasses(BatchPasses):
             self._exchanges.clear()
         self._wrote |= coherence.reconcile(watches, shares, replayed=inline and self.training)
         return {replicas[stream.index]: result for stream, result in zip(active, results, strict=True)}
+
+
+def _joined(first: PassMoments, later: PassMoments) -> PassMoments:
+    """The moments of a forward pass and of its backward pass, in which a checkpoint calls layers again."""
+    if first.stacked is None or later.stacked is None:
+        return later if first.stacked is None else first
+    made = Counter(layer for _, layer in first.calls)
+    calls = tuple((made[layer] + earlier, layer) for earlier, layer in later.calls)
+    return PassMoments(first.calls + calls, torch.cat([first.stacked, later.stacked], 1))
 
 
 def _exchange(

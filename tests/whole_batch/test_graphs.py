@@ -15,9 +15,9 @@ from tests.support import spies
 from tests.support.coupled import PROBLEMS, SGD, Towers, assert_same, embed, info_nce, plain_loop, under
 from tests.support.cpu_graphs import RecordedGraph, graphs_on_the_cpu
 from tests.support.scenarios import fused_adam
-from tests.whole_batch.test_exact import CPUS, INFO_NCE, OutOfMemory, checkpointed
+from tests.whole_batch.test_exact import CHECKPOINTED, CPUS, INFO_NCE, OutOfMemory, checkpointed
 
-SIZES = (12,) * 5 + (7, 12, 12)
+SIZES = (12,) * 5 + (11, 7, 12)  # with 11 rows some replicas replay, and others do not
 CUTS = [((2, 7, 3), 1), ((0, 6, 6), 3)]
 
 
@@ -38,6 +38,10 @@ def replayed(problem, split, accumulate, graphs=True, sizes=SIZES):
 @pytest.mark.parametrize("name", ["info_nce", "dice", "batchnorm", "queue", "counting"])
 def test_replayed_steps_are_exact(name, split, accumulate):
     assert_same(replayed(PROBLEMS[name], split, accumulate), plain_loop(PROBLEMS[name], accumulate, SIZES))
+
+
+def test_checkpointed_batchnorm_counts_alike_in_replayed_and_eager_replicas():
+    assert_same(replayed(CHECKPOINTED, (2, 7, 3), 1), plain_loop(CHECKPOINTED, sizes=SIZES))
 
 
 def tied(model, features):
@@ -124,6 +128,14 @@ def test_a_loss_that_runs_out_of_memory_between_two_halves(monkeypatch):
     got = under("balanced", replace(INFO_NCE, loss=planted), CPUS, (2, 7, 3), 1, None, (12,) * 9, graphs=True)
     assert_same(got, plain_loop(INFO_NCE, sizes=(12,) * 9))
     assert planted.raised == 1
+
+
+def test_graphs_that_leave_the_loss_no_room_are_given_up(monkeypatch, caplog):
+    monkeypatch.setattr("balanced.engine.engine.check_headroom", lambda *_: None)
+    problem = replace(INFO_NCE, loss=OutOfMemory(info_nce, [5]))
+    got = under("balanced", problem, CPUS, (2, 7, 3), 2, None, (12,) * 6, graphs="auto")
+    assert_same(got, plain_loop(INFO_NCE, sizes=(12,) * 6))
+    assert "leaves too little for the loss" in caplog.text
 
 
 class Dropping(Towers):

@@ -142,7 +142,13 @@ class ReplayedPasses(ReplicaPasses):
         return outcome._replace(ready={})
 
     def loss(self, shards: Sequence[Features]) -> list[FeatureGrads]:
-        grads = super().loss(shards)
+        try:
+            grads = super().loss(shards)
+        except torch.OutOfMemoryError:
+            # With no activations held, only the graphs' pool is in the way. It would be in each retry too.
+            if not (self._set.policy.strict or (self.once and self.training)):
+                self._set.policy.give_up("their memory leaves too little for the loss of the WholeBatchLoss")
+            raise
         if not self.training:
             return grads
         use = tuple(grad is None for grad in grads[0]), tuple(self._loss_grads)
