@@ -136,6 +136,16 @@ def swap_tensors(a: Tensor, b: Tensor) -> None:
     a.__class__, b.__class__ = b.__class__, a.__class__
 
 
+def set_function_mode(mode: torch.overrides.TorchFunctionMode, active: bool) -> None:
+    """Put `mode` below this thread's function modes, or take it out, so that their `with` blocks may end meanwhile."""
+    others = [torch._C._pop_torch_function_stack() for _ in range(torch._C._len_torch_function_stack())]
+    modes = [each for each in reversed(others) if each is not mode]
+    if active:  # the mode of `torch.set_default_device`, which has this attribute, insists on the bottom
+        modes.insert(sum(hasattr(each, "old_device") for each in modes), mode)
+    for each in modes:
+        torch._C._push_on_torch_function_stack(each)
+
+
 def in_transform() -> bool:
     """Whether this thread is in the `forward` of an `autograd.Function`, in forward-mode AD or under `torch.func`."""
     in_function = not (torch._C._is_fwd_grad_enabled() or torch.is_inference_mode_enabled())
