@@ -118,6 +118,16 @@ def around_calls(module: nn.Module, wrapper: Callable[..., Any]) -> Iterator[Non
             vars(module)["_compiled_call_impl"] = compiled
 
 
+def begin_sharded_backward(unit: Any) -> None:
+    """Gather the weights of a module under `fully_shard`, as when the gradient of one of its outputs arrives."""
+    unit._get_fsdp_state()._pre_backward(None)
+
+
+def made_after(node: Any, earlier: Any) -> bool:
+    """Whether this thread made an autograd node after the node `earlier`."""
+    return bool(node._sequence_nr() > earlier._sequence_nr())
+
+
 def alone_in_memory(tensor: Tensor | None) -> bool:
     """Whether it is dense, and no other tensor is a view of its storage."""
     if tensor is None or tensor.layout != torch.strided:
