@@ -124,6 +124,18 @@ class Checkpointed(Stack):
         return checkpoint(block, x, use_reentrant=block is self.blocks[3] and x.requires_grad)
 
 
+class Tapped(Stack):
+    """Its logits come from what hooks saw: of the first block's output, and inside one whose output is not used."""
+
+    def forward(self, ids):
+        seen, x = [], self.embed(ids)
+        with self.blocks[0].register_forward_hook(lambda *call: seen.append(call[2])):
+            self.blocks[0](x)
+        with self.blocks[2].down.register_forward_hook(lambda *call: seen.append(call[2].sin())):
+            self.blocks[2](seen[0])
+        return self.head(self.blocks[0](seen[1]))
+
+
 class Asking(Stack):
     """It first asks each block in inference mode, as a teacher is asked."""
 
@@ -200,6 +212,7 @@ SHARDED = {
     "weights outside their blocks": short(Reaching, gpu0_bsz=0, sizes=(12, 7)),
     "in place": short(Awkward, gpu0_bsz=2),
     "own checkpoints": short(Checkpointed, gpu0_bsz=0, sizes=(12, 7)),
+    "hooks' results": short(Tapped, gpu0_bsz=0, sizes=(12, 7)),
     "inference mode": short(Asking, gpu0_bsz=0, sizes=(12, 7)),
     "whole weights": short(Recurrent, gpu0_bsz=0, clip_norm=0.1, sizes=(12, 7)),
     "large layers": short(layers, gpu0_bsz=0, sizes=(12, 7)),

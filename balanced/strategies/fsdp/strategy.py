@@ -31,6 +31,10 @@ from balanced.utils.errors import SettingError
 from balanced.utils.heartbeat import heartbeat
 
 log = logging.getLogger("balanced")
+_ROUNDED = (
+    "parallel=fsdp gathers all matrices in %s, embeddings too, which autocast on one device would leave in fp32: "
+    "results differ from one device's by that rounding."
+)
 
 
 class FsdpStrategy(RankStrategy):
@@ -50,6 +54,8 @@ class FsdpStrategy(RankStrategy):
         self.weights.follow_optimizer(self.optimizer)
         self._coherence.follow_rank0()
         log.info("%s", self._units.describe())
+        if setup.update.precision in ("bf16", "fp16"):
+            log.info(_ROUNDED, setup.update.precision)
         self._passes_run = 0
         self._calls: Any = None  # this rank's BatchNorm calls in the last step
         self._calls_by_rank: list[Any] = []

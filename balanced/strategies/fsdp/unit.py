@@ -38,9 +38,13 @@ class _Exit(torch.autograd.Function):
 
     @staticmethod
     def backward(ctx: Any, grad: Tensor | None) -> tuple[None, Tensor | None]:
-        if torch.is_grad_enabled():
-            raise RunError(f"parallel=fsdp cannot take a gradient with create_graph=True through a block. {_INSTEAD}")
+        _refuse_second_order()
         return None, grad
+
+
+def _refuse_second_order() -> None:
+    if torch.is_grad_enabled():
+        raise RunError(f"parallel=fsdp cannot take a gradient with create_graph=True through a block. {_INSTEAD}")
 
 
 def _bytes(tensor: Tensor) -> Tensor:
@@ -66,6 +70,7 @@ class Unit(nn.Module):
         self._gathered: dict[int, tuple[Tensor, Tensor]] = {}  # each with the memory that `fully_shard` fills
         self._copies: list[tuple[int, Tensor, int]] = []  # given out by placeholders, with their versions
         self._lending = self._running = self._audit = False
+        self._first_node: Any = None  # of the running call, if it records gradients
         self._reached = 0
         for index, (weight, shape) in enumerate(zip(self._own, self._shapes, strict=True)):
             like = self._anchor.new_empty((), dtype=self._dtypes[index]).expand(shape)
@@ -118,7 +123,8 @@ class Unit(nn.Module):
         def call(anchor: Tensor) -> tuple[Tensor, ...]:
             gathered = [weight for weight, _ in self._gathered.values()]
             versions = torch_internals.versions(gathered)
-            result = function(*args, **kwargs)
+            self._first_node = anchor.grad_fn
+            result = self._watched(function(*args, **kwargs))
             self._check_writes(versions, torch_internals.versions(gathered))
             exits = self._exits(anchor, result)
             results.append(pytree.map_tensors(lambda t: exits.get(id(t), t), result) if exits else result)
@@ -128,8 +134,14 @@ class Unit(nn.Module):
         try:
             self(call, self._anchor)
         finally:
-            self._running = False
+            self._running, self._first_node = False, None
         return results.pop()
+
+    def run_layer(self, call: Callable[..., T], /, *args: Any, **kwargs: Any) -> T:
+        """Call a layer inside the block. A hook or an attribute may carry its result past the block's outputs."""
+        if not self._running and torch_internals.in_backward():  # a checkpoint is running it again
+            torch_internals.begin_sharded_backward(self)
+        return self._watched(call(*args, **kwargs))
 
     def forward(self, call: Callable[[Tensor], T], anchor: Tensor) -> T:
         return call(anchor)
@@ -183,6 +195,19 @@ class Unit(nn.Module):
 
     def _reach(self, index: int, weight: Tensor) -> None:
         self._reached |= (weight.grad is not None) << index
+
+    def _watched(self, result: T) -> T:
+        """Have the weights gathered before backward goes through `result`, also where it does not come by an exit."""
+        if self._first_node is not None:
+            for tensor in pytree.tensors(result):
+                node = tensor.grad_fn if type(tensor) is Tensor else None
+                if node is not None and torch_internals.made_after(node, self._first_node):
+                    node.register_prehook(self._before_node)
+        return result
+
+    def _before_node(self, grads: Any) -> None:
+        _refuse_second_order()
+        torch_internals.begin_sharded_backward(self)
 
     def _exits(self, anchor: Tensor, result: Any) -> dict[int, Tensor]:
         """What replaces the tensors in `result`, by their ids. A view of a weight must outlive the weight's memory."""

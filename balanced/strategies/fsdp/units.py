@@ -57,6 +57,11 @@ class Units:
             unit.set_gradient_divide_factor(1.0)  # the sum is divided once, by the batch's count
             unit.set_force_sum_reduction_for_comms(True)
             self._units.append(unit.to_empty(device=weights.device))
+        self._layers = [
+            (layer, unit)
+            for (block, names), unit in zip(self._groups[1:], self._units[1:], strict=True)
+            for layer in _layers_with(block, {id(weights.sharded[name]) for name in names})
+        ]
         self._root = _Root(self._units)
         fully_shard(self._root, mesh=self._mesh)
         self._root(lambda: None)  # `fully_shard` settles its shards' memory in its first call
@@ -97,7 +102,7 @@ class Units:
         for weight in self._weights.sharded.values():
             weight.grad, weight.data = None, weight.data.cpu()
         self._coordinator.take_over(())
-        del self._units, self._root
+        del self._units, self._root, self._layers
         gc.collect()
         self._build()
 
@@ -110,6 +115,8 @@ class Units:
             for (block, _), unit in zip(self._groups, self._units, strict=True):
                 if block is not None:  # around its hooks and any recomputation
                     stack.enter_context(torch_internals.around_calls(block, partial(_call_block, unit)))
+            for layer, unit in self._layers:
+                stack.enter_context(torch_internals.around_calls(layer, unit.run_layer))
             yield
 
     def run(self, task: Callable[[], T]) -> T:
@@ -122,6 +129,11 @@ class Units:
         """Hand the summed gradients to the model's parameters."""
         for unit in self._units:
             unit.move_gradients()
+
+
+def _layers_with(block: Any, weights: set[int]) -> list[nn.Module]:
+    """The modules inside `block` that hold any of these weights themselves."""
+    return [inner for inner in list(block.modules())[1:] if weights & set(map(id, inner.parameters(recurse=False)))]
 
 
 def _call_block(unit: Unit, call: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
