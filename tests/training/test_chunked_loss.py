@@ -199,7 +199,14 @@ def in_inference_mode(m, z, y):
     return ce(z, y), entropy
 
 
+def assigned_to_data(m, z, y):
+    kept = torch.zeros(1, dtype=z.dtype)
+    kept.data = 0.1 * z.detach()
+    return ce(z, y), kept
+
+
 OTHERS = {
+    "assigned to data": assigned_to_data,
     "inference mode": in_inference_mode,
     "second use": lambda m, z, y: ce(z, y) + z.logsumexp(-1).square().mean(),
     "first use": lambda m, z, y: z.logsumexp(-1).square().mean() + ce(z, y),
@@ -228,6 +235,7 @@ OTHERS = {
     "checkpoint": lambda m, z, y: checkpoint(ce, z, y, use_reentrant=False),
     "checkpoint of a closure": lambda m, z, y: checkpoint(lambda y: ce(z.tanh(), y), y, use_reentrant=False),
     "scripted": scripted,
+    "func.grad": lambda m, z, y: torch.func.grad(lambda z: z.sin().mul_(2).sum())(z).sum(),
     "vmap": lambda m, z, y: torch.vmap(F.cross_entropy)(z, y).sum(),
 }
 
@@ -319,12 +327,54 @@ def gradient_by_logits(model, logits, y):
     return torch.autograd.grad(ce(logits, y), logits)
 
 
-def weight_changed(model, logits, y):
-    model.head.weight.detach().zero_()
+def gradient_by_real_logits(model, logits, y):
+    return torch.autograd.grad(ce(logits, y) + logits.square().sum(), logits)
+
+
+def weight_changed_unseen(model, logits, y):
+    F.embedding(y.clamp(min=0), model.head.weight, max_norm=0.01)
     return ce(logits, y)
 
 
-@pytest.mark.parametrize("use", [gradient_by_logits, weight_changed])
+WRITES = {
+    "through data": lambda weight, values: weight.data.copy_(values),
+    "in place": lambda weight, values: torch.no_grad()(weight.copy_)(values),
+    "assigned": lambda weight, values: setattr(weight, "data", values.clone()),
+    "by index": lambda weight, values: weight.data.__setitem__(..., values),
+    "as out": lambda weight, values: torch.mul(values, 1, out=weight.data),
+}
+
+
+@pytest.mark.parametrize("training", [True, False])
+@pytest.mark.parametrize("write", WRITES)
+def test_a_teacher_that_borrows_the_models_weights(small_chunks, write, training):
+    def loss_fn(model):
+        WRITES[write](model.head.weight, teacher)
+        with torch.no_grad(), torch.device("cpu"):
+            taught = model(ids)
+        WRITES[write](model.head.weight, student)
+        return ce(model(ids), taught.argmax(-1)), taught
+
+    model, ids, _ = words()
+    student, teacher = model.head.weight.detach().clone(), torch.randn_like(model.head.weight)
+    with torch.set_grad_enabled(training):
+        assert_alike(loss_fn, model)
+    assert not torch.overrides.has_torch_function([ids])
+
+
+@pytest.mark.parametrize("reduction", ["sum", "none"])
+def test_weight_noise_that_is_taken_off_before_the_backward_pass(small_chunks, reduction):
+    def loss_fn(model):
+        model.head.bias.data += noise
+        loss = ce(model(ids), y, reduction=reduction).sum()
+        model.head.bias.data -= noise
+        return loss
+
+    (model, ids, y), noise = words(), torch.randn(CLASSES)
+    assert_alike(loss_fn, model, in_chunks=True)
+
+
+@pytest.mark.parametrize("use", [gradient_by_logits, gradient_by_real_logits, weight_changed_unseen])
 def test_what_comes_too_late_is_refused_with_the_way_out(use):
     model, ids, y = words()
     with pytest.raises(RunError, match=r"trainer\.chunked_loss=false"):

@@ -1,7 +1,7 @@
 """`F.cross_entropy` and `argmax` of logits that are only a recipe."""
 
-from collections.abc import Callable, Sequence
-from typing import Any, NamedTuple
+from collections.abc import Sequence
+from typing import Any, NamedTuple, Protocol
 
 import torch
 import torch.nn.functional as F
@@ -12,8 +12,13 @@ from balanced.memory.chunked_loss.chunks import Criterion, score
 from balanced.memory.chunked_loss.recipe import Operation, Recipe, Sources, apply, is_ordinary, linear
 from balanced.replication.sync_batchnorm.functional import wide_dtype
 
-# From the operations and the sources to the real logits and the sources they are made of, if a hook waits on them.
-Watched = Callable[[Sequence[Operation], Sources], tuple[Tensor, Sources] | None]
+
+class Since(Protocol):
+    """What has happened to the logits and their layer between a loss and its backward pass."""
+
+    def watched(self, path: Sequence[Operation], sources: Sources) -> tuple[Tensor, Sources] | None: ...
+
+    def as_at_loss(self, sources: Sources) -> Sources: ...
 
 
 def aliases(sources: Sources) -> list[Any]:
@@ -35,7 +40,7 @@ class _Loss(NamedTuple):
     operations: Sequence[Operation]
     axis: int
     summed: bool
-    watched: Watched
+    since: Since
 
 
 class _CrossEntropy(torch.autograd.Function):
@@ -62,7 +67,7 @@ class _CrossEntropy(torch.autograd.Function):
         grads, ctx.grads, loss = ctx.grads, None, ctx.loss  # handed over, as a copy of the weight's would be large
         targets, counted, rows, *sources = ctx.saved_tensors
         with torch.autocast(rows.device.type, enabled=False):
-            whole = loss.watched(loss.operations, sources)
+            whole = loss.since.watched(loss.operations, sources)
             if whole is None and torch.is_grad_enabled():  # create_graph
                 with torch.enable_grad():
                     whole = apply(loss.operations, linear(own := aliases(sources)), own), own
@@ -72,7 +77,9 @@ class _CrossEntropy(torch.autograd.Function):
                 return None, None, None, None, None, *gradients(value, whole[1], ctx.needs_input_grad[5:], grad)
             if grads is None:
                 scale = (counted * grad)[:, None]
-                grads = score(rows, sources, targets[:, None], scale, loss.criterion, ctx.wanted).grads
+                grads = score(
+                    rows, loss.since.as_at_loss(sources), targets[:, None], scale, loss.criterion, ctx.wanted
+                ).grads
             else:
                 for i, like in enumerate((rows, *sources[1:])):
                     if grads[i] is not None:  # a factor with an axis is not rounded to the gradient's dtype
@@ -95,7 +102,7 @@ def _criterion(recipe: Recipe, smoothing: float = 0.0, class_weights: Tensor | N
 
 def cross_entropy(
     recipe: Recipe,
-    watched: Watched,
+    since: Since,
     early: bool,
     target: Any,
     weight: Tensor | None = None,
@@ -122,7 +129,7 @@ def cross_entropy(
     weight = None if weight is None else weight.to(wide_dtype(weight), copy=True)
     counted = target.flatten() != ignore_index
     targets = target.flatten() * counted
-    loss = _Loss(_criterion(recipe, label_smoothing, weight), recipe.operations, 1, reduction != "none", watched)
+    loss = _Loss(_criterion(recipe, label_smoothing, weight), recipe.operations, 1, reduction != "none", since)
     # In fp16 the gradient would underflow before the loss scale reached it.
     early &= loss.summed and torch.is_grad_enabled() and torch.float16 not in (recipe.rows.dtype, recipe.dtype)
     with torch.autocast(device.type, enabled=False):

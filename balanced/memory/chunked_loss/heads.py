@@ -8,6 +8,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
+from balanced.memory.chunked_loss.guard import Guard
 from balanced.memory.chunked_loss.recipe import Recipe, is_ordinary
 from balanced.memory.chunked_loss.stand_in import Family, Uses
 from balanced.utils import torch_internals
@@ -21,7 +22,7 @@ class _Thread(threading.local):
 
     def __init__(self) -> None:
         self.off = False
-        self.heads: dict[nn.Module, tuple[Uses, list[Family]]] = {}  # with all that their loss function has deferred
+        self.heads: dict[nn.Module, tuple[Uses, Guard]] = {}  # each with the guard of its loss function
 
 
 _thread = _Thread()
@@ -49,11 +50,12 @@ def forward(head: nn.Linear, input: Tensor) -> Tensor:
     """A head's `forward` during a `ChunkedLoss`. A method is pickled by its name, so this one must have that one's."""
     if torch.compiler.is_compiling() or head not in _thread.heads or _thread.off:
         return nn.Linear.forward(head, input)
-    uses, families = _thread.heads[head]
+    uses, guard = _thread.heads[head]
     # Activation checkpointing runs the layer again after the loss function has returned, and must see the same ops.
     if torch_internals.saves_through_hooks() or torch_internals.in_transform():
         return nn.Linear.forward(head, input)
-    if any(family.is_real and family.width == head.out_features for family in families):  # such layers give no logits
+    if any(family.is_real and family.width == head.out_features for family in guard.families):  # no logits, then
+        torch_internals.set_function_mode(guard, any(each.in_loss or not each.is_real for each in guard.families))
         return nn.Linear.forward(head, input)
     uses.calls += 1
     if uses.calls > 1 and input.numel() < head.in_features**2:  # as in a loop over tokens: the weight outweighs them
@@ -62,8 +64,10 @@ def forward(head: nn.Linear, input: Tensor) -> Tensor:
     ordinary = all(is_ordinary(tensor) for tensor in (input, weight, bias) if tensor is not None)
     if not ordinary or (recipe := Recipe.of_linear(input, weight, bias)) is None:
         return torch.nn.functional.linear(input, weight, bias)
-    families.append(family := Family(recipe, uses))
-    return family.stand_in(recipe)
+    guard.families.append(family := Family(recipe, uses))
+    stand_in = family.stand_in(recipe)
+    torch_internals.set_function_mode(guard, True)
+    return stand_in
 
 
 class ChunkedLoss:
@@ -85,19 +89,21 @@ class ChunkedLoss:
         off = was_off or not enabled or getattr(self._loss_fn, "sliced", True) is False
         heads = [] if off or not isinstance(model, nn.Module) else wide_heads(model)
         heads = [head for head in heads if not torch_internals.is_intercepted(head)]
-        families: list[Family] = []
+        guard = Guard()
         try:
             _thread.off = off
             for head in heads:
-                _thread.heads[head], vars(head)["forward"] = (Uses(), families), MethodType(forward, head)
+                _thread.heads[head], vars(head)["forward"] = (Uses(), guard), MethodType(forward, head)
             result = self._loss_fn(model, *args, **kwargs)
         finally:
             _thread.off = was_off
+            if guard.families:
+                torch_internals.set_function_mode(guard, False)
             for head in heads:
                 _thread.heads.pop(head, None)
                 if getattr(vars(head).get("forward"), "__func__", None) is forward:
                     del vars(head)["forward"]
-        for family in families:  # now, as the optimizer is about to change the weight
+        for family in guard.families:  # now, as the optimizer is about to change the weight
             family.make_real("as they are returned or stored")
         return result
 

@@ -71,8 +71,6 @@ def _call(func: Any, args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
     position = next((i for i, each in enumerate(args) if each is given[0]), None) if len(given) == 1 else None
     if position is not None and (result := given[0].family.deferred(func, args, kwargs, position)) is not None:
         return result
-    if func in (torch.autograd.grad, torch.autograd.backward) and any(each.family.in_loss for each in given):
-        raise RunError(f"The gradient by the logits is asked for, but their loss was taken in chunks. {_WAY_OUT}")
     if _below_autograd():
         return StandIn.__torch_dispatch__(func, (), args, kwargs)
     for family in [each.family for each in given]:
@@ -147,9 +145,10 @@ class Family:
         self._members: list[weakref.ref[Tensor]] = []
         self._values: dict[Path, Tensor] = {}
         self._aliases: Sources = ()
+        self._earlier: Sources = ()  # the weights' values at a loss, if they were written after it
         self._inference = torch.is_inference_mode_enabled()
-        self._weights = [each for each in recipe.sources[1:] if each is not None]
-        self._versions = torch_internals.versions(self._weights)
+        self.weights = [each for each in recipe.sources[1:] if each is not None]
+        self._versions = torch_internals.versions(self.weights)
 
     def stand_in(self, recipe: Recipe) -> Tensor:
         """A new member."""
@@ -180,7 +179,7 @@ class Family:
         if func in _ARGMAX:
             return argmax(recipe, *args[1:], **kwargs)
         # A loss that takes its gradients early holds one of the weight's size, so only the layer's first may.
-        loss = cross_entropy(recipe, self._watched, not self._uses.losses, *args[1:], **kwargs)
+        loss = cross_entropy(recipe, self, not self._uses.losses, *args[1:], **kwargs)
         if loss is not None and loss.requires_grad:
             self.in_loss = True
             self._uses.losses += 1
@@ -210,6 +209,21 @@ class Family:
                     self._real[path], self._aliases = member, own
         self.is_real, self._members, self._values = True, [], {}
 
+    def before_weights_change(self) -> None:
+        """Compute or copy whatever still needs the weights' present values."""
+        self.make_real("as its weight is changed")
+        if self.in_loss and not self._earlier:
+            self._earlier = [each.detach().clone() for each in self.weights]
+
+    def as_at_loss(self, sources: Sources) -> Sources:
+        """`sources`, with the values that the weights had when the loss was taken."""
+        return (sources[0], *self._earlier, *sources[1 + len(self._earlier) :])
+
+    def refuse_gradient_by(self, inputs: Sequence[Tensor]) -> None:
+        """Raise if a member is among the `inputs` of a gradient, which a loss in chunks would not reach."""
+        if self.in_loss and not set(map(id, inputs)).isdisjoint(map(id, [*self._held(), *self._real.values()])):
+            raise RunError(f"The gradient by the logits is asked for, but their loss was taken in chunks. {_WAY_OUT}")
+
     def values(self, member: StandIn) -> Tensor:
         """A member's values, without their history."""
         if member.became is not None:
@@ -226,10 +240,10 @@ class Family:
         return [each for each in (member() for member in self._members) if isinstance(each, StandIn)]
 
     def _check_weights(self) -> None:
-        if torch_internals.versions(self._weights) != self._versions:
+        if torch_internals.versions(self.weights) != self._versions:
             raise RunError(f"A wide layer's weight was changed in place before its output was used. {_WAY_OUT}")
 
-    def _watched(self, path: Sequence[Operation], sources: Sources) -> tuple[Tensor, Sources] | None:
+    def watched(self, path: Sequence[Operation], sources: Sources) -> tuple[Tensor, Sources] | None:
         """The real logits of a loss that was taken in chunks, if someone has since asked for their gradient."""
         before = {p: tensor for p, tensor in self._real.items() if p == tuple(path[: len(p)])}
         if not any(t.retains_grad or torch_internals.has_gradient_hooks(t) for t in before.values()):
