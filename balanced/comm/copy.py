@@ -89,10 +89,8 @@ def copy_into(targets: Sequence[Tensor], sources: Sequence[Tensor], source: Devi
         torch_internals.copy_all([targets[i] for i in group], _sent(packed, parts, source, target))
 
 
-def copies(tensors: Sequence[Tensor], source: DeviceStream, target: DeviceStream, quick: bool = False) -> list[Tensor]:
+def copies(tensors: Sequence[Tensor], source: DeviceStream, target: DeviceStream) -> list[Tensor]:
     """New tensors on `target`, with the same values and strides. Call it between barriers."""
-    if quick:
-        return copies_on_all(tensors, source, [target])[0]
     with source.scope(), target.scope(), torch.no_grad():
         dense = {i: t for i, t in enumerate(tensors) if t.layout == torch.strided}
         new = {i: torch.empty_like(t, device=target.device) for i, t in dense.items()}

@@ -23,11 +23,11 @@ from balanced.utils.heartbeat import heartbeat
 
 log = logging.getLogger("balanced")
 _LAUNCH_BOUND = "cuda"  # the devices on which the host can be the limit
-_ADVISE_AFTER = 50  # passes: CUDA graphs need fewer to take over
+_ADVISE_AFTER = 50  # passes: a shorter run has little to gain
 _ADVICE = (
-    "Whole-batch BatchNorm without CUDA graphs can be slower than nn.DataParallel, as the devices meet in every layer. "
-    "For speed use graphs (parallel=balanced with parallel.graphs=auto, or BalancedStep with graphs='auto'), "
-    "parallel=ddp, or batchnorm=local, which normalises each share alone as DataParallel does."
+    "Whole-batch BatchNorm is running without CUDA graphs. That can be slower than nn.DataParallel, as the devices "
+    "meet in every layer. For speed use parallel=ddp, or batchnorm=local, which normalises each share alone as "
+    "DataParallel does. If the model can be replayed, parallel=balanced or BalancedStep with graphs on is quickest."
 )
 
 
@@ -100,7 +100,8 @@ class ReplicaThreads:
         self._tried: set[Hashable] = set()  # the kinds of pass that have been watched for that
         # A device keeps its thread: cuBLAS holds a workspace for each pair of thread and stream.
         self._threads = [ThreadPoolExecutor(1, f"balanced-device{i}", _bind, (d,)) for i, d in enumerate(devices)]
-        self._synced_passes = 0
+        self._has_synced = False
+        self._passes_without_graphs = 0  # of those that sync
         self._busy = threading.Lock()
 
     def close(self) -> None:
@@ -137,7 +138,7 @@ class ReplicaThreads:
     ) -> list[T]:
         """Run `job` on each device of `shares`. With `sync` the jobs may run collectives.
 
-        `inline` uses no thread, unless the jobs have needed theirs before.
+        `inline` is for replicas with CUDA graphs: it uses no thread, unless the jobs have needed theirs before.
         """
         streams, hardware = list(shares), {stream: _hardware(stream) for stream in shares}
         rendezvous = Rendezvous(hardware, sync)
@@ -159,10 +160,12 @@ class ReplicaThreads:
                 rendezvous.leave(stream)
 
         with self._busy, self._seeded_for_jobs(streams, (training, torch.is_grad_enabled()), parallel):
-            self._synced_passes += sync
-            if sync and self._synced_passes == _ADVISE_AFTER and any(s.device.type == _LAUNCH_BOUND for s in streams):
-                log.warning(_ADVICE)
-            if self._synced_passes:
+            self._has_synced |= sync
+            if sync and not inline and any(stream.device.type == _LAUNCH_BOUND for stream in streams):
+                self._passes_without_graphs += 1
+                if self._passes_without_graphs == _ADVISE_AFTER:
+                    log.warning(_ADVICE)
+            if self._has_synced:
                 self._in_threads(work, [[stream] for stream in streams], rendezvous)
             elif inline or not parallel:
                 work(sorted(streams, key=lambda stream: stream.cuda is None))  # GPUs first: they run on meanwhile

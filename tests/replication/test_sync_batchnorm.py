@@ -14,6 +14,7 @@ from balanced import BalancedDataParallel, BalancedStep
 from balanced.replication import parallel_apply, rendezvous
 from balanced.replication.sync_batchnorm.kernels import opened, pooled_message
 from benchmarks import links
+from tests.support.cpu_graphs import graphs_on_the_cpu
 from tests.support.processes import DEADLINE_S
 from tests.support.scenarios import assert_same_state
 
@@ -161,3 +162,11 @@ def test_a_long_run_is_told_once_how_to_be_faster(training, lines, entry, monkey
     monkeypatch.setattr(parallel_apply, "_LAUNCH_BOUND", "cpu")
     trained(entry, nn.BatchNorm1d(4).train(training), torch.randn(60, 7, 4))
     assert caplog.text.count("slower than nn.DataParallel") == caplog.text.count("batchnorm=local") == lines
+
+
+def test_a_run_with_graphs_is_not_told_so_for_its_eager_passes(monkeypatch, caplog):
+    monkeypatch.setattr(parallel_apply, "_LAUNCH_BOUND", "cpu")
+    monkeypatch.setattr(parallel_apply, "_ADVISE_AFTER", 1)
+    with graphs_on_the_cpu():
+        BalancedStep(nn.BatchNorm1d(4), sines, SGD, ["cpu"] * 2, graphs=True, recover=False)(torch.randn(7, 4))
+    assert "DataParallel" not in caplog.text
