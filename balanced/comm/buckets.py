@@ -5,6 +5,7 @@ from contextlib import ExitStack
 from dataclasses import dataclass
 from itertools import groupby
 from typing import NamedTuple
+from weakref import WeakValueDictionary
 
 import torch
 from torch import Tensor
@@ -65,6 +66,7 @@ class BucketSender:
         needed = any(stream.apart_from(streams[0]) for stream in streams)
         self._sides = {stream: (side_stream(stream), side_stream(stream)) for stream in streams if needed}
         self.staging = 2 * self._limit if needed else 0
+        self._memory: WeakValueDictionary[DeviceStream, Tensor] = WeakValueDictionary()
 
     def buckets(
         self, source: DeviceStream, target: DeviceStream, contents: list[Tensor], places: list[Tensor], layers: int = 0
@@ -98,7 +100,14 @@ class BucketSender:
     def delivery(self, apply: Apply, buckets: Iterable[Bucket], *, by_source: bool) -> "Delivery":
         """Last layers go first. In round k each device sends to the k-th after it, so none waits."""
         ordered = sorted(buckets, key=lambda b: (-b.layer_group, (b.target.index - b.source.index) % self._count))
-        return Delivery(apply, ordered, self._sides, by_source)
+        return Delivery(apply, ordered, self._sides, self._memory_of, by_source)
+
+    def _memory_of(self, side: DeviceStream, size: int) -> Tensor:
+        """Staging memory, which deliveries share: they all use it on the same stream."""
+        if (memory := self._memory.get(side)) is None or len(memory) < size:
+            with side.scope():
+                memory = self._memory[side] = torch.empty(size, dtype=torch.uint8, device=side.device)
+        return memory
 
 
 class _Staged(NamedTuple):
@@ -124,7 +133,14 @@ class Delivery:
     On shared hardware the target applies a bucket, or with `by_source` the source, and the caller must order the two.
     """
 
-    def __init__(self, apply: Apply, buckets: Sequence[Bucket], sides: Sides, by_source: bool) -> None:
+    def __init__(
+        self,
+        apply: Apply,
+        buckets: Sequence[Bucket],
+        sides: Sides,
+        memory_of: Callable[[DeviceStream, int], Tensor],
+        by_source: bool,
+    ) -> None:
         self._apply, self._sides = apply, sides
         self._near = [(b.source if by_source else b.target, b) for b in buckets if not b.apart]
         far = [(b, sides[b.source][0], sides[b.target][1]) for b in buckets if b.apart]
@@ -132,16 +148,13 @@ class Delivery:
         for bucket, sender, receiver in far:
             for side in () if bucket.direct else (sender, receiver) if bucket.packed else (receiver,):
                 sizes[side] = max(sizes.get(side, 0), bucket.nbytes)
-        self.staging: dict[DeviceStream, Tensor] = {}
-        for side, size in sizes.items():
-            with side.scope():
-                self.staging[side] = torch.empty(size, dtype=torch.uint8, device=side.device)
+        self._staging = {side: memory_of(side, size) for side, size in sizes.items()}
         transfers = (self._transfer(*each) for each in far)
         self._far = [(group, list(own)) for group, own in groupby(transfers, lambda each: each.bucket.layer_group)]
 
     def _transfer(self, bucket: Bucket, sender: DeviceStream, receiver: DeviceStream) -> _Transfer:
         def staged(side: DeviceStream) -> _Staged:
-            vector = self.staging[side][: bucket.nbytes].view(bucket.contents[0].dtype)
+            vector = self._staging[side][: bucket.nbytes].view(bucket.contents[0].dtype)
             return _Staged(vector, list(torch_internals.unflatten(vector, bucket.contents)))
 
         (content, *_), (place, *_) = bucket.contents, bucket.places

@@ -49,11 +49,6 @@ def flat_like(tensors: Sequence[Tensor], device: torch.device) -> list[Tensor]:
     return [new[i] for i in range(len(tensors))]
 
 
-def lies_flat(tensor: Tensor) -> bool:
-    """Whether a dense tensor is in a buffer from `flat_like`."""
-    return tensor.untyped_storage() in _extents
-
-
 def _extent(tensor: Tensor) -> Extent | None:
     """Where a tensor from `flat_like`, or a slice of one, lies. It includes any padding that follows."""
     storage = tensor.untyped_storage()

@@ -15,6 +15,7 @@ from balanced.core.metrics import Sums
 from balanced.core.split import Splitter
 from balanced.engine.cuda_graphs.headroom import check_headroom
 from balanced.engine.cuda_graphs.optimizer_graph import OptimizerGraph
+from balanced.engine.flat_weights import move_flat, wants_flat
 from balanced.engine.microbatches import MicroBatchRunner
 from balanced.engine.replica_set import Passes, ReplicaSet
 from balanced.engine.sharded_optimizer import ShardedOptimizer
@@ -32,6 +33,8 @@ class Engine(Strategy):
         if is_lazy(setup.module):
             raise SettingError("The module has lazy parameters with no shape yet: run one forward pass first.")
         streams, update = make_streams(setup.devices, own_streams=True), setup.update
+        if setup.left_alone and wants_flat(streams):
+            move_flat(setup.module, setup.devices[0])
         setup.module.to(setup.devices[0])
         self.replica_set = ReplicaSet(
             setup.module, setup.loss_fn, streams, update, setup.batchnorm, setup.graphs, setup.left_alone

@@ -1,7 +1,7 @@
 """Where gradients are summed: each goes to the owner of its part of the weights, which then broadcasts the update."""
 
 from collections.abc import Hashable, Iterator, Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from functools import cached_property
 from itertools import chain, compress, product
 
@@ -35,6 +35,7 @@ class _ReducePlan:
     totals: list[Grads]  # for each owner, by piece
     idle: dict[DeviceStream, list[Tensor]]  # the totals of owners with no gradient of their own, which start from zero
     reusable: bool  # it copied nothing from the passes, so it also holds for the next step that writes where they did
+    broadcasts: dict[object, Delivery] = field(default_factory=dict)  # kept here, so that their staging memory goes too
 
     @cached_property
     def addresses(self) -> tuple[int, ...]:
@@ -74,7 +75,6 @@ class GradientSync:
         self._version = object()  # a new one whenever weights or optimizer state move to other memory
         self._plans: dict[tuple[DeviceStream, ...], _ReducePlan] = {}
         self._broadcast: tuple[list[list[bool]], list[Bucket]] = [], []  # for those pieces
-        self._direct: Delivery | None = None  # of those buckets, if it holds no memory
         for replica in replicas:
             replica.derived = self._plans
 
@@ -190,18 +190,19 @@ class GradientSync:
             if moved := [p for p in pieces if p.tensor.data_ptr() != p.views[index].data_ptr()]:
                 with owner.stream.scope():
                     torch_internals.copy_all([p.views[index] for p in moved], [p.tensor for p in moved])
-        self._send_weights([[piece.tensor.grad is not None for piece in pieces] for pieces in self.owned])
+        self._weights_delivery([[piece.tensor.grad is not None for piece in pieces] for pieces in self.owned]).run({})
 
     def broadcast_again(self, active: Sequence[Replica]) -> None:
         """`broadcast` after `reduce_again`."""
-        self._send_weights(self._plans[tuple(replica.stream for replica in active)].summed)
+        plan = self._plans[tuple(replica.stream for replica in active)]
+        if self._version not in plan.broadcasts:
+            plan.broadcasts[self._version] = self._weights_delivery(plan.summed)
+        plan.broadcasts[self._version].run({})
 
-    def _send_weights(self, changed: list[list[bool]]) -> None:
+    def _weights_delivery(self, changed: list[list[bool]]) -> Delivery:
         if changed != self._broadcast[0]:
-            self._broadcast, self._direct = (changed, list(self._plan_broadcast(changed))), None
-        delivery = self._direct or self.sender.delivery(torch_internals.copy_all, self._broadcast[1], by_source=True)
-        self._direct = None if delivery.staging else delivery
-        delivery.run({})
+            self._broadcast = changed, list(self._plan_broadcast(changed))
+        return self.sender.delivery(torch_internals.copy_all, self._broadcast[1], by_source=True)
 
     def _plan_broadcast(self, changed: list[list[bool]]) -> Iterator[Bucket]:
         for owner, owned, flags in zip(self.replicas, self.owned, changed, strict=True):

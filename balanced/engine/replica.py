@@ -10,7 +10,7 @@ from balanced.comm.buckets import ReadyEvents
 from balanced.comm.copy import copies
 from balanced.core.devices import DeviceStream
 from balanced.core.metrics import LossFn, Sums, score
-from balanced.engine.flat_weights import flat_copies, flatten_in_place
+from balanced.engine.flat_weights import flat_copies
 from balanced.engine.overlap import recording_ready_events
 from balanced.optim.update import Update, separate_gradients
 from balanced.replication.module_state import ModuleState
@@ -46,13 +46,11 @@ class Replica:
     ) -> None:
         self.stream, self._loss_fn, self._update = stream, loss_fn, update
         self.weights: list[Tensor] = list(module.parameters())
-        if flat and stream is home:
-            with stream.scope():
-                flatten_in_place(self.weights)
         self.state = ModuleState(module)
         if stream is not home:
             masters, self.weights, buffers = self.weights, [], list(module.buffers())
-            for master, copy in zip(masters, (flat_copies if flat else copies)(masters, home, stream), strict=True):
+            own = flat_copies(module, home, stream) if flat else copies(masters, home, stream)
+            for master, copy in zip(masters, own, strict=True):
                 self.weights.append(nn.Parameter(copy, master.requires_grad))
                 vars(self.weights[-1]).update(vars(master))
             new = [*self.weights, *copies(buffers, home, stream)]

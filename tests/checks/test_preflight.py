@@ -228,7 +228,6 @@ def random_states():
 @pytest.mark.parametrize("device", ["cpu", pytest.param("cuda:0", marks=pytest.mark.gpu)])
 def test_the_check_leaves_no_trace(device):
     model, loss_fn, batch = Stateful().to(device), Counting(), rows()
-    BalancedStep(model, loss_fn, SGD, [device] * 2)  # on GPUs the first one moves the weights into a flat buffer
     twin, before, addresses = copy.deepcopy(model), random_states(), [w.data_ptr() for w in model.parameters()]
     gpu_state = None if device == "cpu" else torch.cuda.get_rng_state()
     assert not said(model, loss_fn, batch, [device] * 2)

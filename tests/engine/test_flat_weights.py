@@ -9,10 +9,15 @@ import torch
 from torch import nn
 
 from balanced import BalancedStep
+from balanced.base_strategy import Setup
 from balanced.core.devices import CPU
+from balanced.core.split import Splitter
+from balanced.engine.cuda_graphs import optimizer_graph
+from balanced.strategies import BUILDERS
 from benchmarks import links
 from tests.support import spies
-from tests.support.scenarios import SCENARIOS, assert_matches, in_layer_groups, run
+from tests.support.cpu_graphs import graphs_on_the_cpu
+from tests.support.scenarios import SCENARIOS, assert_matches, assert_same_state, eventful_adam, in_layer_groups, run
 
 ADAMW = partial(torch.optim.AdamW, lr=0.1)
 
@@ -37,31 +42,44 @@ def test_every_scenario_is_exact(name):
         assert_matches(run("balanced", SCENARIOS[name], [CPU] * 3), SCENARIOS[name])
 
 
+def trained_by_the_harness(model, optimizer=ADAMW):
+    """As the trainer builds it: nothing else holds the module, so its weights lie flat too."""
+    return BUILDERS["balanced"](Setup(model, total, optimizer, [CPU] * 3, Splitter(3), left_alone=True))
+
+
 @pytest.mark.parametrize("optimizer", [ADAMW, decay_groups])
 def test_each_pair_of_devices_costs_one_copy_of_gradients_and_one_of_weights(optimizer):
-    step = BalancedStep(nn.Sequential(*(nn.Linear(7, 7) for _ in range(30))), total, optimizer, [CPU] * 3)
-    copies = []
+    model, copies = nn.Sequential(*(nn.Linear(7, 7) for _ in range(30))), []
+    strategy = trained_by_the_harness(model, optimizer)
     with spies.around_bucket_copies(lambda packed, send: (copies.append(packed), send())):
-        step(torch.ones(6, 7))
+        strategy.train(torch.ones(6, 7), 6)
     assert len(copies) == 2 * 3 * 2
-    first = step.module[0].weight
-    assert copies[6].data_ptr() == first.data_ptr()  # straight from the weights, with no packing
+    assert copies[6].data_ptr() == model[0].weight.data_ptr()  # straight from the weights, with no packing
+    for replica in strategy.replicas()[1:]:
+        torch.testing.assert_close(replica.state_dict(), model.state_dict(), rtol=0, atol=0)
 
 
 def test_one_layer_is_saved_without_the_others():
-    step, file = BalancedStep(nn.Sequential(nn.Linear(2, 500), nn.Linear(500, 500)), total, ADAMW, 2), io.BytesIO()
-    step(torch.ones(4, 2))
-    torch.save(step.module[0].state_dict(), file)
+    model, file = nn.Sequential(nn.Linear(2, 500), nn.Linear(500, 500)), io.BytesIO()
+    trained_by_the_harness(model)
+    torch.save(model[0].state_dict(), file)
     assert file.tell() < 10_000
 
 
 def test_safetensors_takes_the_module(tmp_path):
     safetensors = pytest.importorskip("safetensors.torch")
-    step, loaded = BalancedStep(nn.Linear(4, 4), total, ADAMW, 2), nn.Linear(4, 4)
-    step(torch.ones(4, 4))
-    safetensors.save_model(step.module, tmp_path / "model")
+    model, loaded = nn.Linear(4, 4), nn.Linear(4, 4)
+    trained_by_the_harness(model)
+    safetensors.save_model(model, tmp_path / "model")
     safetensors.load_model(loaded, tmp_path / "model")
-    assert torch.equal(loaded.weight, step.module.weight)
+    assert torch.equal(loaded.weight, model.weight)
+
+
+def test_a_failed_capture_of_the_optimizers_step_changes_nothing(caplog):
+    failing = mock.patch.object(optimizer_graph, "squared_norm", side_effect=torch.OutOfMemoryError("planted"))
+    with graphs_on_the_cpu(), failing:
+        assert_same_state(eventful_adam(CPU, graphs=True), eventful_adam(CPU, graphs=False), 1e-5)
+    assert caplog.text.count("The optimizer's step cannot be captured (planted)") == 1
 
 
 def test_a_view_that_was_taken_before_still_follows_its_weight():

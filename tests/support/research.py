@@ -92,7 +92,8 @@ class Meddler:
     def on_evaluation(self, run, metrics):
         self.evaluations += 1
         with torch.no_grad():
-            run.model.head.bias.add_(metrics["loss"] / 10 * self.evaluations * run.model.head.bias.new_tensor([1, 0, -1]))
+            bias = run.model.head.bias
+            bias.add_(metrics["loss"] / 10 * self.evaluations * bias.new_tensor([1, 0, -1]))
 
     def state_dict(self):
         return {"evaluations": self.evaluations}

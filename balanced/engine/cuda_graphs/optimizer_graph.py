@@ -3,6 +3,7 @@
 What crosses between devices stays outside the graphs: the gradients, a few scalars, and the new weights.
 """
 
+import logging
 from collections.abc import Callable, Hashable, Mapping, Sequence
 from contextlib import ExitStack
 
@@ -12,11 +13,14 @@ from torch import Tensor
 from balanced.comm.buckets import ReadyEvents
 from balanced.core.devices import DeviceStream, fork
 from balanced.engine.cuda_graphs.cache import no_collection
+from balanced.engine.cuda_graphs.failed_capture import end_capture
 from balanced.engine.optimizer_shard import Shard
 from balanced.engine.replica import Replica
 from balanced.engine.sharded_optimizer import ShardedOptimizer
 from balanced.optim.update import Update, scale_gradients, squared_norm, total_norm
 from balanced.utils import torch_internals
+
+log = logging.getLogger("balanced")
 
 
 class _DeviceGraphs:
@@ -81,20 +85,27 @@ class OptimizerGraph:
         self._stepping: list[_DeviceGraphs] = []
         self._captured: Hashable = None
         self._last: Hashable = None
+        self._failed = False
 
     @torch.no_grad()
     def replay(self, active: Sequence[Replica], ready: Mapping[DeviceStream, ReadyEvents], count: Tensor) -> bool:
         """Take the step, between barriers. False if there is no graph for it, and the caller must do all of it."""
         optimizer, sync, home = self._optimizer, self._optimizer.grad_sync, self._streams[0]
-        if (key := optimizer.graph_key(active)) is None:
+        if self._failed or (key := optimizer.graph_key(active)) is None:
             return False
         last, self._last = self._last, key
         if key == self._captured:
             sync.reduce_again(active, ready)
         elif key == last:
             self._captured = None  # in case that it fails
-            sync.reduce(active, ready)
-            self._capture()
+            summed = sync.reduce(active, ready)
+            try:
+                self._capture()
+            except RuntimeError as error:
+                self._give_up(error)
+                if self._update.finish(summed, count):
+                    optimizer.step()
+                return True
             self._captured = key
         else:
             return False
@@ -114,6 +125,13 @@ class OptimizerGraph:
             finally:  # after Ctrl-C too, or the parts that were stepped would be lost
                 sync.broadcast_again(active)
         return True
+
+    def _give_up(self, error: RuntimeError) -> None:
+        self._failed, cause = True, str(error).strip().partition("\n")[0]
+        log.warning("The optimizer's step cannot be captured (%s). It runs eagerly, with the same result.", cause)
+        for stream in self._streams:
+            with stream.scope(), no_collection():
+                end_capture(stream.device)
 
     def _capture(self) -> None:
         shards, home = self._optimizer.stepping_shards(), self._streams[0]
