@@ -96,6 +96,12 @@ def has_gradient_hooks(weight: Tensor) -> bool:
     return bool(weight._backward_hooks or weight._post_accumulate_grad_hooks)
 
 
+def gradient_hooks(tensors: Sequence[Tensor]) -> tuple[Any, ...]:
+    """The hooks that backward runs on these tensors, each after the position of its tensor."""
+    dicts = ((i, d) for i, t in enumerate(tensors) for d in (t._backward_hooks, t._post_accumulate_grad_hooks) if d)
+    return tuple((i, hook) for i, hooks in dicts for hook in hooks.values())
+
+
 def is_intercepted(module: nn.Module) -> bool:
     """Whether calling it runs a hook, or another `forward` than its class's."""
     shared = nn.modules.module
