@@ -46,7 +46,7 @@ def _values(value: Any, path: str, seen: set[int], depth: int = _DEPTH) -> Itera
         else:
             parts = class_attributes(type(value)) | getattr(value, "__dict__", {})
         if isinstance(value, nn.Module):
-            parts = parts | parts.pop(torch_internals.BUFFERS) | dict(value.named_children())
+            parts |= parts.pop(torch_internals.BUFFERS) | parts.pop(torch_internals.MODULES)  # named as in a state dict
         for key, part in parts.items():
             yield from _values(part, f"{path}.{key}", seen, depth - (not isinstance(part, nn.Module)))
 

@@ -132,6 +132,11 @@ def test_state_that_the_task_writes_is_named(train, mine, task, name):
     assert "Checkpoints leave out model.calls" in log_of(run)
 
 
+def test_running_statistics_are_not_said_to_be_left_out(train):
+    said = log_of(train("model=resnet", "model.width=4", "model.stages=1", "trainer.max_steps=1"))
+    assert "split" in said and "Checkpoints leave out" not in said
+
+
 def test_an_exit_of_the_task_in_validation_is_a_failure(train, mine):
     run = train(*mine(task="Exiting"), ok=False)
     assert run.status == 1 and run.err.strip().splitlines()[-1].startswith("data.val: ")
