@@ -2,6 +2,7 @@
 
 import logging
 from collections.abc import Sequence
+from contextlib import suppress
 from typing import Any
 
 import numpy as np
@@ -86,6 +87,16 @@ def _targets(table: Table, classes: list[str], label_type: str) -> list[Any]:
     return [numbers[name] for name in table.labels]
 
 
+def _positions(name: str) -> int | None:
+    """How many tokens the model surely takes, if the tokenizer comes with one. RoBERTa's first two are reserved."""
+    from transformers import AutoConfig
+
+    with suppress(OSError, ValueError, AttributeError, TypeError):
+        config = AutoConfig.from_pretrained(str(name), trust_remote_code=False).get_text_config()
+        return int(config.max_position_embeddings) - 2 if config.max_position_embeddings > 2 else None
+    return None
+
+
 class _PaddingCollator:
     """Tokenizes a batch and pads it to one of a few lengths. The mask hides the padding, so results do not change."""
 
@@ -98,12 +109,13 @@ class _PaddingCollator:
         if max_length > (most := self.tokenizer.model_max_length):
             raise ValueError(f"data.max_length={max_length} is more than {name} takes: use {most} or less")
         self.name, self.max_length = name, max_length
+        self._most_padded = min(max_length, _positions(name) or max_length)
 
     def __call__(self, samples: Sequence[tuple[str, Any]]) -> dict[str, Tensor]:
         texts, labels = zip(*samples, strict=True)
         dtype = torch.float64 if isinstance(labels[0], float) else None  # the trainer casts it to the model's
         encoded = self._encode(list(texts))
-        length = padded_length(max(map(len, encoded["input_ids"])), self.max_length)
+        length = padded_length(max(map(len, encoded["input_ids"])), self._most_padded)
         padded = self.tokenizer.pad(dict(encoded), padding="max_length", max_length=length, verbose=False)
         # NumPy reads nested lists many times faster than torch and the tokenizer do.
         inputs = {name: torch.from_numpy(np.array(rows, dtype=np.int64)) for name, rows in padded.items()}

@@ -26,7 +26,7 @@ class Coherence:
         self._checksums: dict[str, Checksum] = {}  # of the last audit
         self._turns = count()
         self.auditing = self._was_training = self._mistrusted = self._rebuild = False
-        self.replays_write_nothing = False  # the last pass was a replay, of which that is known
+        self.replays_write_nothing = False  # that is known of the last pass, and nobody edits the module
         self._edited = self._waived = False
         self.end_step()
 

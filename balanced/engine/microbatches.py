@@ -113,7 +113,7 @@ class MicroBatchRunner:
         del found  # in a traceback, the graphs would outlive their pool
         if outcomes:
             policy.replayed()
-            coherence.replays_write_nothing = policy.judges and not policy.writes_to_model
+            coherence.replays_write_nothing = policy.judges and policy.left_alone and not policy.writes_to_model
             coherence.reconcile(watches, micro.shares, replayed=True)
             return outcomes
         coherence.before_python()
@@ -177,5 +177,7 @@ class MicroBatchRunner:
                 return graphs.train(run, shard, context, keys[replica], policy.allows(keys[replica][1]))
 
         active = {replica.stream: micro.shares[replica.stream.index] for replica in micro.shards}
+        # Nothing is known of evaluation, which may wait for its GPU and so hold up the others.
+        inline = bool(self._set.graphs) and (training or not self._set.several_gpus)
         with no_collection() if self._set.graphs else nullcontext():
-            return self._threads.run(job, active, sync=micro.sync, inline=bool(self._set.graphs), training=training)
+            return self._threads.run(job, active, sync=micro.sync, inline=inline, training=training)

@@ -46,6 +46,7 @@ class ReplicaSet:
         self._module, self._loss_fn, self._update = module, loss_fn, update
         self.policy = GraphPolicy(graphs, module, on_each_shard(loss_fn), left_alone)
         self.graphs: dict[DeviceStream, GraphCache] = {}
+        self.several_gpus = len({stream.device for stream in streams if stream.device.type == "cuda"}) > 1
         self._tracker = WriteTracker()
         self._build()
 
@@ -77,6 +78,7 @@ class ReplicaSet:
         """Before a training step: drop the graphs that would no longer do what the Python does."""
         if not self.graphs:
             return
+        self.policy.writes_to_model |= self._tracker.schedule.always and not self.policy.judges  # it names `.data`
         if not self.policy.begin_step():
             self.forget_graphs()
         if not self.policy.enabled:
@@ -90,7 +92,7 @@ class ReplicaSet:
         others = [module for other in self.replicas if other is not replica for module in other.modules]
         room = self.graphs[replica.stream].has_room()
         if watch := self.policy.watch(form, replica.modules[0], replica.stream.device, others) if room else None:
-            watch.habit = watch.habit or hidden_in(shard)
+            watch.habit, watch.several_gpus = watch.habit or hidden_in(shard), self.several_gpus
         return watch
 
     def after_passes(self, watches: Sequence[tuple[Hashable, PassWatch]]) -> None:

@@ -38,7 +38,7 @@ class _Copier:
     def attributes(self, fields: dict[str, Any]) -> dict[str, Any]:
         """A copy of a module's `__dict__`."""
         weights, buffers = torch_internals.PARAMETERS, torch_internals.BUFFERS
-        new = fields | {
+        new: dict[str, Any] = fields | {
             weights: fields[weights].copy(),
             buffers: self(fields[buffers], "module") if fields[buffers] else {},
         }

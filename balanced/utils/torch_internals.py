@@ -39,6 +39,7 @@ own_parameters, own_buffers, own_modules = attrgetter(PARAMETERS), attrgetter(BU
 HOOK_DICTS = frozenset(name for name in vars(nn.Module()) if "hooks" in name)
 RNN_CACHES = "_flat_weights", "_flat_weight_refs"
 REPLICA_FLAG = "_is_replica"  # on such a module torch warns that `zero_grad()` has no effect
+ASKS_IF_CAPTURING, SYNCHRONIZES = "_cuda_isCurrentStreamCapturing", "_cuda_synchronize"  # functions in C
 PRIVATE_PACKAGES, COMPILER = "torch._", "torch._dynamo"
 _COMPILER_FRAMES = "compile_inner", "compile_fx_inner", "_compile_fx_inner"
 _STEP_HOOKS = "_optimizer_step_pre_hooks", "_optimizer_step_post_hooks"

@@ -135,7 +135,7 @@ def test_runs_started_at_the_same_moment_do_not_collide(tmp_path):
         ("parallel.devices=0", ["parallel.devices=0"]),
         ("parallel.gpu0_bz=2", ["parallel.gpu0_bz=2", "Did you mean parallel.gpu0_bsz?"]),
         ("+trainer.epoch=2", ["trainer.epoch=2", "Did you mean trainer.epochs?"]),
-        ("parallel=fsdp", ["parallel=fsdp", "balanced_gather"]),
+        ("parallel=pipeline", ["parallel=pipeline", "balanced_gather"]),
         ("parallel.batchnorm=global", ["sync, local"]),
         ("parallel.timeout_s=0", ["parallel.timeout_s=0"]),
         ("trainer.precision=int8", ["trainer.precision='int8'", "bf16"]),

@@ -4,6 +4,7 @@ import csv
 import io
 import json
 import pickle
+import shutil
 import unicodedata
 
 import pytest
@@ -182,14 +183,22 @@ def encoder(tmp_path_factory):
 def test_batches_are_padded_to_a_few_lengths(encoder, tmp_path):
     path = write_reviews(tmp_path / "a.tsv")
     data = pickle.loads(pickle.dumps(Sentences("val", encoder, path, path, max_length=9)))
-    assert data.collate([data[0], data[8]])["attention_mask"].tolist() == [[1] * 3 + [0] * 6, [1] * 6 + [0] * 3]
+    assert data.collate([data[0], data[8]])["attention_mask"].tolist() == [[1] * 3 + [0] * 5, [1] * 6 + [0] * 2]
     long = Sentences("val", encoder, path, path, max_length=500)
     masks = [long.collate([("! " * words, 0)])["attention_mask"] for words in range(1, 600, 7)]
     assert [int(mask.sum()) for mask in masks] == [min(words + 2, 500) for words in range(1, 600, 7)]
-    assert {mask.size(1) for mask in masks} == {*range(32, 257, 32), 320, 384, 448, 500}
+    assert {mask.size(1) for mask in masks} == {8, 16, *range(32, 257, 32), 320, 384, 448, 500}
     batch = data.collate(data.samples)
     assert batch["input_ids"].shape == (len(REVIEWS), 9)
     assert [data.classes[i] for i in batch["labels"]] == [label for _, label in REVIEWS]
+
+
+def test_padding_stays_within_the_positions_of_the_model(encoder, tmp_path):
+    folder = shutil.copytree(encoder, tmp_path / "short")
+    config = json.loads((folder / "config.json").read_text())
+    (folder / "config.json").write_text(json.dumps(config | {"max_position_embeddings": 77}))
+    data = Sentences("val", folder, path := write_reviews(tmp_path / "a.tsv"), path)
+    assert [data.collate([("! " * words, 0)])["input_ids"].size(1) for words in (68, 75)] == [75, 77]
 
 
 def test_both_parts_come_from_one_reading_and_one_tokenizer(encoder, tmp_path):

@@ -1,5 +1,6 @@
 """The tests of `graphs="auto"`. They run on graphs that are recorded on the CPU, and on real ones."""
 
+import array
 import contextvars
 import copy
 import functools
@@ -7,6 +8,7 @@ import logging
 import os
 import re
 import threading
+import weakref
 from contextlib import ExitStack, nullcontext
 from functools import partial
 from types import SimpleNamespace
@@ -34,6 +36,15 @@ class Slotted:
 
 
 SLOTTED, LOCAL = Slotted(), threading.local()
+
+
+class Holder:
+    def computed(self):
+        return getattr(self, "WEIGHT".lower())
+
+
+HELD, NUMBERS, VIEWED, MARK = Holder(), array.array("d", [1]), {"weight": 1.0}, pytest.MonkeyPatch()
+PROXY, VIEW, READ_ONLY = weakref.proxy(HELD), VIEWED.values(), np.broadcast_to(ARRAY, 2)
 
 
 @functools.cache
@@ -64,6 +75,12 @@ OUTSIDE = {  # how a loss reads a weight, and how the loop sets it
     "context variable": (VARIABLE.get, VARIABLE.set),
     "thread-local": (lambda: LOCAL.weight, partial(setattr, LOCAL, "weight")),
     "environment": (lambda: float(os.environ["WEIGHT"]), lambda value: os.environ.update(WEIGHT=str(value))),
+    "buffer": (lambda: NUMBERS[0], partial(NUMBERS.__setitem__, 0)),
+    "view of a dict": (lambda: sum(VIEW), partial(VIEWED.__setitem__, "weight")),
+    "read-only view": (lambda: float(READ_ONLY[0]), ARRAY.fill),
+    "proxy": (lambda: PROXY.weight, partial(setattr, HELD, "weight")),
+    "computed name of its own": (HELD.computed, partial(setattr, HELD, "weight")),
+    "computed name of an installed object": (lambda: getattr(MARK, "WEIGHT".lower()), partial(setattr, MARK, "weight")),
     "cached object": (lambda: cached_settings().weight, partial(setattr, cached_settings(), "weight")),
 }
 
@@ -183,7 +200,7 @@ class AutoGraphs:
 
         step = self.as_without_graphs(partial(Net, lambda model, x: x * SETTINGS.weight), devices, between=between)
         (said,) = verdicts(caplog)
-        assert re.search(r"no, SETTINGS.weight, which \S+:\d+ reads, keeps changing", said)
+        assert re.search(r"no, SETTINGS.weight, which \S+:\d+ may read, keeps changing", said)
         assert not spies.graph_count(step)
 
     def test_what_the_pass_does_not_read_may_change(self, devices):
@@ -214,7 +231,10 @@ class AutoGraphs:
                     self.last.bias.data.clamp_(-9, 9)
                 return super().forward(x)
 
-        step = self.as_without_graphs(Merging, devices)
+        def between(step, number):
+            step._engine.replica_set.policy.left_alone = True  # as in a run with no callback
+
+        step = self.as_without_graphs(Merging, devices, between=between)
         assert spies.graph_count(step) and step._engine.replica_set.coherence.auditing == writes
         step(torch.randn(6, 4, dtype=torch.float64))  # a new shape, so the Python runs
         assert step._engine.replica_set.coherence.auditing
@@ -226,6 +246,57 @@ class AutoGraphs:
             return (model(x) - teacher(x)).square().sum(), len(x)
 
         assert spies.graph_count(self.as_without_graphs(Net, devices, loss_fn=loss_fn))
+
+    def test_an_edit_through_data_is_followed_as_without_graphs(self, devices):
+        def between(step, number):
+            if number > 8:
+                step.module.last.weight.data.clamp_(-0.1, 0.1)
+
+        self.as_without_graphs(Net, devices, loss_fn=lambda model, x: squares(model, x.data), between=between, steps=12)
+
+    @pytest.mark.parametrize(("count", "graphs"), [(1, "auto"), (2, "auto"), (1, True)])
+    def test_a_check_writes_to_the_weights_once(self, devices, count, graphs):
+        def make():
+            model = Net()
+            model.teacher = copy.deepcopy(model.first).requires_grad_(False)
+            return model
+
+        def loss_fn(model, x):
+            model.teacher.weight.data.lerp_(model.first.weight.data, 0.1)
+            return squares(model, x + model.teacher(x))
+
+        step, state = trained(make, devices[:count], graphs, loss_fn)
+        assert_same_state(state, trained(make, devices[:count], False, loss_fn)[1])
+        assert spies.graph_count(step)
+
+    def test_hooks_on_a_weight_may_come_change_and_go(self, devices):
+        held = {}
+
+        def between(step, number):
+            if number == 3:
+                held.update(scale=2, handle=step.module.first.weight.register_hook(lambda grad: grad * held["scale"]))
+            elif number == 6:
+                held["scale"] = -1
+            elif number == 9:
+                held["handle"].remove()
+
+        assert spies.graph_count(self.as_without_graphs(Net, devices[:1], between=between, steps=12))
+
+    def test_a_tensor_outside_the_model_gets_its_gradient(self, devices):
+        gain = torch.ones(4, device=devices[0])
+        make = partial(Net, lambda model, x: x * gain)
+        trained(make, devices[:1], "auto", between=lambda _, number: gain.requires_grad_(number == 6), steps=7)
+        assert gain.grad is not None
+
+    def test_a_name_that_a_model_computes_makes_no_other_object_count(self, devices):
+        class Stages(Net):
+            def forward(self, x):
+                return getattr(self, "LAST".lower())(x) * SETTINGS.weight
+
+        def between(step, number):
+            SETTINGS.unread = number
+
+        assert spies.graph_count(self.as_without_graphs(Stages, devices, between=between))
 
     def test_plain_values_of_a_batch_are_not_baked_in(self, devices):
         def loss_fn(model, batch):

@@ -77,6 +77,7 @@ class _Recorder(torch_internals.TorchDispatchMode):
         if func is torch.ops.aten._local_scalar_dense.default:
             raise RuntimeError("called a synchronizing operation")
         changed = [arg for arg, form in zip(args, func._schema.arguments, strict=False) if form.is_write]
+        changed += [kwargs[form.name] for form in func._schema.arguments if form.is_write and form.name in kwargs]
         graph.overwritten += [(tensor.data, tensor.detach().clone()) for tensor in tree_leaves(changed)]
         result = _call(func, args, kwargs)
         graph.ops.append(_raw((func, args, kwargs, result)))

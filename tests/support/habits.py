@@ -68,7 +68,7 @@ HABITS = {  # each with what the run says of it
     "host tensor": (late_tensor, "writes to model.ticks"),
     "not when compiling": (only_when_not_compiling, "changes CALLS"),
     "in backward": (lambda model, x: Reversal.apply(x, True), "changes Reversal.calls"),
-    "iterator": (lambda model, x: x * 2 if next(TICKS) > TURN else x, "uses TICKS, which is an iterator"),
+    "iterator": (lambda model, x: x * 2 if next(TICKS) > TURN else x, "may use TICKS, which is an iterator"),
     "rare python draw": (lambda model, x: x * 2 if random.random() < 0.2 else x, "draws random numbers"),
     "python draw as a factor": (lambda model, x: x * random.uniform(0.9, 1.1), "draws random numbers"),
     "numpy draw": (lambda model, x: x * 2 if np.random.rand() < 0.2 else x, "draws random numbers"),

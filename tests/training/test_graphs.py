@@ -86,6 +86,13 @@ def test_a_trial_finds_each_habit_and_leaves_no_trace(name):
     assert_same_state(model.state_dict(), weights, 0)
 
 
+def test_a_trial_allows_what_only_the_cpu_would_read():
+    def loss_fn(model, x):
+        return (model(x) - torch.nn.functional.one_hot(x[:, :2].argmax(1), 2)).square().sum(), len(x)
+
+    assert find_habit(Net(), loss_fn, torch.randn(4, 4), Update()) is None
+
+
 def llama(lora=False):
     transformers = pytest.importorskip("transformers")
     sizes = {"hidden_size": 8, "num_hidden_layers": 1, "num_attention_heads": 1, "intermediate_size": 8}

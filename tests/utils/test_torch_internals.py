@@ -18,9 +18,12 @@ ROOT = Path(balanced.__file__).parents[1]
 INTERNALS = ROOT / "balanced/utils/torch_internals.py"
 ROOTS = {"torch": "torch", "nn": "torch.nn", "dist": "torch.distributed", "Tensor": "torch.Tensor"}
 NEEDS_CUDA = "torch._C._cuda_"
-OTHER_LIBRARIES = {"_exit", "_fields", "_replace", "_asdict", "_current_frames", "_key"}  # Python's, torch_geometric's
+# Python's and torch_geometric's.
+OTHER_LIBRARIES = {"_exit", "_fields", "_replace", "_asdict", "_current_frames", "_getframe", "_key"}
 # What the module reaches through a variable or a formatted string, where its syntax does not give the whole name.
 INDIRECT = [
+    "torch._C._cuda_isCurrentStreamCapturing",
+    "torch._C._cuda_synchronize",
     "torch._dynamo.config.recompile_limit",
     "torch._dynamo.utils.counters",
     "torch._dynamo.eval_frame._stance.stance",

@@ -295,9 +295,7 @@ class GraphCache:
         if points:
             self._differs("they reach other BatchNorm layers")
         self._drop_if_overlapped()
-        if (
-            self._graphs and not self.failure and (eager := fingerprint(outcome.sums, grads)).finite
-        ):  # else it must wait
+        if self._graphs and not self.failure and (eager := fingerprint(outcome.sums, grads)).finite:  # or it waits
             # Python that was not judged may count its calls, so it must not run again if the replay is wrong.
             results = None if self._policy.judges or self._policy.strict else (_on_host(grads), self._kept(context))
             rewind()
@@ -325,11 +323,17 @@ class GraphCache:
         return outcome._replace(ready={})  # the gradients were not final at those events
 
     def _kept(self, context: ReplicaContext) -> Callable[[], None]:
-        """A function that puts the buffers and the generator back as they are now."""
+        """A function that puts what a pass writes, and the generator, back as they are now."""
         buffers, random_state = BufferBackup(self._replica.modules, also=self._replica.written), context.rng.state()
         buffers.save()
+        # A write through `.data` may have left no trace so far.
+        tensors = self._replica.state.watched.values() if self._policy.writes_to_model else ()
+        dense = [tensor.data for tensor in tensors if tensor.layout == torch.strided and 0 not in tensor.stride()]
+        values = _on_host(dense)
 
         def put_back() -> None:
+            for tensor, value in zip(dense, values, strict=True):
+                tensor.copy_(value)
             buffers.restore()
             context.rng.restore(random_state)
 

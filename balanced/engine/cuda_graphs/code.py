@@ -18,7 +18,11 @@ _LIBRARIES = sys.stdlib_module_names - {"__main__"} | {
     "balanced",
 }  # Hydra wraps a task function
 _ANY_ATTRIBUTE = frozenset({"vars", "__dict__", "attrgetter", "asdict", "astuple"})
-_CONSTANT_GETATTR = re.compile(r"getattr LOAD_\w+ (LOAD_ATTR )*LOAD_CONST (LOAD_(?!ATTR|METHOD)\w+ )?(PRE)?CALL\b")
+_CONSTANT_GETATTR = re.compile(
+    r"getattr (self|LOAD_\w+) (LOAD_ATTR )*LOAD_CONST (LOAD_(?!ATTR|METHOD)\w+ )?(PRE)?CALL\b"
+)
+_GETATTR_OF_SELF = re.compile(r"getattr self (?!LOAD_ATTR|LOAD_METHOD|BINARY_SUBSCR|LOAD_\w+ BINARY_SUBSCR)")
+ANY_CLASS = "object"
 _ANY_GLOBAL = frozenset({"globals", "eval", "exec"})
 _GLOBAL_OPS = "LOAD_GLOBAL", "STORE_GLOBAL", "DELETE_GLOBAL", "LOAD_NAME"
 _INSTALLED = "site-packages", "dist-packages"
@@ -43,7 +47,7 @@ class Code(NamedTuple):
     imports: tuple[str, ...]
     namespace: dict[str, Any]
     library: bool
-    any_attribute: bool  # whether it may compute the name of an attribute of the user's objects
+    any_attribute_of: str | None  # a class of whose objects it may reach attributes by a computed name
 
 
 Codes = dict[tuple[int, int], Code]  # by the ids of code and globals: equal code may be in different modules
@@ -56,22 +60,27 @@ def read_code(frame: FrameType) -> Code:
     attributes = frozenset((*code.co_names, *_strings(code.co_consts)))
     library = is_library(module)
     if library and not module.startswith("torch.nn.modules."):  # those hold the hooks of all modules
-        return Code(code, attributes, frozenset(), (), namespace, True, False)
+        return Code(code, attributes, frozenset(), (), namespace, True, None)
     names, imports = _globals_and_imports(code, namespace.get("__package__"))
     own = not (library or is_installed(code.co_filename))
+    if own and "modules" in code.co_names:  # as in `sys.modules["__main__"]`
+        imports += tuple(each for each in code.co_consts if isinstance(each, str))
     if own and names & _ANY_GLOBAL:
         names = frozenset(namespace)
-    return Code(code, attributes, names, imports, namespace, library, own and _computes_names(code))
+    return Code(code, attributes, names, imports, namespace, library, _computed_names(code) if own else None)
 
 
-def _computes_names(code: CodeType) -> bool:
-    """Whether it may reach an attribute whose name is no constant."""
-    ops = " ".join(
-        "getattr" if op.argval == "getattr" else op.opname
-        for op in dis.get_instructions(code)
-        if op.opname != "PUSH_NULL"
-    )
-    return bool(_ANY_ATTRIBUTE & set(code.co_names)) or "getattr" in _CONSTANT_GETATTR.sub("", ops)
+def _computed_names(code: CodeType) -> str | None:
+    """The class on whose objects it may compute an attribute's name, `ANY_CLASS`, or None if all are constants."""
+    ops = [op for op in dis.get_instructions(code) if op.opname != "PUSH_NULL"]
+    words = [op.argval if op.argval in ("getattr", "self") and op.opname != "LOAD_CONST" else op.opname for op in ops]
+    computed = _CONSTANT_GETATTR.sub("", " ".join(words))
+    owner = getattr(code, "co_qualname", "").split(".")[-2:-1]
+    if _ANY_ATTRIBUTE & set(code.co_names) or "getattr" in _GETATTR_OF_SELF.sub("", computed):
+        return ANY_CLASS
+    if "getattr" not in computed:
+        return None
+    return owner[0] if owner and owner[0].isidentifier() else ANY_CLASS
 
 
 def _strings(constants: Any) -> list[str]:
@@ -121,7 +130,7 @@ def raised_at(error: BaseException) -> str | None:
 def line_naming(codes: Codes, name: str) -> str | None:
     """Where the user's code assigns to `name` or, failing that, last reads it."""
     found = None
-    for code in (each.code for each in codes.values() if not each.library):
+    for code in (each.code for each in codes.values() if not (each.library or each.code.co_filename == "<string>")):
         for op in dis.get_instructions(code) if name in (*code.co_names, *code.co_freevars) else ():
             if op.argval == name and op.positions and op.positions.lineno:
                 found = place(code.co_filename, op.positions.lineno)

@@ -15,11 +15,12 @@ _PURE = frozenset({
     "_collections", "re", "_sre", "_abc", "_bisect", "_heapq", "_struct", "_string", "_json", "_codecs", "_typing",
     "_thread", "_weakref", "weakref", "_contextvars", "_warnings", "_imp", "sys", "types", "numpy", "torch",
 })  # fmt: skip
+_LOOK_UPS = "tokenizers.token_to_id", "tokenizers.id_to_token", "tokenizers.get_vocab_size"  # as for `pad_token_id`
 PRINTS, DRAWS, READS = "prints or logs", "draws random numbers on the host", "reads a tensor's value on the host"
 OF_TORCH = {
     **dict.fromkeys(["torch.manual_seed", "torch.seed"], "seeds a generator"),
-    "torch._cuda_isCurrentStreamCapturing": "asks whether it is being captured",
-    "torch._cuda_synchronize": "waits for the GPU",
+    f"torch.{torch_internals.ASKS_IF_CAPTURING}": "asks whether it is being captured",
+    f"torch.{torch_internals.SYNCHRONIZES}": "waits for the GPU",
 }
 _HABITS = {
     **OF_TORCH,
@@ -48,7 +49,11 @@ def habit_of_call(function: Any) -> str | None:
     package = module.partition(".")[0]
     if habit := _HABITS.get(f"{package}.{name}") or _HABITS.get(package):
         return habit
-    return None if package in _PURE else f"calls {module}.{name}, whose effects cannot be seen"
+    return (
+        None
+        if package in _PURE or f"{package}.{name}" in _LOOK_UPS
+        else f"calls {module}.{name}, whose effects cannot be seen"
+    )
 
 
 @cache

@@ -64,7 +64,7 @@ class GraphPolicy:
     def __init__(self, graphs: bool | str, model: nn.Module, task: Any, left_alone: bool = False) -> None:
         self.enabled, self.strict, self.judges = bool(graphs), graphs is True, graphs == AUTO
         self._watches = self.judges or (graphs == DECLARED and not left_alone)
-        self._model, self._task = model, task
+        self._model, self._task, self.left_alone = model, task, left_alone
         self.verdict = Verdict(True, "unless the first steps show that a replay would differ")
         if not self.judges:
             self.verdict = Verdict(
@@ -72,7 +72,7 @@ class GraphPolicy:
             )
         self.listeners: list[Callable[[Verdict], None]] = []
         self.capture_path = not self.judges  # whether transformers is to take that in eager passes too
-        self.writes_to_model = False  # whether any watched pass wrote to a weight or a buffer
+        self.writes_to_model = False  # whether a pass may write to a weight or a buffer
         self._codes: Codes = {}
         self._guard: Guard | None = None
         self._settings: dict[str, Any] = {}
@@ -99,7 +99,7 @@ class GraphPolicy:
             return True
         self._short_lives = self._short_lives + 1 if self._age <= _SHORT_LIFE else 0
         if self._short_lives >= _SHORT_LIVES:
-            self.give_up(f"{change} keeps changing between steps. A tensor on the GPU may change in place")
+            self.give_up(f"{change} keeps changing between steps. A buffer of the model may change in place")
         self._tries.clear()
         self._start_again()
         return False
@@ -107,7 +107,7 @@ class GraphPolicy:
     def _change(self) -> str | None:
         assert self._guard is not None
         if where := self._guard.change():
-            return where.path + (f", which {line} reads," if (line := line_naming(self._codes, where.name)) else "")
+            return where.path + (f", which {line} may read," if (line := line_naming(self._codes, where.name)) else "")
         now = _torch_settings()
         return next((f"torch's {name}" for name, value in now.items() if value != self._settings[name]), None)
 

@@ -6,6 +6,7 @@ run. It grows as more code is added, and each value is noted before any code tha
 
 import gc
 import logging
+import operator
 import os
 import random
 import sys
@@ -18,12 +19,14 @@ from functools import partial
 from types import (
     BuiltinMethodType,
     CellType,
+    FrameType,
     FunctionType,
     GetSetDescriptorType,
     MappingProxyType,
     MemberDescriptorType,
     MethodType,
     ModuleType,
+    TracebackType,
 )
 from typing import Any
 
@@ -37,6 +40,8 @@ from balanced.utils import torch_internals
 
 _GENERATORS = random.Random, np.random.Generator, np.random.RandomState, torch.Generator
 _CONTAINERS = dict, list, set, deque
+_TOO_LARGE = "an array that cannot be compared before every step"
+_WRITTEN_IN_C = 1 << 8  # Py_TPFLAGS_IMMUTABLETYPE
 _PLAIN_BASES = "builtins", "abc", "typing", "types"
 _LONGEST, _LARGEST = 100_000, 2**20  # entries and bytes that are compared before every step
 
@@ -53,6 +58,12 @@ def _host_values(tensor: Tensor) -> Any:
     if tensor.nbytes > _LARGEST or not tensor.numel() or tensor.is_conj():
         return tensor.data_ptr(), *torch_internals.versions([tensor])
     return tensor.shape, tensor.detach().reshape(-1).contiguous().view(torch.uint8).numpy().tobytes()
+
+
+def _bytes_of(buffer: Any) -> bytes | None:
+    """None if there are too many. The view is released, or its owner could not be resized."""
+    with memoryview(buffer) as view:
+        return view.tobytes() if view.nbytes <= _LARGEST else None
 
 
 def _fill(array: np.ndarray, values: bytes) -> None:
@@ -77,7 +88,7 @@ class Reachable(Snapshot):
         self.generators: list[tuple[Where, Any]] = []
         self.unchecked: list[tuple[Where, str]] = []  # values whose changes cannot be seen, and what they are
         self._names: dict[bool, set[str]] = {False: set(), True: set()}  # in the user's code, and in the libraries'
-        self._any_attribute = False
+        self._in_full: set[str] = set()  # the classes whose attributes all count
         self._waiting: defaultdict[str, list[Callable[[str], None]]] = defaultdict(list)  # for code that names them
         self._globals: dict[int, tuple[Namespace, set[str]]] = {}
         self._seen = {id(each): each for each in ignored}
@@ -88,6 +99,8 @@ class Reachable(Snapshot):
         own = torch_internals.own_parameters, torch_internals.own_buffers
         self._registered = {id(t) for _, module in modules for get in own for _, t in get(module).items()}
         self._todo += [(Where(path, path.rpartition(".")[2]), x) for path, x in (*modules, *roots.items())]
+        weights = [weight for _, module in modules for weight in module.parameters(recurse=False)]
+        self._probe(Where("a hook on a weight", "register_hook"), partial(torch_internals.gradient_hooks, weights))
         self._probe_copy(Where("os.environ", "environ"), partial(dict, vars(os.environ).get("_data", os.environ)))
         self.add(*codes)
 
@@ -96,8 +109,9 @@ class Reachable(Snapshot):
         for code in codes:
             names = code.attributes - self._names[code.library]
             self._names[code.library] |= names
-            if code.any_attribute and not self._any_attribute:
-                self._any_attribute, names = True, frozenset(self._waiting)
+            if code.any_attribute_of and code.any_attribute_of not in self._in_full:
+                self._in_full.add(code.any_attribute_of)
+                names = frozenset(self._waiting)
             for name in names:
                 for follow in self._waiting.pop(name, ()):
                     follow(name)
@@ -150,6 +164,7 @@ class Reachable(Snapshot):
             return  # the engine follows the weights
         if id(tensor) not in self._registered:
             self.tensors.append((where, tensor))
+            self._probe(where / "requires_grad", partial(getattr, tensor, "requires_grad"))
         if type(tensor) in (Tensor, nn.Parameter) and tensor.layout == torch.strided and not tensor.is_nested:
             on_host = tensor.is_cpu and id(tensor) not in self._registered
             self._probe_copy(where, partial(_host_values, tensor) if on_host else tensor.data_ptr)
@@ -158,11 +173,18 @@ class Reachable(Snapshot):
         inner: Iterable[Any] = ()
         if issubclass(kind, (*_CONTAINERS, tuple, frozenset, MappingProxyType)):
             self._visit_container(where, dict(value) if kind is MappingProxyType else value)
-        elif issubclass(kind, np.ndarray | bytearray):
-            if (array := np.asarray(value)).nbytes > _LARGEST or array.dtype.hasobject:
-                self.unchecked.append((where, "an array that cannot be compared before every step"))
-            elif array.flags.writeable:
-                self._probe_copy(where, array.tobytes, partial(_fill, array))
+        elif kind in weakref.ProxyTypes:
+            inner = [_or_absent(operator.attrgetter("__repr__.__self__"), value)]
+        elif issubclass(kind, np.ndarray):
+            if value.nbytes > _LARGEST or value.dtype.hasobject:
+                self.unchecked.append((where, _TOO_LARGE))
+            else:
+                self._probe_copy(where, value.tobytes, partial(_fill, value) if value.flags.writeable else None)
+        elif (raw := _or_absent(_bytes_of, value)) is not ABSENT:
+            if raw is None:
+                self.unchecked.append((where, _TOO_LARGE))
+            else:
+                self._probe_copy(where, partial(_or_absent, _bytes_of, value))
         elif kind is FunctionType:
             for name, cell in zip(value.__code__.co_freevars, value.__closure__ or (), strict=True):
                 self._todo.append((Where(name, name), cell))
@@ -187,6 +209,8 @@ class Reachable(Snapshot):
         elif hasattr(kind, "cache_info") and not is_library(value.__module__):  # its results may be changed later
             held = (each.values() if type(each) is dict else [each] for each in gc.get_referents(value))
             inner = [x for each in held for x in each]
+        elif kind.__flags__ & _WRITTEN_IN_C and not kind.__dictoffset__ and kind not in (FrameType, TracebackType):
+            inner = gc.get_referents(value)  # such as a dict's view, or a bound `__next__`
         self._todo += [(where, each) for each in inner]
 
     def _visit_container(self, where: Where, value: Any) -> None:
@@ -204,7 +228,7 @@ class Reachable(Snapshot):
                 self._todo.append((inside, item))
 
     def _visit_attributes(self, where: Where, value: Any, kind: type) -> None:
-        if kind in (*_CONTAINERS, tuple, CellType, MethodType, BuiltinMethodType, np.ndarray):
+        if kind in (*_CONTAINERS, tuple, CellType, MethodType, BuiltinMethodType, np.ndarray, *weakref.ProxyTypes):
             return
         if kind is FunctionType and (is_library(value.__module__) or is_installed(value.__code__.co_filename)):
             return
@@ -236,12 +260,14 @@ class Reachable(Snapshot):
         users, libraries = self._names[False], self._names[True]
         kind = owner if issubclass(type(owner), type) else type(owner)
         theirs = any(base.__module__ not in _PLAIN_BASES and is_library(base.__module__) for base in kind.__mro__)
-        own = _is_own(owner)
+        # Of installed packages only the plain objects, such as a configuration: the rest would lead everywhere.
+        plain = not (theirs or issubclass(type(owner), type | ModuleType))
+        classes = {base.__name__ for base in kind.__mro__} if plain or _is_own(owner) else set()
 
         def named(name: str) -> bool:
             if str(name).startswith("__") and name.endswith("__"):
                 return False
-            return name in users or (theirs and name in libraries) or (own and self._any_attribute)
+            return name in users or (theirs and name in libraries) or not classes.isdisjoint(self._in_full)
 
         return named
 

@@ -36,13 +36,8 @@ from balanced.utils.seeding import keep_generator
 
 P = ParamSpec("P")
 T = TypeVar("T")
-_UNWATCHED = (
-    "importlib",
-    "_frozen_importlib",
-    "_frozen_importlib_external",
-    "warnings",
-    "_py_warnings",
-)  # what they do, they do once
+# What these do, they do once.
+_UNWATCHED = "importlib", "_frozen_importlib", "_frozen_importlib_external", "warnings", "_py_warnings"
 
 
 class HabitError(Exception):
@@ -90,7 +85,8 @@ class PassWatch:
         self._roots, self._ignored, self._device, self._trial = {"model": model, "task": task}, ignored, device, trial
         self.state = Reachable({})
         self._keep: list[Callable[[], None]] = []
-        self._paused = 0
+        self._paused, self._in_one_hot = 0, False
+        self.several_gpus = False  # whether other replicas are on other GPUs
         self._unwatched: FrameType | None = None
 
     @property
@@ -169,8 +165,10 @@ class PassWatch:
             self._gradients.append(_gradient_of(tensor))
             if address := _storage_of(tensor):
                 self._outside[address] = where
+            if self.several_gpus and not tensor.is_cpu and not where.path.startswith("model."):
+                self._note(self._at(where, f"may use {where.path}, which is on one GPU and no buffer of the model"))
         for where, what in self.state.unchecked[:1]:
-            self._note(self._at(where, f"uses {where.path}, which is {what}"), final=True)
+            self._note(self._at(where, f"may use {where.path}, which is {what}"), final=True)
 
     def _note(self, habit: str, final: bool = False) -> None:
         self.habit = self.habit or habit
@@ -196,6 +194,8 @@ class PassWatch:
         elif event == "call":
             if (id(frame.f_code), id(frame.f_globals)) not in self.codes:
                 self._on_new_code(frame)
+        elif event != "return" and argument.__name__ == "one_hot" and self._device.type == "cpu":
+            self._in_one_hot = event == "c_call"  # which reads its input only on the CPU
         elif event == "c_call" and (habit := habit_of_call(argument)):
             self._on_call(frame, habit, argument)
 
@@ -224,7 +224,7 @@ class PassWatch:
             self._note_here(frame, habit, final=habit not in (PRINTS, READS))
 
     def _on_op(self, op: Any, args: Any, kwargs: dict[str, Any]) -> None:
-        if self._paused:
+        if self._paused or self._in_one_hot:
             return
         frame, tensors = sys._getframe(2), _tensors([*args, *kwargs.values()])
         if habit := habit_of_op(op, args, kwargs, tensors, self._device):

@@ -153,7 +153,8 @@ def _through_steps(
     columns, grad = _softmax(logits.detach(), targets, criterion, in_place=False)
     if first is None:
         return columns, [grad]
-    last, inputs = get_gradient_edge(logits), [first, *(each for each in operands if each.requires_grad)]
+    last = get_gradient_edge(logits)
+    inputs: list[Any] = [first, *(each for each in operands if each.requires_grad)]
     del logits
     with torch.autograd.set_multithreading_enabled(False):
         return columns, torch.autograd.grad(last, inputs, grad if scale is None else grad.mul_(scale))
