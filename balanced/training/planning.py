@@ -18,7 +18,7 @@ from balanced.planning.plan import Planner
 from balanced.planning.profiler import MemoryProfiler, Workload, profiling
 from balanced.replication.sync_batchnorm.layers import DEVICE0
 from balanced.training.build import Parts
-from balanced.training.chunking import chunked_task
+from balanced.training.chunking import chunked_task, planned_task
 from balanced.training.layout import Layout
 from balanced.training.loading.batches import BatchSource
 from balanced.training.loading.source import Source
@@ -72,7 +72,7 @@ def longest(source: Source) -> list[int]:
 def make_planner(parts: Parts, layout: Layout, setup: Setup) -> Planner:
     """The planner of a run. It measures the task as configured, without `make_setup`'s other wrappers."""
     batchnorm = setup.batchnorm if len(layout.devices) > 1 else DEVICE0
-    setup = replace(setup, loss_fn=chunked_task(parts, layout), batchnorm=batchnorm)
+    setup = replace(setup, loss_fn=planned_task(parts, layout), batchnorm=batchnorm)
     return Planner(layout.strategy, setup, layout.limits, limit_setting(parts), layout.virtual)
 
 

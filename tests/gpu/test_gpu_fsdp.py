@@ -1,5 +1,6 @@
 """`fsdp` on ranks that share a GPU: its streams, NCCL, half precision and real lack of memory."""
 
+import math
 from functools import partial
 
 import pytest
@@ -10,6 +11,7 @@ from balanced.core.split import Splitter
 from balanced.optim.update import Update
 from balanced.strategies import BUILDERS
 from balanced.training.tasks import Classification
+from benchmarks import memory
 from tests.support import planted, research
 from tests.support.ranks import in_ranks
 from tests.support.research import Meddler, assert_same_weights, node, plain_loop
@@ -72,3 +74,31 @@ def test_half_precision_and_a_rank_that_runs_out_of_memory():
     for precision, (_, capped, tolerance) in CASES.items():
         assert_same_state(got[precision][0], alone[precision][0], tolerance)
         assert (got[precision][1] > 1) == capped
+
+
+def capped_llama(name, cap):
+    """A Llama in a process whose allocator is held to `cap` bytes. Its matrices repeat one row of noise, for speed."""
+    if torch.cuda.is_available():
+        torch.cuda.set_per_process_memory_fraction(cap / torch.cuda.mem_get_info()[1])
+    model, noise = memory.blank_model(name), 0.02 * torch.randn(1_000_003, generator=torch.Generator().manual_seed(0))
+    for weight in model.parameters():
+        for part in weight.data.view(-1).split(len(noise)):
+            part.copy_(noise[: len(part)] + (weight.dim() == 1))
+    return model
+
+
+@pytest.mark.slow
+def test_four_ranks_of_8_gib_train_a_llama_whose_weights_and_gradients_pass_that(train):
+    """It needs 40 GiB of the GPU and of the host, and 20 GiB of disk."""
+    texts = "{_target_:benchmarks.foreign.Tokens,tokens:1024,count:%d}"
+    run = train(
+        *("~model", f"+model={{_target_:{__name__}.capped_llama,name:llama_1b,cap:{8192 * MIB}}}"),
+        *("~task", "+task={_target_:benchmarks.foreign.task,_partial_:true}"),
+        *("~data", f"+data={{train:{texts % 12},val:{texts % 4}}}"),
+        *("parallel=auto", "parallel.devices=[0,0,0,0]", "parallel.memory_limit=8GiB", "trainer.precision=bf16"),
+        *("trainer.batch_size=4", "trainer.epochs=1", "trainer.log_every=1", "scheduler=none", "optimizer.lr=1e-4"),
+    )
+    print(run.summary["picked"], run.summary["peak_bytes"], run.summary["predicted_bytes"], run.summary["val_loss"])
+    assert run.summary["strategy"] == "fsdp" and max(run.summary["peak_bytes"]) < 8192 * MIB
+    assert run.summary["val_loss"] < math.log(128256) - 1  # chance
+    run.predicted_within(0.05)

@@ -40,11 +40,11 @@ _profiled = threading.local()
 @contextmanager
 def one_chunk(full: bool) -> Iterator[OneChunk]:
     """The context in which this thread's losses follow `OneChunk`."""
-    _profiled.setting = setting = OneChunk(full)
+    outer, _profiled.setting = getattr(_profiled, "setting", None), OneChunk(full)
     try:
-        yield setting
+        yield _profiled.setting
     finally:
-        del _profiled.setting
+        _profiled.setting = outer
 
 
 class Criterion(NamedTuple):
