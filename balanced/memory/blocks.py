@@ -10,6 +10,7 @@ from balanced.utils import torch_internals
 
 _CONTAINERS = nn.Sequential, nn.ModuleList, nn.ModuleDict
 _SIDE_BY_SIDE = "experts", "heads"  # lists of these are parts of one block, and not a stack of blocks
+_WHOLE_SIZE = "balanced_whole_size"
 
 
 def repeated_blocks(model: nn.Module) -> dict[str, nn.Module]:
@@ -33,8 +34,13 @@ def _members(module: nn.Module) -> Iterator[nn.Module]:
             yield child
 
 
+def keep_size(weight: nn.Parameter) -> None:
+    """Call it before a weight is cut to one rank's rows, so that all ranks and the planner find the same blocks."""
+    vars(weight)[_WHOLE_SIZE] = weight.numel()
+
+
 def _size(module: nn.Module) -> int:
-    return sum(1 if nn.parameter.is_lazy(weight) else weight.numel() for weight in module.parameters())
+    return sum(1 if nn.parameter.is_lazy(w) else vars(w).get(_WHOLE_SIZE, w.numel()) for w in module.parameters())
 
 
 def _repeated(modules: Iterable[nn.Module]) -> set[type]:

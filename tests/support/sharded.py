@@ -83,6 +83,18 @@ class Routed(Block):
         return x
 
 
+class Nested(nn.Module):
+    """A block by its whole weights. By the last rank's rows it is mostly a list of blocks, and so a stage."""
+
+    def __init__(self):
+        super().__init__()
+        self.inner = nn.Sequential(Block(), Block())
+        self.up, self.middle, self.down = (nn.Linear(WIDTH, WIDTH) for _ in range(3))
+
+    def forward(self, x):
+        return x + self.down(self.middle(self.up(self.inner(x)))).tanh()
+
+
 class Reaching(Stack):
     """It uses the blocks' weights and layers outside the blocks, and through references of its own."""
 
@@ -210,6 +222,7 @@ SHARDED = {
     "skipped blocks": short(Skipping, gpu0_bsz=2, optimizer=grouped_adamw),
     "unused experts": short(partial(Stack, Routed), gpu0_bsz=1, optimizer=grouped_adamw, accumulate=2),
     "weights outside their blocks": short(Reaching, gpu0_bsz=0, sizes=(12, 7)),
+    "blocks in blocks": short(partial(Stack, Nested), gpu0_bsz=1, sizes=(12,)),
     "in place": short(Awkward, gpu0_bsz=2),
     "own checkpoints": short(Checkpointed, gpu0_bsz=0, sizes=(12, 7)),
     "hooks' results": short(Tapped, gpu0_bsz=0, sizes=(12, 7)),

@@ -12,6 +12,7 @@ from torch.optim import Optimizer
 
 from balanced.comm.world import World
 from balanced.core.weights import Weights
+from balanced.memory.blocks import keep_size
 from balanced.memory.sharding import sharded_weights
 from balanced.utils import pytree
 from balanced.utils.errors import RunError
@@ -40,6 +41,7 @@ class ShardedWeights(Weights):
         self._names = {id(weight): name for name, weight in self.sharded.items()}
         self.replicated = [weight for weight in model.parameters() if id(weight) not in self._names]
         for weight in self.sharded.values():
+            keep_size(weight)
             weight.data = own_rows(weight.data, world)
         self._said = False
 
