@@ -56,6 +56,26 @@ def _write_to_head(model, x):
     return x
 
 
+def _rescale_for_evaluation(model, x):
+    if not model.training:
+        model.blocks[0].down.weight.data.div_(2)
+    return x
+
+
+def _write_in_third_pass(model, x):
+    model.calls = getattr(model, "calls", 0) + 1
+    if model.calls == 2 * 5 + 1:
+        with torch.no_grad():
+            model.blocks[0].down.weight.mul_(0.9)
+    return x
+
+
+def _cast_in_block(model, x):
+    down = model.blocks[0].down
+    down.forward = lambda x: F.linear(x.float(), down.float().weight).double()
+    return x
+
+
 def _penalise_gradient(model, x):
     return x + torch.autograd.grad(model.blocks[0](x).sum(), x, create_graph=True)[0]
 
@@ -75,6 +95,9 @@ MISUSES = {
     "write": (_write_to_head, "writes to model.embed.weight"),
     "write through .data": (_write_in_block, "writes to model.blocks.0.down.weight"),
     "write from outside": (lambda m, x: x + m.blocks[0].down.weight.data.mul_(0.9).sum(), "writes to model.blocks.0"),
+    "write in evaluation": (_rescale_for_evaluation, "writes to model.blocks.0.down.weight"),
+    "write in a later pass": (_write_in_third_pass, "writes to model.blocks.0.down.weight"),
+    "cast": (_cast_in_block, "writes to model.blocks.0.down.weight"),
     "function": (lambda m, x: x + Summed.apply(m.blocks[0].up.weight), "cannot gather model.blocks.0.up.weight"),
     "create_graph": (_penalise_gradient, "create_graph=True"),
 }
@@ -84,12 +107,12 @@ def every_misuse(devices, world):
     errors = {}
     for how in MISUSES:
         with pytest.raises(RunError) as error:
-            run("fsdp", Scenario(partial(Misuse, how), sizes=(4,)), devices, world)
+            run("fsdp", Scenario(partial(Misuse, how), sizes=(4, 4, 4)), devices, world)
         errors[how] = str(error.value)
     return errors
 
 
-def test_what_would_go_wrong_in_silence_is_named_in_the_first_step():
+def test_what_would_go_wrong_in_silence_is_named_in_the_step_that_does_it():
     for how, message in in_ranks(every_misuse, CPUS[:2])[0].items():
         assert MISUSES[how][1] in message and "parallel=ddp" in message
 

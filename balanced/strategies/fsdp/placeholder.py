@@ -6,7 +6,7 @@ from typing import Any, NamedTuple
 
 from torch import Tensor, nn
 
-from balanced.utils import pytree
+from balanced.utils import pytree, torch_internals
 
 _WITH_VALUES = {"data", "T", "mT", "H", "mH", "real", "imag"}  # all other attributes describe the tensor
 _DESCRIBING = {"size", "dim", "ndimension", "numel", "nelement", "element_size", "is_floating_point", "is_complex"}
@@ -34,14 +34,24 @@ class Placeholder(nn.Parameter):
         if name == "__set__" and isinstance(args[0], cls):
             args[0].whole_weight.refuse_write()
         describes = name in _DESCRIBING or (name == "__get__" and func.__self__.__name__ not in _WITH_VALUES)
+        wholes, copies = list[WholeWeight](), list[Tensor]()
 
         def replaced(tensor: Tensor) -> Tensor:
             if not isinstance(tensor, Placeholder):
                 return tensor
-            return tensor.whole_weight.like if describes else tensor.whole_weight.fetch()
+            if describes:
+                return tensor.whole_weight.like
+            wholes.append(tensor.whole_weight)
+            copies.append(tensor.whole_weight.fetch())
+            return copies[-1]
 
         args, kwargs = pytree.map_tensors(replaced, (tuple(args), kwargs or {}))
-        return func(*args, **kwargs)
+        before = torch_internals.versions(copies)
+        result = func(*args, **kwargs)
+        for whole, old, new in zip(wholes, before, torch_internals.versions(copies), strict=True):
+            if old != new:
+                whole.refuse_write()
+        return result
 
 
 @contextmanager

@@ -56,7 +56,7 @@ class FsdpStrategy(RankStrategy):
         log.info("%s", self._units.describe())
         if setup.update.precision in ("bf16", "fp16"):
             log.info(_ROUNDED, setup.update.precision)
-        self._passes_run = 0
+        self._passes_run = {True: 0, False: 0}  # in training, and in evaluation
         self._calls: Any = None  # this rank's BatchNorm calls in the last step
         self._calls_by_rank: list[Any] = []
 
@@ -122,8 +122,8 @@ class FsdpStrategy(RankStrategy):
             with update.autocast(stream.device, cache=False):  # the cache would keep each block's weights
                 return score(self.setup.loss_fn(self.module, pytree.map_tensors(stream.load, shard)))
 
-        self._passes_run += torch.is_grad_enabled()
-        audit = torch.is_grad_enabled() and self._passes_run.bit_count() == 1
+        self._passes_run[training := torch.is_grad_enabled()] += 1
+        audit = self._passes_run[training].bit_count() == 1
         with norms.installed(), self._units.lending(audit), torch.autograd.set_multithreading_enabled(False):
             loss, sums = self._units.run(forward)
             update.backward(loss)

@@ -230,7 +230,7 @@ class Unit(nn.Module):
     def _check_writes(self, before: Sequence[int], after: Sequence[int]) -> None:
         for (index, (weight, memory)), old, new in zip(self._gathered.items(), before, after, strict=True):
             moved = weight.data_ptr() != memory.data_ptr()  # as by `weight.data = ...`
-            if old != new or ((moved or self._audit) and self._differs(index, weight)):
+            if old != new or weight.dtype != memory.dtype or ((moved or self._audit) and self._differs(index, weight)):
                 self._refuse_write(index)
             if moved:
                 weight.data = memory
