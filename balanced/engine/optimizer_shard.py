@@ -37,15 +37,15 @@ class Shard:
 
     def load(self, states: dict[int, State]) -> None:
         """Replace its state with its parts of the unsharded `states`, which are by the parameter's position."""
-        own = {
-            i: pytree.map_tensors(lambda t, span=piece.part.span: (view(t, span) if t.dim() else t).clone(), state)  # type: ignore[misc]
-            for i, piece in enumerate(sorted(self.pieces, key=lambda piece: piece.part.tensor))
-            if (state := states.get(piece.part.tensor))
-        }
         optimizer, groups = self.optimizer, self.optimizer.param_groups
         optimizer.state.clear()
         self.quick = QuickAdam(optimizer)
         with self.stream.scope():
+            own = {  # in the scope: a CPU device keeps these copies, so they count as its memory
+                i: pytree.map_tensors(lambda t, span=piece.part.span: (view(t, span) if t.dim() else t).clone(), state)  # type: ignore[misc]
+                for i, piece in enumerate(sorted(self.pieces, key=lambda piece: piece.part.tensor))
+                if (state := states.get(piece.part.tensor))
+            }
             optimizer.load_state_dict({**optimizer.state_dict(), "state": own})
         optimizer.param_groups = groups
 

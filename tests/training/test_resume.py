@@ -321,3 +321,11 @@ def test_a_summary_of_format_1_is_compared(cli, tmp_path):
     accuracy = json.loads((FIXTURES / "summary.json").read_text())["val_accuracy"]
     shown = cli("compare", tmp_path / "old")
     assert shown.status == 0 and f"{100 * accuracy:.1f}"[:-1] in shown.out and "single" in shown.out
+
+
+def test_loaded_optimizer_state_counts_for_the_device_that_holds_it(train):
+    job = "model=mlp", "parallel.devices=[cpu,cpu]", "scheduler=none", "trainer.check=false"
+    first = train(*job, "trainer.max_steps=2")
+    peaks = first.summary["peak_bytes"]
+    resumed = train(f"resume={first.folder}", "trainer.max_steps=4", folder=first.folder)
+    assert resumed.summary["peak_bytes"] == pytest.approx(peaks, rel=0.01)
