@@ -86,7 +86,8 @@ class Units:
         share = f"{whole / (whole + sum(blocks)):.0%} of the weights"
         if not blocks:
             return "The model has no repeated blocks and no large layers, so each rank gathers all of it in a pass."
-        return f"Each rank gathers {len(blocks)} blocks, one at a time, and holds the other {share} for a whole pass."
+        gathered = f"{len(blocks)} blocks, one at a time" if len(blocks) > 1 else "one block while it runs"
+        return f"Each rank gathers {gathered}, and holds the other {share} for a whole pass."
 
     def _trained(self) -> list[bool]:
         return [weight.requires_grad for weight in self._weights.sharded.values()]
