@@ -24,7 +24,7 @@ from benchmarks.timing import Finished, Result, Stopwatch
 from benchmarks.workloads import Workload
 
 _DEVICES, _MICRO_BATCHES = 4, 4
-_RATIOS = [("one pass", "ordinary"), ("two passes", "ordinary")]
+_RATIOS = [("one pass", "ordinary"), ("two passes", "ordinary"), ("two passes", "ordinary, accumulated")]
 _PEER = "sentence-transformers"
 Side = dict[str, Tensor]
 
@@ -122,6 +122,7 @@ def speed(size: Size, devices: list[torch.device], rounds: int) -> None:
     accumulated = f"trainer.accumulate={_MICRO_BATCHES}"
     settings = {
         "ordinary": plain,
+        "ordinary, accumulated": (*plain, accumulated),
         "one pass": ("task=contrastive",),
         "two passes": ("task=contrastive", accumulated),
     }

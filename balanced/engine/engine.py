@@ -1,5 +1,6 @@
 """The `balanced` strategy. The trainer and `BalancedStep` both drive it."""
 
+import traceback
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager, nullcontext
 from functools import partial
@@ -21,6 +22,7 @@ from balanced.engine.replica_set import Passes, ReplicaSet
 from balanced.engine.sharded_optimizer import ShardedOptimizer
 from balanced.engine.state_placement import StatePlacer
 from balanced.replication.replicate import is_lazy
+from balanced.replication.sync_batchnorm.layers import normalises
 from balanced.utils.errors import SettingError
 
 
@@ -116,24 +118,32 @@ class Engine(Strategy):
         return sums, due
 
     def _attempt(self, batch: Any, size: int, splitter: Splitter) -> Passes:
-        fork(self.streams)
-        with nullcontext() if self.state_split or self.optimizer.whole else self._placing_state(size):
-            if self._schedule:
-                passes = self._runner.whole_batch(self._schedule, self._restore_buffers, batch, size, splitter)
-            else:
-                passes = self._runner.train(batch, size, splitter)
+        """Graphs that nobody asked for go before their memory ends the run, or changes BatchNorm's result."""
+        passes = None
         try:
+            passes = self._passes(batch, size, splitter)
             for device in self.replica_set.grown() if self.recovery.enabled else ():
                 check_headroom(self.optimizer, device)
             return passes
-        except torch.OutOfMemoryError:
-            if not self.replica_set.policy.judges:
+        except torch.OutOfMemoryError as error:
+            if not (self.replica_set.policy.judges and self.recovery.enabled):
                 raise
-        # Nobody asked for these graphs, so they go before more micro-batches may change the result.
-        self.replica_set.policy.give_up("their memory leaves too little for the optimizer's step")
+            divisible = splitter.accumulate < max(splitter.shares(size)) and not normalises(self.module)
+            if passes is None and (divisible or all(cache.is_empty() for cache in self.replica_set.graphs.values())):
+                raise
+            traceback.clear_frames(error.__traceback__)  # they hold the activations
+        what = "a pass" if passes is None else "the optimizer's step"
+        self.replica_set.policy.give_up(f"their memory leaves too little for {what}")
         del passes
         self._undo()
         return self._attempt(batch, size, splitter)
+
+    def _passes(self, batch: Any, size: int, splitter: Splitter) -> Passes:
+        fork(self.streams)
+        with nullcontext() if self.state_split or self.optimizer.whole else self._placing_state(size):
+            if self._schedule:
+                return self._runner.whole_batch(self._schedule, self._restore_buffers, batch, size, splitter)
+            return self._runner.train(batch, size, splitter)
 
     @contextmanager
     def _placing_state(self, size: int) -> Iterator[None]:

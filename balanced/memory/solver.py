@@ -118,6 +118,7 @@ class Plan:
     peaks: tuple[int, ...]
     seconds: float
     recomputing: frozenset[int] = frozenset()  # the devices that do
+    eager: bool = False  # it fits only without the CUDA graphs that the run would have
 
     @property
     def splitter(self) -> Splitter:

@@ -43,6 +43,7 @@ class CostModel:
     shard_optimizer: bool | None = None
     recomputing: Sequence[Costs] | None = None  # what a device may have in place of its `costs`
     normalises: bool = False  # by batch statistics, be they the whole batch's or not
+    graphs_optional: bool = False
 
     @property
     def _strategy(self) -> Capabilities:
@@ -208,8 +209,17 @@ class CostModel:
     def find(self, splitter: Splitter, batch: int, auto: bool) -> Plan | None:
         """The plan for a run: any split if `auto`, else `splitter`'s, in more micro-batches if it must.
 
-        A device recomputes only if one row is too large for it, or to spare BatchNorm micro-batches.
+        A device recomputes only if one row is too large for it, or to spare BatchNorm micro-batches. If that is not
+        enough, optional graphs go: they keep the gradients beside the activations.
         """
+        plan = self._find_recomputing(splitter, batch, auto)
+        if self.graphs and self.graphs_optional and not self.settles(plan, splitter):
+            eager = replace(self, graphs=False).find(splitter, batch, auto)
+            if eager and (plan is None or self.settles(eager, splitter)):
+                return replace(eager, eager=True)
+        return plan
+
+    def _find_recomputing(self, splitter: Splitter, batch: int, auto: bool) -> Plan | None:
         plain = self._find(splitter, batch, auto)
         if self.recomputing is None or self.settles(plain, splitter):
             return plain
@@ -248,7 +258,8 @@ class CostModel:
 
     def fullest(self, splitter: Splitter, batch: int) -> tuple[int, int]:
         """The device that is furthest over its budget in micro-batches of one row, with its peak."""
-        least = self.recomputing_on(range(len(self.costs))).assess(replace(splitter, accumulate=batch), batch)
+        leanest = replace(self.recomputing_on(range(len(self.costs))), graphs=self.graphs and not self.graphs_optional)
+        least = leanest.assess(replace(splitter, accumulate=batch), batch)
         worst = max(range(len(self.budgets)), key=lambda i: least.peaks[i] / self.budgets[i])
         return worst, least.peaks[worst]
 

@@ -10,6 +10,7 @@ from typing import Any
 
 from balanced.base_strategy import Setup
 from balanced.core.split import Splitter
+from balanced.engine.cuda_graphs.policy import AUTO
 from balanced.memory.budget import budgets
 from balanced.memory.solver import Plan
 from balanced.planning.cost_model import CostModel
@@ -22,6 +23,7 @@ from balanced.utils.errors import SettingError
 from balanced.utils.units import format_bytes
 
 log = logging.getLogger("balanced")
+NO_ROOM_FOR_GRAPHS = "as they would not fit the memory that is allowed"
 
 
 @dataclass(frozen=True)
@@ -94,6 +96,7 @@ class Planner:
             setup.shard_optimizer,
             found.recomputing,
             normalises(setup.module),
+            setup.graphs == AUTO,
         )
 
     def choose(

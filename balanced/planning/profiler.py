@@ -180,10 +180,13 @@ class MemoryProfiler:
         """A chunked loss holds the logits of all rows or of one chunk, whichever are fewer, so both are measured."""
         with one_chunk(full=True) as chunks:
             curve = Curve.of(line for line, _ in self._lines(run, batches, fresh).values())
-        if chunks.fill is None or chunks.fill >= self._rows[0]:
+        if chunks.fill is None or not (most := int(self._rows[0] / chunks.fill + 1e-9)):  # the rows of one chunk
             return curve
         with one_chunk(full=False):
-            return replace(curve, few=Curve.of(line for line, _ in self._lines(run, batches, fresh).values()))
+            few = Curve.of(line for line, _ in self._lines(run, batches, fresh).values())
+        # One row more, and the chunks' gradients are summed in fp32. So from there on this line lifts `few` away.
+        slope = curve(most + 1)
+        return replace(curve, few=few | Curve(((-slope * most, slope),)))
 
     def _gathered(self, share: int, once: Curve) -> list[Sides]:
         """With no share for device 0, all that it holds is what gathering costs."""

@@ -10,7 +10,7 @@ from balanced.core.devices import is_virtual
 from balanced.engine.engine import Engine
 from balanced.memory.budget import FROM_FREE_MEMORY
 from balanced.planning.measure import Measurements
-from balanced.planning.plan import Planner
+from balanced.planning.plan import NO_ROOM_FOR_GRAPHS, Planner
 from balanced.utils import pytree
 from balanced.utils.units import format_bytes
 
@@ -44,7 +44,8 @@ class Replanner:
         """Plan for this batch and all before it, and put the plan into effect."""
         engine, recovery, trained = self._engine, self._engine.recovery, self._trained_now()
         engine.refresh()
-        setup = replace(self._setup, graphs=bool(engine.replica_set.graphs), shard_optimizer=not engine.optimizer.whole)
+        graphs = bool(engine.replica_set.graphs) and self._setup.graphs
+        setup = replace(self._setup, graphs=graphs, shard_optimizer=not engine.optimizer.whole)
         planner = Planner("balanced", setup, self._limits, self._setting, is_virtual(setup.devices))
         length, batch_size = _row_length(batch, size, self._dim), max(size, self._rows, sum(setup.splitter.split or ()))
         if (found := self._longest) is None or length >= self._length or not trained <= self._trained:
@@ -54,7 +55,9 @@ class Replanner:
         least = replace(setup.splitter, accumulate=recovery.training.accumulate, fitted=recovery.training.fitted)
         recomputed = setup.recomputation.devices
         plan, recovery.training = planner.choose(found, least, batch_size, self._auto)
-        if setup.recomputation.devices != recomputed:
+        if plan.eager:
+            engine.replica_set.policy.give_up(NO_ROOM_FOR_GRAPHS)
+        if plan.eager or setup.recomputation.devices != recomputed:
             engine.replica_set.drop_graphs()
         recovery.evaluation = replace(
             recovery.training, accumulate=max(plan.accumulate, recovery.evaluation.accumulate)

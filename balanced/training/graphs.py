@@ -7,6 +7,7 @@ from balanced.checks.replay import find_habit
 from balanced.engine.cuda_graphs.policy import AUTO, DECLARED, Verdict
 from balanced.engine.engine import Engine
 from balanced.optim.update import Update
+from balanced.planning.plan import NO_ROOM_FOR_GRAPHS
 from balanced.training.build import Parts
 from balanced.training.layout import Layout
 from balanced.utils.seeding import mix
@@ -33,8 +34,11 @@ def _has_gpu(layout: Layout) -> bool:
 
 def wants_graphs(parts: Parts, layout: Layout) -> bool | str:
     """The `graphs` of the run's `Setup`."""
-    if _ruled_out(parts) or not _has_gpu(layout):
-        return False
+    return not _ruled_out(parts) and _has_gpu(layout) and graphs_mode(parts)
+
+
+def graphs_mode(parts: Parts) -> bool | str:
+    """How far a run that has graphs trusts them."""
     return parts.config.parallel.graphs is True or (DECLARED if parts.graph_safe else AUTO)
 
 
@@ -73,5 +77,7 @@ def report_graphs(facts: dict[str, Any], parts: Parts, layout: Layout, strategy:
         policy.listeners.append(note)
     elif not layout.capabilities.honours("graphs"):
         note(Verdict(False, "as they need parallel=balanced"))
+    elif layout.eager:
+        note(Verdict(False, NO_ROOM_FOR_GRAPHS))
     else:
         note(Verdict(False, _ruled_out(parts) or "as no device is a GPU"))

@@ -28,6 +28,7 @@ class Layout:
     virtual: bool = False
     reason: str | None = None  # why `parallel=auto` picked the strategy
     tight: bool = False  # it found that the run needs a plan to fit
+    eager: bool = False  # its plan leaves no room for CUDA graphs
 
     @property
     def capabilities(self) -> Capabilities:

@@ -86,7 +86,8 @@ def measure_run(batches: Batches, layout: Layout, planner: Planner, everything: 
 
     def enough(found: Measurements) -> bool:
         cost_model = planner.cost_model(found)
-        return cost_model.settles(cost_model.find(layout.splitter, layout.batch_size, layout.auto), layout.splitter)
+        plan = cost_model.find(layout.splitter, layout.batch_size, layout.auto)
+        return plan is not None and not plan.eager and cost_model.settles(plan, layout.splitter)
 
     options: dict[str, Any] = {"gathered": True} if everything else {"enough": enough}
     found = planner.measure(layout.batch_size, *batches, allocator=layout.on_gpus, **options)
@@ -116,7 +117,8 @@ def planned(parts: Parts, layout: Layout, setup: Setup) -> Layout:
     planner = make_planner(parts, layout, setup)
     found = measure_run(longest_batches(parts), layout, planner)
     plan, splitter = planner.choose(found, layout.splitter, layout.batch_size, layout.auto, "trainer.accumulate")
-    return replace(layout, splitter=splitter, auto=False, state_split=plan.state_split, predicted=list(plan.peaks))
+    layout = replace(layout, splitter=splitter, auto=False, eager=plan.eager)
+    return replace(layout, state_split=plan.state_split, predicted=list(plan.peaks))
 
 
 def one_device_speed(parts: Parts, layout: Layout) -> float | None:

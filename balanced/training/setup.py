@@ -35,6 +35,7 @@ from balanced.utils import torch_internals
 from balanced.utils.errors import SettingError
 
 log = logging.getLogger("balanced")
+_EAGER = " eager"
 
 
 def _resume(parts: Parts, world: World, folder: Path, sharded: bool) -> tuple[dict[str, Any] | None, Progress]:
@@ -75,7 +76,8 @@ def settled(parts: Parts, layout: Layout, setup: Setup, progress: Progress) -> t
     asked = f"{layout.strategy} {list(map(str, layout.devices))} {layout.splitter} {layout.auto} {layout.limits}"
     if (recompute := parts.config.parallel.recompute) != "auto":  # the plan depends on it
         asked += f" recompute={recompute}"
-    if progress.layout == asked:
+    if progress.layout in (asked, asked + _EAGER):
+        layout = replace(layout, eager=progress.layout != asked)
         setup.recomputation.resume(progress.recomputing)
         splitter = replace(layout.splitter, split=tuple(progress.split)) if layout.auto else layout.splitter
         if progress.accumulate > splitter.accumulate:
@@ -85,7 +87,7 @@ def settled(parts: Parts, layout: Layout, setup: Setup, progress: Progress) -> t
         layout = planned(parts, layout, setup)
     return layout, replace(
         progress,
-        layout=asked,
+        layout=asked + _EAGER * layout.eager,
         split=layout.split,
         accumulate=layout.splitter.accumulate,
         room=layout.state_split,
@@ -106,7 +108,9 @@ def prepared(config: Config, layout: Layout, world: World, folder: Path) -> Iter
     logger = build("logger", config.logger) if config.logger and world.rank == 0 else None
     setup = make_setup(parts, layout, world)
     layout, progress = settled(parts, layout, setup, progress)
-    setup = replace(setup, splitter=layout.splitter, state_split=progress.room)
+    setup = replace(
+        setup, splitter=layout.splitter, state_split=progress.room, graphs=not layout.eager and setup.graphs
+    )
     check_links(layout.devices, world)
     # Virtual devices are known to be no faster, and under a limit the whole batch may not be tried on one.
     comparable = len(layout.devices) > 1 and layout.devices[0].type == "cuda" and not (layout.virtual or layout.limits)

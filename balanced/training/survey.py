@@ -13,7 +13,7 @@ from balanced.planning.measure import Measurements, ProfileTooLargeError
 from balanced.planning.plan import Planner
 from balanced.strategies.fsdp.limits import refusal
 from balanced.training.build import Parts
-from balanced.training.graphs import replay_verdict, too_short
+from balanced.training.graphs import graphs_mode, replay_verdict, too_short
 from balanced.training.layout import Layout
 from balanced.training.planning import Batches, longest_batches, make_planner, measure_run
 from balanced.training.strategy_setup import make_setup
@@ -62,7 +62,8 @@ class Survey:
     def _planner(self, layout: Layout) -> Planner:
         on_gpus = self._elsewhere is not None or any(device.type == "cuda" for device in layout.devices)
         wanted = on_gpus and layout.capabilities.honours("graphs") and not too_short(self._parts)
-        return make_planner(self._parts, layout, replace(self._setup, graphs=wanted and self.verdict.replays))
+        graphs = wanted and self.verdict.replays and graphs_mode(self._parts)
+        return make_planner(self._parts, layout, replace(self._setup, graphs=graphs))
 
     @cached_property
     def _batches(self) -> Batches:
@@ -129,12 +130,14 @@ class Survey:
                 budget = format_bytes(cost_model.budgets[device])
                 objections[name] = f"device {device} would need {format_bytes(peak)}, and has {budget}"
                 continue
-            tight = plan.accumulate > layout.splitter.accumulate or bool(plan.recomputing - recomputing)
+            tight = plan.accumulate > layout.splitter.accumulate or bool(plan.recomputing - recomputing) or plan.eager
+            if plan.eager:
+                objections[name] = "CUDA graphs would not fit"
             reason = f"{self._why(objections, len(among))}; the predicted peak is {format_bytes(max(plan.peaks))}"
-            if cost_model.settles(plan, layout.splitter):
+            if cost_model.settles(plan, layout.splitter) and not plan.eager:
                 return Pick(name, reason, tight)
             fitting.append(Pick(name, reason, tight))
-            objections[name] = "more micro-batches would change BatchNorm's result"
+            objections.setdefault(name, "more micro-batches would change BatchNorm's result")
         if fitting:
             return fitting[0]
         last = order[-1] if self._can_run(order[-1]) else order[0]
@@ -149,7 +152,7 @@ class Survey:
         if candidates < len(AUTO_AMONG):
             return "torchrun has started a process per device, and the whole model fits each"
         if self.verdict.replays:
-            return "the passes can be replayed as CUDA graphs, so one process keeps all devices busy"
+            return "the passes can be replayed as CUDA graphs, with which one process keeps all GPUs busy"
         why = self.verdict.reason.removeprefix("as ")
         return f"the passes cannot be replayed as CUDA graphs ({why}), so each device needs a process"
 

@@ -115,6 +115,10 @@ def test_dropout_under_the_user_s_own_checkpoint_runs_eagerly(caplog):
 
 
 def test_a_minilm_trains_on_16384_pairs_under_8_gib_a_device():
-    """The card's reserved memory also counts what the graphs' pools hold between passes."""
-    assert max(contrastive.peaks(contrastive.MINILM, GPUS[:1] * 4)) < 8 * 2**30
-    assert torch.cuda.max_memory_reserved() < 4 * 8 * 2**30
+    """The card is capped too, as the peaks do not count what the graphs' pools hold between passes."""
+    torch.cuda.set_per_process_memory_fraction(4 * 8 * 2**30 / torch.cuda.mem_get_info()[1])
+    try:
+        print(peaks := contrastive.peaks(contrastive.MINILM, GPUS[:1] * 4))
+    finally:
+        torch.cuda.set_per_process_memory_fraction(1.0)
+    assert max(peaks) < 8 * 2**30

@@ -11,6 +11,7 @@ from balanced.training import survey
 from balanced.training.config import parse
 from tests.support import planted
 from tests.support.commands import run_all, torchrun
+from tests.support.cpu_graphs import graphs_on_the_cpu
 from tests.support.scenarios import assert_same_state
 from tests.support.stacks import job
 
@@ -54,6 +55,19 @@ def picks(cli):
 def test_the_pick_follows_the_replay_verdict_and_the_memory(picks, arguments, strategy, why):
     layout = picks(*arguments)
     assert layout.strategy == strategy and why in layout.reason, layout.reason
+
+
+def test_a_run_that_fits_only_without_graphs_is_planned_and_resumed_so(train):
+    settings = *TOO_LARGE, "parallel.devices=[cpu,cpu]", "trainer.batch_size=2", "parallel.recompute=false"
+    settings = *settings, "trainer.max_steps=16", "trainer.epochs=null", "trainer.check=false"
+    eager = train(*settings, "parallel.memory_limit=1GiB")
+    limit = f"parallel.memory_limit={max(eager.summary['predicted_bytes']) // 1024 + 2}KiB"
+    with graphs_on_the_cpu(), mock.patch("balanced.training.graphs._has_gpu", return_value=True):
+        run = train(*settings, limit)
+        assert_same_state(run.weights, eager.weights)
+        assert "would not fit" in run.summary["graphs_reason"]
+        train(f"resume={run.folder}", "trainer.max_steps=18", folder=run.folder)
+    assert run.summary["steps"] == 18 and "would not fit" in run.summary["graphs_reason"]
 
 
 def test_a_cap_counts_for_each_process(picks):

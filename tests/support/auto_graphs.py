@@ -298,6 +298,17 @@ class AutoGraphs:
 
         assert spies.graph_count(self.as_without_graphs(Stages, devices, between=between))
 
+    @pytest.mark.parametrize("batchnorm", [False, True])
+    def test_graphs_go_before_their_memory_ends_the_run_or_changes_its_result(self, devices, caplog, batchnorm):
+        def eager_step(cache, *arguments, real=GraphCache._eager_step):
+            if not cache.is_empty():
+                raise torch.OutOfMemoryError("no room for activations beside the gradients of a graph")
+            return real(cache, *arguments)
+
+        with mock.patch.object(GraphCache, "_eager_step", eager_step):
+            self.as_without_graphs(partial(Net, norm=batchnorm), devices, sizes=(12 if batchnorm else len(devices),))
+        assert "too little for a pass" in verdicts(caplog)[-1] and "micro-batches" not in caplog.text
+
     def test_plain_values_of_a_batch_are_not_baked_in(self, devices):
         def loss_fn(model, batch):
             return squares(model, batch["x"] * batch.get("scale", 1) + batch.get("shift", 0))

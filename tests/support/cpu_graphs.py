@@ -101,6 +101,8 @@ def _capturing(graph, pool, device):
 
 @contextmanager
 def graphs_on_the_cpu():
+    if torch_internals.compiler_loaded():
+        torch.compiler.reset()  # what another test compiled would put off captures while memory is measured
     cuda = {
         "CUDAGraph": RecordedGraph,
         "MemPool": Pool,

@@ -144,6 +144,10 @@ class GraphCache:
         graph = self._graphs.get(key := (sync, form_of(shard), first))
         return key, graph if graph and graph.checked else None
 
+    def is_empty(self) -> bool:
+        """Whether it holds no graph, and so no gradients between steps."""
+        return not self._graphs
+
     def has_room(self) -> bool:
         """Whether it takes another graph. None makes way, so that many shapes cause no captures without end."""
         return len(self._graphs) < _MOST_GRAPHS

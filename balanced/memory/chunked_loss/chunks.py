@@ -27,7 +27,7 @@ class OneChunk:
     """The profiler's setting, which makes a pass the same ops at any number of rows, and memory a line in the rows.
 
     A loss then runs as one chunk: of all its rows, or with `full` of exactly as many as a chunk can take, which gives
-    wrong values. A real pass holds the smaller of the two.
+    wrong values. A real pass is like the first while its rows fit one chunk, and then like the second.
     """
 
     full: bool
