@@ -171,8 +171,10 @@ class Delivery:
                     stack.enter_context(stream.scope())
                 for layer_group, transfers in self._far:
                     for stream, sides in self._sides.items():
-                        for side in sides:
-                            _wait(side, stream, ready.get(stream, {}).get(layer_group))
+                        if stream.cuda is not None:
+                            event = ready.get(stream, {}).get(layer_group) or stream.cuda.record_event()
+                            for side in sides:
+                                _wait(side, stream, event)
                     for transfer in transfers:
                         self._send(*transfer)
             for stream, sides in self._sides.items():
@@ -208,7 +210,7 @@ def carry(packed: Tensor, arrived: Tensor) -> None:
 def _make_current(*streams: DeviceStream) -> None:
     for stream in streams:
         if stream.cuda is not None:
-            torch_internals.switch_stream(stream.cuda)
+            torch_internals.set_stream(stream.cuda)
 
 
 def _wait(stream: DeviceStream, other: DeviceStream, event: torch.cuda.Event | None = None) -> None:

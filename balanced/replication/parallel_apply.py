@@ -1,7 +1,7 @@
 """Running one job for each replica, side by side.
 
 Replicas on different GPUs run in threads of their own. Those that share hardware take turns: threads would only
-fight there for the interpreter and for the one default generator. So do those that meet in every BatchNorm layer.
+fight there for the interpreter and for the one default generator.
 """
 
 import logging
@@ -141,7 +141,7 @@ class ReplicaThreads:
         `inline` is for replicas with CUDA graphs: it uses no thread, unless the jobs have needed theirs before.
         """
         streams, hardware = list(shares), {stream: _hardware(stream) for stream in shares}
-        rendezvous = Rendezvous(hardware, sync)
+        rendezvous = Rendezvous(hardware)
         parallel = rendezvous.running is not None
         results: dict[DeviceStream, T] = {}
         errors: list[BaseException] = []

@@ -257,6 +257,13 @@ def switch_stream(stream: torch.cuda.Stream) -> Callable[[], None]:
     return back
 
 
+def set_stream(stream: torch.cuda.Stream) -> None:
+    """`switch_stream` with no way back, for a caller that is inside one."""
+    torch._C._cuda_setStream(
+        stream_id=stream.stream_id, device_index=stream.device_index, device_type=stream.device_type
+    )
+
+
 def side_streams() -> list[torch.cuda.Stream]:
     """This thread's current stream on each GPU where that is not the default one."""
     gpus = range(torch.cuda.device_count()) if torch.cuda.is_initialized() else ()

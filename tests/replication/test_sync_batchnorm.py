@@ -1,7 +1,6 @@
 """SyncBatchNorm's kernels and turns, in the wrapper and in the engine, against torch's layer on one device."""
 
 import copy
-import os
 import threading
 from functools import partial
 
@@ -11,7 +10,7 @@ from torch import nn
 from torch.utils.checkpoint import checkpoint, create_selective_checkpoint_contexts
 
 from balanced import BalancedDataParallel, BalancedStep
-from balanced.replication import parallel_apply, rendezvous
+from balanced.replication import parallel_apply
 from balanced.replication.sync_batchnorm.kernels import opened, pooled_message
 from benchmarks import links
 from tests.support.cpu_graphs import graphs_on_the_cpu
@@ -114,22 +113,6 @@ def test_an_input_of_the_wrong_shape_is_refused(entry, norm, words):
 
 
 @pytest.mark.parametrize("entry", ENTRIES)
-def test_replicas_on_separate_devices_take_turns(entry, monkeypatch):
-    def loss_fn(model, x):
-        for _ in range(2):
-            assert alone.acquire(blocking=False)
-            threading.Event().wait(0.01)
-            alone.release()
-            x = model(x)
-        return x.sum(), len(x)
-
-    monkeypatch.setattr(rendezvous, "_PATIENCE", DEADLINE_S)
-    monkeypatch.setattr("balanced.replication.rng.ReplicaRng._switch_cpu", lambda *_: None)  # as on GPUs
-    alone = threading.Lock()
-    trained(entry, nn.BatchNorm1d(4), torch.randn(1, 7, 4), loss_fn)
-
-
-@pytest.mark.parametrize("entry", ENTRIES)
 def test_a_replica_that_waits_does_not_keep_the_others_waiting(entry, monkeypatch):
     def loss_fn(model, x):
         x = model(x)
@@ -141,19 +124,6 @@ def test_a_replica_that_waits_does_not_keep_the_others_waiting(entry, monkeypatc
     model, batches = nn.BatchNorm1d(4).double(), torch.randn(2, 7, 4, dtype=torch.float64)
     expected = trained("plain", model, batches, lambda model, x: sines(model, model(x)))
     assert_same_state(trained(entry, model, batches, loss_fn), expected)
-
-
-@pytest.mark.skipif(not hasattr(os, "sched_getaffinity"), reason="only Linux ties threads to cores")
-@pytest.mark.parametrize("entry", ENTRIES)
-def test_the_users_code_may_run_on_every_core(entry):
-    def loss_fn(model, x):
-        x = model(x)
-        seen.append(os.sched_getaffinity(0))
-        return sines(model, x)
-
-    seen = []
-    trained(entry, nn.BatchNorm1d(4), torch.randn(2, 7, 4), loss_fn)
-    assert seen == [os.sched_getaffinity(0)] * 6
 
 
 @pytest.mark.parametrize("entry", ENTRIES)

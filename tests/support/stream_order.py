@@ -102,6 +102,7 @@ def install():
     """`balanced` then gives each device a stream, as it does on GPUs."""
     simulated.callbacks.append(_observe)
     torch.cuda.current_stream, torch_internals.switch_stream = current_stream, switch_stream
+    torch_internals.set_stream = switch_stream
     torch_internals.is_current = lambda cuda_stream: cuda_stream is current_stream(cuda_stream.device)
     torch.cuda.Stream, torch.cuda.Event = Stream, lambda **_: None
     engine.make_streams = lambda devices, **_: [DeviceStream(i, d, Stream(d)) for i, d in enumerate(devices)]
