@@ -113,6 +113,7 @@ def test_a_sweep_goes_on_past_a_failure_and_its_jobs_inherit_nothing(cli, train,
     assert summaries[3]["peak_bytes"] == alone.summary["peak_bytes"]
 
 
+@pytest.mark.slow
 def test_runs_started_at_the_same_moment_do_not_collide(tmp_path):
     command = [sys.executable, ROOT / "train.py", "model=mlp", "trainer.max_steps=1", "parallel.devices=[cpu]"]
     fixed_clock = r"hydra.run.dir=outputs/now_${unique:}"
@@ -216,6 +217,7 @@ def test_the_profiler_traces_the_replicas_threads(train):
 
 
 @pytest.mark.parametrize("shortcut", ["parallel.reduction=mean_of_means", "parallel.batchnorm=device0"])
+@pytest.mark.slow
 def test_the_usual_shortcuts_are_the_same_under_balanced_and_ddp_and_are_wrong(train, shortcut):
     common = job("parallel.gpu0_bsz=2", "trainer.batch_size=25", "trainer.precision=fp64", norm=True)
     balanced, exact = train(*common, shortcut).weights, train(*common).weights

@@ -19,6 +19,7 @@ pytestmark = pytest.mark.skipif(sys.platform != "linux", reason="names Linux's l
 EXACT = "trainer.precision=fp64", "+model.norm=true"
 
 
+@pytest.mark.slow
 def test_two_nodes_reach_the_one_device_weights_though_a_worker_is_killed(train, tmp_path):
     settings = job(*EXACT, "parallel=ddp", "parallel.devices=[cpu]", "parallel.split=[5,11]")
     settings += ["+model.fault=kill", "+model.at=11", "+model.rank=1", f"+model.once={tmp_path}/once"]
@@ -48,6 +49,7 @@ def test_torchrun_is_not_left_waiting_for_a_frozen_worker(tmp_path, nodes):
     assert json.loads(summary.read_text())["status"] == "failed"
 
 
+@pytest.mark.slow
 def test_ranks_go_on_after_ctrl_z(tmp_path):
     layout = "parallel=ddp", "parallel.devices=[cpu,cpu]", "parallel.split=[0,16]", "parallel.timeout_s=4"
     settings = job(*layout, fault="wait", at=5, rank=1, once=str(tmp_path / "once"), clock=True)
@@ -82,6 +84,7 @@ def test_a_sweep_under_torchrun_is_refused(cli, monkeypatch):
         ("submitit_local", 2, False, signal.SIGKILL),
     ],
 )
+@pytest.mark.slow
 def test_a_signal_to_a_launchers_sweep_saves_its_jobs_and_leaves_no_process(
     tmp_path, launcher, jobs, whole_group, number
 ):

@@ -36,6 +36,7 @@ def test_a_frozen_rank_is_named_and_not_the_one_that_waits(train):
     assert "Rank 0" not in run.err and "ddp" in (run.folder / "stacks_rank0.txt").read_text()
 
 
+@pytest.mark.slow
 def test_ranks_that_all_freeze_are_ended(tmp_path):
     with ChildRun(tmp_path / "run", *job(*DDP, *TIMEOUT, fault="hold", at=3)) as run:
         assert run.wait() == 1
@@ -122,6 +123,7 @@ def test_a_signal_to_the_whole_group_saves_and_leaves_no_process(tmp_path, numbe
     assert summary["status"] == "interrupted" and (run.folder / f"checkpoints/step_{summary['steps']:08d}.pt").exists()
 
 
+@pytest.mark.slow
 def test_a_killed_parent_leaves_no_rank_and_no_loader(tmp_path):
     frozen = tmp_path / "frozen"
     overrides = job(*ENDLESS, "trainer.workers=1", fault="freeze", at=3, rank=1, once=str(frozen))

@@ -11,6 +11,7 @@ from benchmarks.timing import Stopwatch
 from tests.support import ROOT
 
 
+@pytest.mark.slow
 def test_the_quick_mode_runs():
     done = subprocess.run([sys.executable, "-m", "benchmarks", "--quick"], cwd=ROOT, capture_output=True, text=True)
     assert done.returncode == 0, done.stderr
@@ -23,6 +24,16 @@ def test_the_contrastive_benchmark_runs(capsys, caplog):
         contrastive.main(["--quick"])
     out = capsys.readouterr().out
     assert all(text in out for text in ("virtual devices", "time of two passes over ordinary:", "peaks with 64 pairs"))
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(
+    ("name", "text"), [("memory", "peak of fsdp_recomputing over FSDP2_tuned"), ("finetune", "median of windows")]
+)
+def test_the_other_benchmarks_run(name, text):
+    command = [sys.executable, "-m", f"benchmarks.{name}", "--quick"]
+    done = subprocess.run(command, cwd=ROOT, capture_output=True, text=True)
+    assert done.returncode == 0 and text in done.stdout, done.stdout + done.stderr
 
 
 @pytest.mark.parametrize(

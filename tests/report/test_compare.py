@@ -220,6 +220,7 @@ def test_a_sweep_ends_with_its_report(cli, tmp_path):
 
 
 @pytest.mark.parametrize("launcher", ["basic", "joblib"])
+@pytest.mark.slow
 def test_a_sweep_with_failed_jobs_reports_and_names_them(cli, tmp_path, launcher):
     options = []
     if launcher == "joblib":

@@ -59,6 +59,7 @@ def bar_lengths(png):
     return rows[1:][(rows[1:] > 0) & (rows[:-1] == 0)]
 
 
+@pytest.mark.slow
 def test_the_first_page_shows_each_devices_memory(sweep, tensorboard, page):  # noqa: F811
     page.goto(tensorboard)
     longest = []

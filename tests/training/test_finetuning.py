@@ -87,6 +87,7 @@ def test_an_adapter_that_lacks_trained_weights_says_how_to_get_them(train, sft, 
     assert loss_on_answers(model, tokenizer, VAL) == pytest.approx(run.summary["val_loss"], rel=1e-5)
 
 
+@pytest.mark.slow
 def test_distilgpt2_learns_under_lora(train, sft):
     pytest.importorskip("peft", reason="needs the lora extra")
     name = "distilbert/distilgpt2"

@@ -126,6 +126,7 @@ def assert_same_points(points, folder):
 
 
 @pytest.mark.parametrize("name", READERS)
+@pytest.mark.slow
 def test_after_a_rank_is_killed_a_resume_goes_on_in_the_same_run(train, name):
     killer = f"+callbacks.killer._target_={__name__}.Killer", "trainer.checkpoint_every=null"
     killed = train(*command(name), *killer, "parallel=ddp", "parallel.devices=[cpu,cpu]", ok=False)
