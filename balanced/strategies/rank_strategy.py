@@ -1,6 +1,7 @@
 """What the strategies with a process per device have in common."""
 
-from collections.abc import Collection, Sequence
+import traceback
+from collections.abc import Callable, Collection, Sequence
 from typing import Any
 
 import torch
@@ -10,9 +11,11 @@ from torch import Tensor
 from balanced.base_strategy import Setup, Strategy
 from balanced.core.devices import caller_stream
 from balanced.core.metrics import Sums
+from balanced.core.split import Splitter
 from balanced.replication.sync_batchnorm.layers import Call, PassMoments, norm_layers, uses_batch_statistics
 from balanced.strategies.ddp.coherence import RankCoherence
 from balanced.strategies.ddp.sync_batchnorm import RankSync, pool_statistics
+from balanced.strategies.rank_passes import OtherRankError, Rank, RankPasses
 from balanced.utils.heartbeat import heartbeat
 
 Passes = tuple[Sums | None, list[PassMoments]]  # this rank's sums, and BatchNorm's moments in each micro-batch
@@ -31,6 +34,7 @@ class RankStrategy(Strategy):
     def train(self, batch: Any, size: int) -> Sums | None:
         """Returns this rank's sums only, as the trainer adds up the ranks."""
         self._own_sums: list[Sums | None] = []  # one for each call of the optimizer's closure
+        self._loaded_by = self.recovery.training  # a retry within the step does not change this rank's rows
         super().train(batch, size)
         return self._own_sums[0]
 
@@ -46,6 +50,25 @@ class RankStrategy(Strategy):
     def _rank_sync(self) -> RankSync | None:
         wanted = self.setup.batchnorm == "sync" and self._world.size > 1 and uses_batch_statistics(self._layers)
         return RankSync(self._layers, self.streams[0].device) if wanted else None
+
+    def _whole_batch(
+        self, make_passes: Callable[..., RankPasses], batch: Any, size: int, splitter: Splitter, training: bool
+    ) -> tuple[Sums | None, list[PassMoments], Exception | None]:
+        """The passes of a `WholeBatchLoss`. Out of memory is returned in training; in evaluation all ranks raise it."""
+        assert self._schedule is not None
+        loaded = (self._loaded_by if training else self.setup.splitter).for_batch(size).micro_batches(size)
+        rank = Rank(self.setup, self.streams[0], loaded, self._layers, self._rank_sync(), self._coherence, self._backup)
+        passes = make_passes(self._schedule.task, rank, batch, splitter.micro_batches(size), training)
+        try:
+            self._schedule.run(passes)
+        except OtherRankError:
+            return None, [], None
+        except torch.OutOfMemoryError as error:
+            if not (training and self.recovery.enabled):
+                raise
+            traceback.clear_frames(error.__traceback__)
+            return None, [], error
+        return passes.sums, passes.moments, None
 
     def _reconcile(self, any_wrote: bool, shares: Sequence[int], accumulate: int) -> None:
         passes = [min(share, accumulate) for share in shares]

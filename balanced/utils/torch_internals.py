@@ -130,6 +130,12 @@ def begin_sharded_backward(unit: Any) -> None:
     unit._get_fsdp_state()._pre_backward(None)
 
 
+def end_sharded_backward(unit: Any) -> None:
+    """Have `fully_shard` take a module's next call for a new one, and not for a part of its last backward pass."""
+    state = unit._get_fsdp_state()
+    state._training_state = type(state._training_state).IDLE
+
+
 def made_after(node: Any, earlier: Any) -> bool:
     """Whether this thread made an autograd node after the node `earlier`."""
     return bool(node._sequence_nr() > earlier._sequence_nr())

@@ -13,6 +13,7 @@ from benchmarks import contrastive, links
 from tests.gpu.test_gpu import LISTS
 from tests.support.coupled import PROBLEMS, Towers, assert_same, embed, plain_loop, under
 from tests.support.ranks import in_ranks
+from tests.whole_batch import test_sharded
 from tests.whole_batch.test_exact import ONE_PROCESS, checkpointed, exact_cases, expected, sizes_for
 
 pytestmark = pytest.mark.gpu
@@ -39,6 +40,12 @@ def test_one_process_is_exact(strategy, devices):
 def test_ddp_is_exact(nccl):
     for name, accumulate, got in in_ranks(partial(exact_runs, "ddp"), ["cuda:0"] * 3, nccl)[0]:
         assert_same(got, expected(name, accumulate))
+
+
+@pytest.mark.parametrize("nccl", [False, True])
+def test_fsdp_is_exact(nccl):
+    names = "blocks", *test_sharded.FEW
+    test_sharded.assert_exact(in_ranks(partial(test_sharded.exact_runs, names), ["cuda:0"] * 3, nccl)[0])
 
 
 @pytest.mark.parametrize("strategy", ONE_PROCESS)

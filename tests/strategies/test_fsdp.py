@@ -8,7 +8,6 @@ import torch
 import torch.nn.functional as F
 from torch import nn
 
-from balanced import WholeBatchLoss
 from balanced.base_strategy import Setup
 from balanced.core.split import Splitter
 from balanced.strategies.fsdp.limits import refusal
@@ -151,7 +150,6 @@ def mixed():
         ({"module": Words(sparse=True)}, "model.embed.weight, whose gradient is sparse"),
         ({"module": nn.Sequential(nn.Embedding(3, 3, max_norm=1))}, "model.0, whose max_norm"),
         ({"module": mixed()}, "model.0.weight in torch.float32 beside model.1.weight in torch.float64"),
-        ({"loss_fn": WholeBatchLoss(print, print)}, "WholeBatchLoss"),
         ({"shard_optimizer": False}, "parallel.shard_optimizer=false"),
     ],
 )

@@ -69,10 +69,10 @@ def dice(model, features):
     return 1 - overlap.mean() + F.binary_cross_entropy(found, true, weight=features["weights"]), 1
 
 
-def tiny_clip():
+def tiny_clip(layers=1):
     from transformers import CLIPConfig, CLIPModel
 
-    small = {"hidden_size": 8, "intermediate_size": 8, "num_hidden_layers": 1, "num_attention_heads": 2}
+    small = {"hidden_size": 8, "intermediate_size": 8, "num_hidden_layers": layers, "num_attention_heads": 2}
     text = small | {"vocab_size": 11, "max_position_embeddings": 4, "bos_token_id": 0, "eos_token_id": 2}
     vision = small | {"image_size": 4, "patch_size": 2}
     return CLIPModel(CLIPConfig(text_config=text | {"pad_token_id": 1}, vision_config=vision, projection_dim=4)).train()
@@ -208,9 +208,10 @@ def under(name, problem, devices, split, accumulate=1, world=None, sizes=SIZES, 
     try:
         losses = [mean_loss(strategy.train, batch, strategy.recovery.training) for batch in batches]
         losses.append(mean_loss(strategy.evaluate, batches[0], splitter))
+        with strategy.weights.collected():
+            return {key: value.cpu() for key, value in model.state_dict().items()}, losses
     finally:
         strategy.close()
-    return {key: value.cpu() for key, value in model.state_dict().items()}, losses
 
 
 def assert_same(got, expected):

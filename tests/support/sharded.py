@@ -136,6 +136,17 @@ class Checkpointed(Stack):
         return checkpoint(block, x, use_reentrant=block is self.blocks[3] and x.requires_grad)
 
 
+class Siamese(Stack):
+    """Each block is called twice, under reentrant checkpoints: around the block, or around its layers."""
+
+    def forward(self, ids):
+        return super().forward(ids) + super().forward(ids.flip(1))
+
+    def through(self, block, x):
+        run = block if block is not self.blocks[2] else lambda x: x + block.down(block.up(x))
+        return checkpoint(run, x, use_reentrant=x.requires_grad)
+
+
 class Tapped(Stack):
     """Its logits come from what hooks saw: of the first block's output, and inside one whose output is not used."""
 
@@ -225,6 +236,7 @@ SHARDED = {
     "blocks in blocks": short(partial(Stack, Nested), gpu0_bsz=1, sizes=(12,)),
     "in place": short(Awkward, gpu0_bsz=2),
     "own checkpoints": short(Checkpointed, gpu0_bsz=0, sizes=(12, 7)),
+    "reentrant checkpoints, twice": short(Siamese, gpu0_bsz=0, sizes=(12, 7)),
     "hooks' results": short(Tapped, gpu0_bsz=0, sizes=(12, 7)),
     "inference mode": short(Asking, gpu0_bsz=0, sizes=(12, 7)),
     "whole weights": short(Recurrent, gpu0_bsz=0, clip_norm=0.1, sizes=(12, 7)),

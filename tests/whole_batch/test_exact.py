@@ -74,10 +74,10 @@ def test_one_process(strategy, name):
 
 
 def faults(strategy, world=None):
-    """Each place at which memory may run out, with one micro-batch and with two. Under ddp one rank fails."""
+    """Each place at which memory may run out, with one micro-batch and with two. Of several ranks one fails."""
     rank = world.rank if world else None
     for accumulate, name in (1, "info_nce"), (2, "info_nce"), (2, "dice"), (1, "clip"):
-        problem, shards = PROBLEMS[name], accumulate * (1 if strategy in ("single", "ddp") else 3)
+        problem, shards = PROBLEMS[name], accumulate * (1 if world or strategy == "single" else 3)
         step = shards * accumulate  # calls of forward, in its one pass or two
         places = [("forward", 1, [1], False), ("loss", 0, [2], False), ("loss", 0, [1], True)]
         places += [("forward", 2, [step], False), ("forward", 0, [shards], True), ("loss", 0, [5], False)]

@@ -95,6 +95,7 @@ COSINE = "+metrics.cosine={_target_:torchmetrics.CosineSimilarity,reduction:mean
         ["parallel=balanced_gather", "parallel.gpu0_bsz=0"],
         ["parallel=balanced", "parallel.split=[3,0,9]", "trainer.accumulate=3"],
         ["parallel=ddp", "parallel.devices=[cpu,cpu]", "parallel.gpu0_bsz=2", "trainer.accumulate=2"],
+        ["parallel=fsdp", "parallel.devices=[cpu,cpu]", "parallel.gpu0_bsz=2"],
     ],
     ids=lambda settings: settings[0],
 )
@@ -122,7 +123,7 @@ def test_a_run_with_graphs_equals_a_plain_loop(train):
 
 STRATEGIES = [
     "balanced",
-    *(pytest.param(each, marks=pytest.mark.slow) for each in ("single", "balanced_gather", "ddp")),
+    *(pytest.param(each, marks=pytest.mark.slow) for each in ("single", "balanced_gather", "ddp", "fsdp")),
 ]
 
 
@@ -149,7 +150,7 @@ def test_recomputed_blocks_change_nothing(train, strategy, accumulate):
         results.append(train(*deep(strategy, f"trainer.accumulate={accumulate}", f"parallel.recompute={recompute}")))
         calls.append(Block.calls)
     assert_same_state(results[1].weights, results[0].weights)
-    assert not results[1].err and (strategy == "ddp" or calls[1] > calls[0])
+    assert not results[1].err and (strategy in ("ddp", "fsdp") or calls[1] > calls[0])
 
 
 @pytest.mark.slow
@@ -172,8 +173,10 @@ def test_eval_and_predict(train, cli, tmp_path):
     assert found == pytest.approx(F.cosine_similarity(*embed(model, dataset(17)[:])).tolist())
 
 
-def test_an_error_in_one_rank_s_validation_ends_the_run_with_a_checkpoint(train):
-    result = train(*job("parallel=ddp", "parallel.devices=[cpu,cpu]", model=f"{HERE}.FailsInValidation"), ok=False)
+@pytest.mark.parametrize("strategy", ["ddp", pytest.param("fsdp", marks=pytest.mark.slow)])
+def test_an_error_in_one_rank_s_validation_ends_the_run_with_a_checkpoint(train, strategy):
+    settings = f"parallel={strategy}", "parallel.devices=[cpu,cpu]"
+    result = train(*job(*settings, model=f"{HERE}.FailsInValidation"), ok=False)
     assert result.status and "KeyError: 'planted'" in result.err
     assert (result.folder / "checkpoints" / "step_00000003.pt").exists()
 
@@ -192,7 +195,11 @@ def test_balanced_check_blames_batchnorm_and_not_the_loss(cli):
 
 
 @pytest.mark.parametrize(
-    ("strategy", "limit", "passes"), [("balanced", 20, 1), ("balanced", 10, 2), ("balanced_gather", 10, 2)]
+    ("strategy", "limit", "passes"),
+    [
+        *(("balanced", 20, 1), ("balanced", 10, 2), ("balanced_gather", 10, 2)),
+        *(pytest.param("fsdp", *case, marks=pytest.mark.slow) for case in ((20, 1), (10, 2))),
+    ],
 )
 def test_the_plan_allows_for_the_loss_on_device_0(train, strategy, limit, passes):
     settings = f"parallel={strategy}", "parallel.gpu0_bsz=auto", f"parallel.memory_limit={limit}MiB"
@@ -203,7 +210,6 @@ def test_the_plan_allows_for_the_loss_on_device_0(train, strategy, limit, passes
 
 
 def test_settings_that_cannot_hold_are_named(train):
-    train(*job("parallel=fsdp", "parallel.devices=[cpu,cpu]"), ok=False).refused("fsdp", "WholeBatchLoss")
     train(*job("task.temperature=0"), ok=False).refused("task.temperature=0 must be a number above 0")
     train("task=contrastive", "model=mlp", ok=False).refused("pairs of inputs", "got an input and a label")
     result = train(*job("parallel.reduction=mean_of_means"))

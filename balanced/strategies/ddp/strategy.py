@@ -1,6 +1,7 @@
 """`ddp`: DistributedDataParallel, a process per device, with shares that may be uneven or empty."""
 
 import traceback
+from functools import partial
 from typing import Any
 
 import torch
@@ -17,13 +18,12 @@ from balanced.replication.sync_batchnorm.functional import sync_per_replica
 from balanced.replication.sync_batchnorm.layers import BatchNormOverride, PassMoments
 from balanced.strategies.ddp.reducer import Reducer
 from balanced.strategies.ddp.sync_batchnorm import RankSync
-from balanced.strategies.ddp.whole_batch import OtherRankError, Rank, RankPasses
+from balanced.strategies.ddp.whole_batch import ReducingPasses
 from balanced.strategies.ddp.zero import sharded
 from balanced.strategies.rank_strategy import Passes, RankStrategy
 from balanced.utils import pytree
 from balanced.utils.heartbeat import heartbeat
 from balanced.utils.seeding import seed_gpu, seed_host
-from balanced.whole_batch.schedule import Schedule
 
 
 class DdpStrategy(RankStrategy):
@@ -40,14 +40,11 @@ class DdpStrategy(RankStrategy):
         self._usage: Any = None  # this rank's used weights and BatchNorm calls in the last step
         self._usage_by_rank: list[Any] = []
 
-    def train(self, batch: Any, size: int) -> Sums | None:
-        self._loaded_by = self.recovery.training  # a retry within the step does not change this rank's rows
-        return super().train(batch, size)
-
     def evaluate(self, batch: Any, size: int) -> Sums | None:
         def attempt(splitter: Splitter) -> Sums | None:
             if self._schedule:
-                return self._whole_batch(self._schedule, batch, size, splitter, training=False)[0]
+                passes = partial(ReducingPasses, self._reducer)
+                return self._whole_batch(passes, batch, size, splitter, training=False)[0]
             rank_sync = self._rank_sync()
             sums, _, failure = self._passes(batch, size, splitter, rank_sync)
             if self._world.agree([failure is not None])[0] if rank_sync else failure:
@@ -110,28 +107,10 @@ class DdpStrategy(RankStrategy):
             separate_gradients(self._weights)
         return sums
 
-    def _whole_batch(
-        self, schedule: Schedule, batch: Any, size: int, splitter: Splitter, training: bool
-    ) -> tuple[Sums | None, list[PassMoments], Exception | None]:
-        """`_passes` for a `WholeBatchLoss`. In evaluation all ranks raise if any runs out of memory."""
-        parts = self._layers, self._rank_sync(), self._reducer, self._coherence, self._backup
-        rank = Rank(self.setup, self.streams[0], *parts)
-        loaded = (self._loaded_by if training else self.setup.splitter).for_batch(size).micro_batches(size)
-        passes = RankPasses(schedule.task, rank, batch, splitter.micro_batches(size), loaded, training)
-        try:
-            schedule.run(passes)
-        except OtherRankError:
-            return None, [], None
-        except torch.OutOfMemoryError as error:
-            if not (training and self.recovery.enabled):
-                raise
-            traceback.clear_frames(error.__traceback__)
-            return None, [], error
-        return passes.sums, passes.moments, None
-
     def _attempt(self, batch: Any, size: int, splitter: Splitter) -> Passes:
         if self._schedule:
-            sums, moments, failure = self._whole_batch(self._schedule, batch, size, splitter, training=True)
+            passes = partial(ReducingPasses, self._reducer)
+            sums, moments, failure = self._whole_batch(passes, batch, size, splitter, training=True)
         else:
             sums, moments, failure = self._passes(batch, size, splitter, self._rank_sync())
         self._reducer.complete(failed=failure is not None)

@@ -5,7 +5,7 @@ unused or run out of memory. So before each collective the ranks tell each other
 next. They take the earliest, and a rank that did not ask for it serves it: with its shards, or a gradient of zero.
 """
 
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Hashable, Iterator, Sequence
 from contextlib import contextmanager, nullcontext
 from enum import IntEnum
 from functools import partial
@@ -15,13 +15,16 @@ import torch
 import torch.distributed as dist
 from torch import Tensor
 
+from balanced.comm.collectives import Reduce
 from balanced.comm.world import World
 from balanced.core.devices import caller_stream
 from balanced.memory.oom_retry import cannot_fit
+from balanced.strategies.ddp.sync_batchnorm import RankSync
 from balanced.strategies.fsdp.unit import Unit
 from balanced.utils import torch_internals
 from balanced.utils.errors import RunError
 from balanced.utils.heartbeat import heartbeat
+from balanced.utils.torch_internals import BatchNorm
 
 # torch 2.13 renamed both.
 _all_gather = getattr(dist, "all_gather_single", None) or dist.all_gather_into_tensor
@@ -159,6 +162,22 @@ class Coordinator:
             reduce_scatter(own, own.new_zeros(ranks * len(own)))
             if not self._failed:
                 unit.add_gradients(request.bits, own)
+
+
+class CoordinatedSync(RankSync):
+    """BatchNorm's all-gathers, in turn with those of the weights."""
+
+    def __init__(self, layers: Sequence[BatchNorm], device: torch.device, coordinator: Coordinator) -> None:
+        super().__init__(layers, device)
+        self._coordinator, coordinator.serve_batchnorm = coordinator, self.answer
+
+    def exchange(self, key: Hashable, tensor: Tensor, reduce: Reduce) -> Tensor:
+        self._coordinator.wait_for(Request(Kind.BATCHNORM))
+        return super().exchange(key, tensor, reduce)
+
+    def join(self) -> None:
+        """It follows `Coordinator.join`, which has answered the others."""
+        self.check_paths()
 
 
 class Collective:

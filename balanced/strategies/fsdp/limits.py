@@ -13,7 +13,6 @@ from balanced.memory.sharding import sharded_weights
 from balanced.optim.separable import is_per_tensor
 from balanced.optim.update import MakeOptimizer, sparse_weights
 from balanced.utils import pytree, torch_internals
-from balanced.whole_batch.loss import WholeBatchLoss
 
 log = logging.getLogger("balanced")
 _ELEMENTWISE = (
@@ -27,13 +26,11 @@ _PARTS = slice(0, 1), slice(1, None), slice(0, 0)
 
 def refusal(setup: Setup) -> str | None:
     """Why `fsdp` cannot train this, with the way out. None if it can."""
-    found = _of_task(setup) or _of_model(setup.module) or _of_optimizer(setup)
+    found = _of_settings(setup) or _of_model(setup.module) or _of_optimizer(setup)
     return found and "parallel=fsdp cannot {}: {}use parallel=balanced or parallel=ddp.".format(*found)
 
 
-def _of_task(setup: Setup) -> tuple[str, str] | None:
-    if isinstance(setup.loss_fn, WholeBatchLoss):
-        return "run a WholeBatchLoss", ""
+def _of_settings(setup: Setup) -> tuple[str, str] | None:
     if setup.shard_optimizer is False:
         return "honour parallel.shard_optimizer=false, as the state is sharded with the weights", "leave it out, or "
     return None

@@ -2,7 +2,7 @@
 
 import logging
 import traceback
-from collections.abc import Hashable
+from functools import partial
 from typing import Any
 
 import torch
@@ -10,7 +10,6 @@ import torch.distributed as dist
 from torch import Tensor
 
 from balanced.base_strategy import Setup
-from balanced.comm.collectives import Reduce
 from balanced.comm.copy import by_dtype
 from balanced.core.batch import cut
 from balanced.core.metrics import Sums, score, total
@@ -21,10 +20,11 @@ from balanced.replication.replicate import evaluating
 from balanced.replication.sync_batchnorm.functional import sync_per_replica
 from balanced.replication.sync_batchnorm.layers import BatchNormOverride, PassMoments
 from balanced.strategies.ddp.sync_batchnorm import RankSync
-from balanced.strategies.fsdp.coordinator import Coordinator, Kind, LostStepError, Request
+from balanced.strategies.fsdp.coordinator import CoordinatedSync, Coordinator, LostStepError
 from balanced.strategies.fsdp.limits import refusal
 from balanced.strategies.fsdp.shards import ShardedWeights
 from balanced.strategies.fsdp.units import Units
+from balanced.strategies.fsdp.whole_batch import ShardedPasses
 from balanced.strategies.rank_strategy import Passes, RankStrategy
 from balanced.utils import pytree, torch_internals
 from balanced.utils.errors import SettingError
@@ -56,7 +56,6 @@ class FsdpStrategy(RankStrategy):
         log.info("%s", self._units.describe())
         if setup.update.precision in ("bf16", "fp16"):
             log.info(_ROUNDED, setup.update.precision)
-        self._passes_run = {True: 0, False: 0}  # in training, and in evaluation
         self._calls: Any = None  # this rank's BatchNorm calls in the last step
         self._calls_by_rank: list[Any] = []
 
@@ -67,23 +66,33 @@ class FsdpStrategy(RankStrategy):
     def evaluate(self, batch: Any, size: int) -> Sums | None:
         self._coherence.audit()
         with torch.no_grad(), evaluating(self._modules):
-            return self.recovery.run(lambda by: self._passes(batch, size, by)[0], lambda: None, size, training=False)
+            attempt = partial(self._passes, batch, size, training=False)
+            return self.recovery.run(attempt, lambda: None, size, training=False)[0]
 
     def follow_edits(self, task_changed: bool = False) -> None:
         self._units.follow_edits(modules_too=True)
         super().follow_edits()
 
-    def _passes(self, batch: Any, size: int, splitter: Splitter) -> Passes:
+    def _rank_sync(self) -> RankSync | None:
+        return super()._rank_sync() and CoordinatedSync(self._layers, self.streams[0].device, self._coordinator)
+
+    def _passes(self, batch: Any, size: int, splitter: Splitter, training: bool) -> Passes:
         """This rank's micro-batches. If any rank runs out of memory, all raise after that micro-batch."""
+        if self._schedule:
+            passes = partial(ShardedPasses, self._units, self._coordinator)
+            sums, of_passes, failure = self._whole_batch(passes, batch, size, splitter, training)
+            if failure:
+                raise failure
+            return sums, of_passes
         micro_shares, rank_sync = splitter.micro_batches(size), self._rank_sync()
         own = [shares[self._world.rank] for shares in micro_shares]
         parts, moments, error = [], [PassMoments()] * len(micro_shares), None
-        if rank_sync:
-            self._coordinator.serve_batchnorm = rank_sync.answer
+        layers = self._layers if self._world.size > 1 else []
         for i, (shares, rows) in enumerate(zip(micro_shares, spans(own), strict=True)):
             if own[i] and error is None:
                 try:
-                    norms = self._norms(rank_sync, shares)
+                    sync = sync_per_replica(rank_sync.exchange) if rank_sync else None
+                    norms = BatchNormOverride(layers, sync, shares)
                     parts.append(self._pass(cut(batch, rows, sum(own)), norms))
                     moments[i] = norms.take_moments()
                 except (Exception, SystemExit) as raised:
@@ -94,7 +103,7 @@ class FsdpStrategy(RankStrategy):
                     self._units.rebuild()
             out_of_memory = self._coordinator.join(own_failure := isinstance(error, torch.OutOfMemoryError))
             if rank_sync:
-                rank_sync.check_paths()
+                rank_sync.join()
             if out_of_memory:  # any other error comes again in the retry
                 raise error if own_failure and error else OtherRankOutOfMemoryError()
         if error is not None:
@@ -106,15 +115,6 @@ class FsdpStrategy(RankStrategy):
         retried = isinstance(error, torch.OutOfMemoryError) and self.recovery.enabled
         return (retried or not torch.is_grad_enabled()) and not isinstance(error, LostStepError)
 
-    def _norms(self, rank_sync: RankSync | None, shares: list[int]) -> BatchNormOverride:
-        def exchange(key: Hashable, tensor: Tensor, reduce: Reduce) -> Tensor:
-            assert rank_sync is not None
-            self._coordinator.wait_for(Request(Kind.BATCHNORM))
-            return rank_sync.exchange(key, tensor, reduce)
-
-        sync = sync_per_replica(exchange) if rank_sync else None
-        return BatchNormOverride(self._layers if self._world.size > 1 else [], sync, shares)
-
     def _pass(self, shard: Any, norms: BatchNormOverride) -> Sums:
         stream, update = self.streams[0], self.setup.update
 
@@ -122,16 +122,14 @@ class FsdpStrategy(RankStrategy):
             with update.autocast(stream.device, cache=False):  # the cache would keep each block's weights
                 return score(self.setup.loss_fn(self.module, pytree.map_tensors(stream.load, shard)))
 
-        self._passes_run[training := torch.is_grad_enabled()] += 1
-        audit = self._passes_run[training].bit_count() == 1
-        with norms.installed(), self._units.lending(audit), torch.autograd.set_multithreading_enabled(False):
+        with norms.installed(), self._units.lending(), torch.autograd.set_multithreading_enabled(False):
             loss, sums = self._units.run(forward)
             update.backward(loss)
         separate_gradients(self.weights.replicated)
         return sums
 
     def _attempt(self, batch: Any, size: int, splitter: Splitter) -> Passes:
-        sums, moments = self._passes(batch, size, splitter)
+        sums, moments = self._passes(batch, size, splitter, training=True)
         calls, whole = [each.calls for each in moments], self.weights.replicated
         flags = [calls != self._calls, self._coherence.wrote(), *(weight.grad is not None for weight in whole)]
         changed, wrote, *used = self._world.agree(flags)

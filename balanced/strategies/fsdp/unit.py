@@ -124,6 +124,8 @@ class Unit(nn.Module):
             gathered = [weight for weight, _ in self._gathered.values()]
             versions = torch_internals.versions(gathered)
             self._first_node = anchor.grad_fn
+            if self._first_node is not None:  # or a reentrant checkpoint's call after this one's backward gets no sum
+                self._first_node.register_hook(lambda *_: torch_internals.end_sharded_backward(self))
             result = self._watched(function(*args, **kwargs))
             self._check_writes(versions, torch_internals.versions(gathered))
             exits = self._exits(anchor, result)
@@ -222,7 +224,11 @@ class Unit(nn.Module):
         return exits
 
     def _fetch(self, index: int) -> Tensor:
+        parameters, key = self._slots[index][0]
+        was_sharded = parameters[key] is self._own[index]
         copy = self.run(lambda: self._gathered[index][0].clone())
+        if was_sharded:  # or a later use would pass by this unit's exits
+            self.reshard()  # type: ignore[operator]
         if self._audit:
             self._copies.append((index, copy.detach(), torch_internals.versions([copy])[0]))
         return copy
@@ -239,6 +245,12 @@ class Unit(nn.Module):
         for index, copy, version in self._copies:
             if torch_internals.versions([copy]) != [version] or self._differs(index, copy):
                 self._refuse_write(index)
+        for index, (weight, _) in self._gathered.items():
+            if weight.grad is not None:
+                raise RunError(
+                    f"parallel=fsdp cannot sum the gradient of model.{self.names[index]}, which came after its block's "
+                    f"backward pass had ended. {_INSTEAD}"
+                )
         for name, weight in zip(self.names, self._own, strict=True):
             if weight.grad is not None:
                 raise RunError(

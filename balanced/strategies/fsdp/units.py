@@ -1,7 +1,7 @@
 """A model's units: one for each repeated block, and one for the rest."""
 
 import gc
-from collections import defaultdict
+from collections import Counter, defaultdict
 from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager
 from functools import partial
@@ -43,6 +43,7 @@ class Units:
         self._model, self._weights, self._coordinator = model, weights, coordinator
         self._half = _HALF.get(precision)
         self._mesh = DeviceMesh.from_group(dist.group.WORLD, weights.device.type)  # type: ignore[arg-type]
+        self._passes: Counter[tuple[str, bool]] = Counter()
         self._build()
 
     def _build(self) -> None:
@@ -108,8 +109,10 @@ class Units:
         self._build()
 
     @contextmanager
-    def lending(self, audit: bool) -> Iterator[None]:
-        """Around a pass, forward and backward: each block gathers its weights when it is called."""
+    def lending(self, kind: str = "") -> Iterator[None]:
+        """Around a pass: each block gathers its weights when it is called. It audits passes 1, 2, 4... of a kind."""
+        self._passes[key := (kind, torch.is_grad_enabled())] += 1
+        audit = self._passes[key].bit_count() == 1
         with ExitStack() as stack:
             for unit in self._units:
                 stack.enter_context(unit.lending(audit))
@@ -120,10 +123,10 @@ class Units:
                 stack.enter_context(torch_internals.around_calls(layer, unit.run_layer))
             yield
 
-    def run(self, task: Callable[[], T]) -> T:
-        """The forward pass. The weights outside the blocks are gathered until the end of the backward pass."""
+    def run(self, task: Callable[[], T], gather: bool = True) -> T:
+        """The forward pass. It gathers the weights outside the blocks for the whole pass, or else at each use."""
         results: list[T] = []
-        self._root(lambda: results.append(self._units[0].run(task)))
+        self._root(lambda: results.append(self._units[0].run(task) if gather else task()))
         return results.pop()
 
     def move_gradients(self) -> None:
