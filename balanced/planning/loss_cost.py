@@ -15,10 +15,11 @@ class LossCost:
     grads: int  # of the weights that only `loss` uses
     per_row: float
     per_pair: float  # of rows, as in a matrix of similarities
+    gathered: int = 0  # of sharded weights
 
     def peak(self, batch: int) -> float:
         """On device 0, while it takes the loss of a batch."""
-        return self.grads + (self.per_row + self.per_pair * batch) * batch
+        return self.grads + self.gathered + (self.per_row + self.per_pair * batch) * batch
 
 
 def fit_growth(peak: Callable[[int], float], batch: int, room: float) -> tuple[float, float]:

@@ -13,10 +13,12 @@ from torch import Tensor, nn
 
 from balanced.memory.optimizer_cost import StateCost, measure_state
 from balanced.memory.sharding import groups, sharded_weights
+from balanced.planning.loss_cost import LossCost
 from balanced.planning.profiler import Costs, MemoryProfiler, Workload
 from balanced.planning.timeline import Timeline
 from balanced.utils import pytree, torch_internals
 from balanced.utils.heartbeat import heartbeat
+from balanced.whole_batch.loss import WholeBatchLoss
 
 _HALF = {"bf16": torch.bfloat16, "fp16": torch.float16}
 _REST = ""  # the unit of the weights that are in no block, or in several
@@ -31,8 +33,8 @@ class _Pass:
     all_gather: int = 0  # a buffer: in forward the last one's, and in backward the next block's
     reduce_scatter: int = 0  # the last one's input
     grads: int = 0  # their shards
-    in_backward: str | None = None  # the block
-    reduced: set[str] = field(default_factory=set)
+    in_backward: int | None = None  # the call of a block, by its place in the pass
+    reduced: set[int] = field(default_factory=set)
 
     @property
     def total(self) -> int:
@@ -60,7 +62,8 @@ class ShardedProfiler(MemoryProfiler):
         for block in units.keys() - {_REST}:
             copy.get_submodule(block).register_forward_pre_hook(partial(self._enter, block))
             copy.get_submodule(block).register_forward_hook(partial(self._leave, block))
-        self._order: list[str] = []
+        self._order: list[str] = []  # the block of each call
+        self._running: dict[str, int] = {}  # each block's last call
         self._now = _Pass()
         self._timeline: Timeline | None = None
         self._shard_grads = 0
@@ -108,24 +111,31 @@ class ShardedProfiler(MemoryProfiler):
     def _enter(self, block: str, _: nn.Module, args: Any) -> None:
         self._hold(more=(size := self._gathered_bytes(block)))  # the last buffer goes once this one is filled
         self._hold(block=size, all_gather=size)
+        call = self._running[block] = len(self._order)
         self._order.append(block)
         if first := [each for each in pytree.tensors(args)[:1] if each.grad_fn is not None]:
-            first[0].register_hook(lambda _: self._reduce(block) if self._now.in_backward == block else None)
+            first[0].register_hook(lambda _: self._end_backward(call) if self._now.in_backward == call else None)
 
     def _leave(self, block: str, _: nn.Module, args: Any, output: Any) -> None:
         self._hold(block=0)
+        call = self._running[block]
         for tensor in pytree.tensors(output):
             if tensor.grad_fn is not None:
-                tensor.register_hook(lambda _: self._backward(block))
+                tensor.register_hook(lambda _: self._backward(call))
 
-    def _backward(self, block: str) -> None:
-        if block == self._now.in_backward or block in self._now.reduced:
+    def _backward(self, call: int) -> None:
+        if call == self._now.in_backward or call in self._now.reduced:
             return
         if self._now.in_backward is not None:
-            self._reduce(self._now.in_backward)
-        size, position = self._gathered_bytes(block), self._order.index(block)
-        self._hold(block=size, all_gather=size, in_backward=block)
-        self._hold(all_gather=self._gathered_bytes(self._order[position - 1]) if position else 0)
+            self._end_backward(self._now.in_backward)
+        size = self._gathered_bytes(self._order[call])
+        self._hold(block=size, all_gather=size, in_backward=call)
+        self._hold(all_gather=self._gathered_bytes(self._order[call - 1]) if call else 0)
+
+    def _end_backward(self, call: int) -> None:
+        """A block that is called twice has its gradients only after the backward pass of its first call."""
+        self._now.reduced.add(call)
+        self._reduce(self._order[call])
 
     def _reduce(self, unit: str) -> None:
         """The unit's gradients are copied into one buffer, of which this rank gets its part."""
@@ -134,7 +144,6 @@ class ShardedProfiler(MemoryProfiler):
         self._hold(block=0, reduce_scatter=size, in_backward=None)
         for weight in reached:
             weight.grad = None
-        self._now.reduced.add(unit)
         last = sum(weight.nbytes for weight in reached[-1:])  # torch holds this gradient until the sum is done
         self._hold(more=(shard := size // self._ranks) + last)
         self._hold(grads=self._now.grads + shard * self._fresh)
@@ -147,9 +156,9 @@ class ShardedProfiler(MemoryProfiler):
         for weight, grad in zip(replica.weights, replica.grads, strict=True):
             weight.grad = grad
         grad, replica.grads = None, []
-        for block in self._order[::-1]:
-            if block not in self._now.reduced:
-                self._reduce(block)
+        for call in reversed(range(len(self._order))):
+            if call not in self._now.reduced:
+                self._end_backward(call)
         self._hold(rest=0, all_gather=0)
         self._reduce(_REST)
         replica.grads, self._shard_grads = [weight.grad for weight in replica.weights], self._now.grads
@@ -158,6 +167,13 @@ class ShardedProfiler(MemoryProfiler):
     def _evaluate(self, batch: Any) -> None:
         self._begin(0)
         super()._evaluate(batch)
+
+    def _loss_cost(self, task: WholeBatchLoss) -> LossCost:
+        """With the unit that is gathered for the loss. `serving` covers the buffer that it arrives in."""
+        cost, replica = super()._loss_cost(task), self._replica
+        reached = {id(weight) for weight, grad in zip(replica.weights, replica.grads, strict=True) if grad is not None}
+        used = [unit for unit, weights in self._units.items() if reached & set(map(id, weights))]
+        return replace(cost, gathered=max(map(self._gathered_bytes, used), default=0))
 
     def costs(self, gathered_share: int = 0) -> Costs:
         costs, buffers = super().costs(), sum(buffer.nbytes for buffer in self._work.module.buffers())

@@ -147,6 +147,24 @@ class Siamese(Stack):
         return checkpoint(run, x, use_reentrant=x.requires_grad)
 
 
+class InPieces(Stack):
+    """It calls a block's layers itself, under a checkpoint."""
+
+    def through(self, block, x):
+        return x + checkpoint(lambda x: block.down(block.up(x).tanh()), x, use_reentrant=False)
+
+
+class Adversarial(Stack):
+    """It takes a gradient in its forward pass, as FGSM does, and goes on with a weight that it got before."""
+
+    def forward(self, ids):
+        weight, x = self.head.weight, self.embed(ids)
+        with torch.enable_grad():
+            probe = x.detach().requires_grad_()
+            (grad,) = torch.autograd.grad(self.head(self.blocks[2](self.blocks[0](probe))).sin().sum(), probe)
+        return F.linear(self.blocks[0](x + 0.1 * grad), weight) + self.head(x)
+
+
 class Tapped(Stack):
     """Its logits come from what hooks saw: of the first block's output, and inside one whose output is not used."""
 
@@ -237,6 +255,8 @@ SHARDED = {
     "in place": short(Awkward, gpu0_bsz=2),
     "own checkpoints": short(Checkpointed, gpu0_bsz=0, sizes=(12, 7)),
     "reentrant checkpoints, twice": short(Siamese, gpu0_bsz=0, sizes=(12, 7)),
+    "a block's layers in a checkpoint": short(InPieces, gpu0_bsz=0, sizes=(12, 7)),
+    "a gradient in forward": short(Adversarial, gpu0_bsz=0, sizes=(12, 7)),
     "hooks' results": short(Tapped, gpu0_bsz=0, sizes=(12, 7)),
     "inference mode": short(Asking, gpu0_bsz=0, sizes=(12, 7)),
     "whole weights": short(Recurrent, gpu0_bsz=0, clip_norm=0.1, sizes=(12, 7)),

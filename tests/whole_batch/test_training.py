@@ -12,13 +12,15 @@ import yaml
 from torch import nn
 from torch.utils.data import TensorDataset
 
+from balanced import WholeBatchLoss
 from balanced.training import contrastive
 from balanced.training.contrastive import Contrastive
 from balanced.utils import torch_internals
 from balanced.utils.errors import RunError
 from balanced.whole_batch import schedule
 from tests.project.test_recipes import follow  # noqa: F401
-from tests.support.coupled import Towers, captions, clip_loss, embed, pairs, tiny_clip
+from tests.support import sharded
+from tests.support.coupled import Towers, captions, clip_loss, embed, info_nce, pairs, tiny_clip
 from tests.support.cpu_graphs import RecordedGraph, graphs_on_the_cpu, trainer_uses_graphs
 from tests.support.scenarios import assert_same_state
 
@@ -207,6 +209,39 @@ def test_the_plan_allows_for_the_loss_on_device_0(train, strategy, limit, passes
     assert min(summary["accumulate"], 2) == passes
     for predicted, measured in zip(summary["predicted_bytes"], summary["peak_bytes"], strict=True):
         assert 0.95 * measured < predicted <= limit * 2**20 and predicted < 1.35 * measured
+
+
+class Pooled(Towers):
+    """Its table outweighs all else, and is gathered with a layer that only the loss uses."""
+
+    def __init__(self):
+        super().__init__()
+        self.table, self.pool = nn.Parameter(torch.ones(100_000, 4)), nn.Linear(4, 4)
+
+    def forward(self, images, texts):
+        return self.image(images) * self.table[0], self.text(texts)
+
+
+def pooling():
+    return WholeBatchLoss(lambda model, shard: model(*shard), lambda model, x: info_nce(model, map(model.pool, x)))
+
+
+class Siamese(Towers):
+    def __init__(self):
+        super().__init__()
+        self.encoder = sharded.Wide(blocks=8)
+
+    def forward(self, images, texts):
+        return self.encoder(F.pad(images, (0, 1))), self.encoder(texts.repeat(1, 2).double())
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("model", ["Siamese", "Pooled"])
+def test_the_plan_of_fsdp_counts_a_second_call_and_the_weights_of_the_loss(train, model):
+    settings = ["parallel=fsdp", "parallel.devices=[cpu,cpu]", "parallel.memory_limit=1GiB", "parallel.recompute=true"]
+    if model == "Pooled":
+        settings[-1:] = "parallel.gpu0_bsz=0", "~task", f"+task={{_target_:{HERE}.pooling}}"
+    train(*job(*settings, model=f"{HERE}.{model}")).predicted_within(0.05)
 
 
 def test_settings_that_cannot_hold_are_named(train):

@@ -132,10 +132,13 @@ class Unit(nn.Module):
             results.append(pytree.map_tensors(lambda t: exits.get(id(t), t), result) if exits else result)
             return tuple(exits.values())
 
+        sharded: Any = self
         self._running = True
+        sharded.set_reshard_after_backward(False)  # a backward pass inside the call, as in FGSM, must leave the weights
         try:
             self(call, self._anchor)
         finally:
+            sharded.set_reshard_after_backward(True)
             self._running, self._first_node = False, None
         return results.pop()
 
@@ -143,6 +146,8 @@ class Unit(nn.Module):
         """Call a layer inside the block. A hook or an attribute may carry its result past the block's outputs."""
         if not self._running and torch_internals.in_backward():  # a checkpoint is running it again
             torch_internals.begin_sharded_backward(self)
+        elif not self._running:  # so that it saves the gathered weights, as it does when a checkpoint runs it again
+            return self.run(call, *args, **kwargs)
         return self._watched(call(*args, **kwargs))
 
     def forward(self, call: Callable[[Tensor], T], anchor: Tensor) -> T:
@@ -249,7 +254,7 @@ class Unit(nn.Module):
             if weight.grad is not None:
                 raise RunError(
                     f"parallel=fsdp cannot sum the gradient of model.{self.names[index]}, which came after its block's "
-                    f"backward pass had ended. {_INSTEAD}"
+                    f"backward pass had ended. Give any checkpoint around it use_reentrant=False. Or: {_INSTEAD}"
                 )
         for name, weight in zip(self.names, self._own, strict=True):
             if weight.grad is not None:
