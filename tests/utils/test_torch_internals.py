@@ -41,6 +41,7 @@ IN_SOURCE = {
     "_wrapped_by_lr_sched": "torch.optim.lr_scheduler",
     "_get_fsdp_state": "torch.distributed.fsdp._fully_shard._fully_shard",
     "_pre_backward": "torch.distributed.fsdp._fully_shard._fsdp_state",
+    "_training_state": "torch.distributed.fsdp._fully_shard._fsdp_state",
     "_sequence_nr": "torch.autograd.graph",
     "_call_impl": "torch.nn.modules.module",
     "_compiled_call_impl": "torch.nn.modules.module",
