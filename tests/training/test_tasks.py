@@ -18,6 +18,7 @@ from balanced.training.numeric_tasks import Multilabel, Regression
 from balanced.training.tasks import Classification
 from balanced.utils.errors import RunError
 from tests.support.language import needs_transformers
+from tests.training.test_chunked_loss import CHUNK, LogitRows, small_chunks  # noqa: F401
 
 CPUS, SGD = ["cpu"] * 3, partial(torch.optim.SGD, lr=0.1)
 TOKENS = {"vocab_size": 23, "pad_token_id": 0, "bos_token_id": 1, "eos_token_id": 2}
@@ -131,7 +132,7 @@ def test_perplexity_does_not_overflow_and_is_not_given_for_a_smoothed_loss():
 
 
 @pytest.mark.parametrize("form", ["ids", "dict", "next tokens", "repeated"])
-def test_causal_lm_shifts_once_for_our_own_model(form):
+def test_causal_lm_shifts_once_for_our_own_model_and_chunks_its_loss(form, small_chunks):  # noqa: F811
     torch.manual_seed(0)
     model, ids = Transformer(64, 9, width=8, layers=1), torch.stack(rows(9, 9, 9, 9))
     batch = {
@@ -144,6 +145,9 @@ def test_causal_lm_shifts_once_for_our_own_model(form):
     def mean_loss(plain):
         return F.cross_entropy(plain(ids[:, :-1]).flatten(0, 1), ids[:, 1:].flatten())
 
+    with LogitRows(64) as logits:
+        CausalLM()(model, batch)
+    assert logits.most == CHUNK
     assert_same_step(model, CausalLM(), batch, mean_loss)
 
 
