@@ -22,7 +22,7 @@ from balanced.data_parallel.returned_losses import coupling_losses, may_couple
 from balanced.optim.update import Update
 from balanced.replication.sync_batchnorm.layers import norm_layers, scripted_norm
 from balanced.utils import pytree, torch_internals
-from balanced.utils.errors import RunError
+from balanced.utils.errors import RunError, first_line
 from balanced.utils.heartbeat import heartbeat
 from balanced.whole_batch.loss import WholeBatchLoss
 
@@ -322,5 +322,5 @@ def find_fault(
                     gathered = has_rows(calls[0], len(first))  # if not, the strategy runs the task on each device
                 return _fault(passes, identities, split, gathered and len(micro_batches) == 1)
         except Exception as error:
-            reason = f"{type(error).__name__}: {str(error).strip().partition(chr(10))[0].rstrip('.')}"
+            reason = f"{type(error).__name__}: {first_line(error).rstrip('.')}"
     raise RunError(f"The check of the loss on a few rows could not run ({reason}).")

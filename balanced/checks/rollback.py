@@ -5,7 +5,6 @@ import functools
 import operator
 import random
 import sys
-from collections import deque
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import contextmanager
 from itertools import count, islice
@@ -17,11 +16,11 @@ import torch
 from torch import Tensor, nn
 
 from balanced.core.devices import CPU
+from balanced.replication.values import CONTAINERS, fill, keys_and_values, shallow_copy
 from balanced.utils import torch_internals
 from balanced.utils.seeding import keep_generator, own_generators, reseed
 
 _ATOMS = frozenset({bool, int, float, str, bytes, type(None)})
-_CONTAINERS = dict, list, set, deque
 _LIBRARIES = sys.stdlib_module_names - {"__main__"} | {"torch", "numpy", "balanced"}
 _DEPTH = 8  # references followed from a root. An attribute takes two: the object's dict, then the value
 _WIDTH = 256  # entries searched in each container: a longer one holds data, not state
@@ -38,7 +37,7 @@ def class_attributes(kind: type) -> dict[str, Any]:
 
 def _references(value: Any) -> Iterable[Any]:
     """What `value` refers to, as far as that may be state of the user's."""
-    if isinstance(value, (*_CONTAINERS, tuple)):
+    if isinstance(value, (*CONTAINERS, tuple)):
         return islice(value.values() if isinstance(value, dict) else value, _WIDTH)
     if isinstance(value, type):
         return *class_attributes(value).values(), *value.__bases__
@@ -48,7 +47,7 @@ def _references(value: Any) -> Iterable[Any]:
         return value.func, value.args, value.keywords
     if isinstance(value, FunctionType):  # a list in a closure is where a hook reports to its owner: it is left alone
         cells = (cell for cell in value.__closure__ or () if cell != type(cell)())
-        return (cell.cell_contents for cell in cells if not isinstance(cell.cell_contents, _CONTAINERS))
+        return (cell.cell_contents for cell in cells if not isinstance(cell.cell_contents, CONTAINERS))
     # Loggers, queues and files are also used by other threads, whose work must not be undone.
     standard = type(value).__module__.partition(".")[0] in sys.stdlib_module_names
     if isinstance(value, ModuleType) or (standard and not isinstance(value, SimpleNamespace)):
@@ -67,19 +66,12 @@ def _reachable(roots: Iterable[Any]) -> list[Any]:
 
 
 def _keep_container(container: Any) -> Callable[[], None]:
-    def entries() -> list[Any]:
-        return [*container, *container.values()] if isinstance(container, dict) else list(container)
-
-    before = entries()
+    before = shallow_copy(container)
 
     def restore() -> None:
-        if len(now := entries()) != len(before) or any(map(operator.is_not, now, before)):
-            container.clear()
-            if isinstance(container, dict):
-                for key, value in zip(before, before[len(before) // 2 :], strict=False):
-                    container[key] = value
-            else:
-                (container.update if isinstance(container, set) else container.extend)(before)
+        now, then = list(keys_and_values(container)), list(keys_and_values(before))
+        if len(now) != len(then) or any(map(operator.is_not, now, then)):
+            fill(container, before)
 
     return restore
 
@@ -150,7 +142,7 @@ class Rollback:
         objects = _reachable(roots)
         tensors = [each for each in objects if _is_dense(each) and each.is_leaf and not each.is_inference()]
         arrays = [x for x in objects if type(x) is np.ndarray and x.flags.writeable and x.nbytes <= _SMALL]
-        containers = [each for each in objects if isinstance(each, _CONTAINERS)]
+        containers = [each for each in objects if isinstance(each, CONTAINERS)]
         self._empty = [each for each in containers if not each]  # most are: a module has a dozen dicts of hooks
         self._generators: list[Any] = [random, np.random, torch.default_generator]
         self._generators += [torch.cuda.default_generators[device.index]] if device.type == "cuda" else []

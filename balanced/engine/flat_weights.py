@@ -8,6 +8,7 @@ from torch import Tensor, nn
 from balanced.comm.copy import copies, copy_into
 from balanced.comm.flat import can_lie_flat, flat_like
 from balanced.core.devices import DeviceStream
+from balanced.replication.replicate import recurrent_weights
 
 _FLAT_ON = "cuda"  # the meter of other devices counts storages, and would count a buffer and its parts
 
@@ -19,9 +20,9 @@ def wants_flat(streams: Sequence[DeviceStream]) -> bool:
 
 def _suited(module: nn.Module) -> dict[int, Tensor]:
     """The weights for the buffer, by position. cuDNN would move an RNN's out of it, into a buffer of its own."""
-    recurrent = {weight for part in module.modules() if isinstance(part, nn.RNNBase) for weight in part.parameters()}
+    recurrent = recurrent_weights(module)
     weights = enumerate(module.parameters())
-    return {i: w for i, w in weights if w.requires_grad and w not in recurrent and can_lie_flat(w)}
+    return {i: w for i, w in weights if w.requires_grad and id(w) not in recurrent and can_lie_flat(w)}
 
 
 @torch.no_grad()

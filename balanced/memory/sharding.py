@@ -9,6 +9,7 @@ from torch import nn
 
 from balanced.memory.blocks import repeated_blocks
 from balanced.memory.chunked_loss.heads import wide_heads
+from balanced.replication.replicate import recurrent_weights
 from balanced.utils import torch_internals
 
 _LARGE_LAYER = 2**14  # weights: a smaller layer is not worth collectives of its own
@@ -21,13 +22,18 @@ class Group(NamedTuple):
     names: list[str]
 
 
+def most_rows(shape: torch.Size, ranks: int) -> int:
+    """The rows of the first rank. `fully_shard` cuts as `torch.chunk` does, and pads the last shards to this."""
+    return -(-shape[0] // ranks)
+
+
 def sharded_weights(model: nn.Module) -> dict[str, nn.Parameter]:
     """The matrices and larger tensors, by name. The others stay whole on every rank, as under `ddp`.
 
     Scalars, biases and norms are small, and AMP needs some of them in fp32. cuDNN moves an RNN's weights into a buffer
     of its own, and a gradient hook would not be called for the gathered copy of its weight.
     """
-    recurrent = {id(w) for module in model.modules() if isinstance(module, nn.RNNBase) for w in module.parameters()}
+    recurrent = recurrent_weights(model)
 
     def is_sharded(weight: nn.Parameter) -> bool:
         plain = type(weight) is nn.Parameter and weight.layout == torch.strided and weight.is_floating_point()

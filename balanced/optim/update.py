@@ -22,7 +22,7 @@ from balanced.utils.errors import SettingError, one_of
 MakeOptimizer = Callable[[list[nn.Parameter]], Optimizer]
 PRECISIONS = ("fp32", "fp64", "bf16", "fp16")
 _LAYOUTS = torch.strided, torch.sparse_coo
-_AUTOCAST = {"bf16": torch.bfloat16, "fp16": torch.float16}
+HALF_DTYPES = {"bf16": torch.bfloat16, "fp16": torch.float16}
 # The loss is a sum, so it starts far below the 65536 that suits a mean.
 _FIRST_SCALE, _GROW_AFTER, _LEAST_SCALE = 128.0, 2000, 2.0**-24
 
@@ -122,7 +122,7 @@ class Update:
 
     def autocast(self, device: torch.device, cache: bool = True) -> AbstractContextManager[Any]:
         """The context of a forward pass at this precision (AMP)."""
-        dtype = _AUTOCAST.get(self.precision)
+        dtype = HALF_DTYPES.get(self.precision)
         return nullcontext() if dtype is None else torch.autocast(device.type, dtype, cache_enabled=cache)
 
     def backward(self, loss: Tensor, scale: Tensor | None = None) -> None:

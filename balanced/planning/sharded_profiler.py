@@ -12,7 +12,8 @@ import torch
 from torch import Tensor, nn
 
 from balanced.memory.optimizer_cost import StateCost, measure_state
-from balanced.memory.sharding import groups, sharded_weights
+from balanced.memory.sharding import groups, most_rows, sharded_weights
+from balanced.optim.update import HALF_DTYPES
 from balanced.planning.loss_cost import LossCost
 from balanced.planning.profiler import Costs, MemoryProfiler, Workload
 from balanced.planning.timeline import Timeline
@@ -20,7 +21,6 @@ from balanced.utils import pytree, torch_internals
 from balanced.utils.heartbeat import heartbeat
 from balanced.whole_batch.loss import WholeBatchLoss
 
-_HALF = {"bf16": torch.bfloat16, "fp16": torch.float16}
 _REST = ""  # the unit of the weights that are in no block, or in several
 
 
@@ -45,7 +45,7 @@ class ShardedProfiler(MemoryProfiler):
     """A `MemoryProfiler` whose costs are those of a rank that holds a shard of each matrix."""
 
     def __init__(self, workload: Workload, device: torch.device, allocator: bool, most: int, ranks: int) -> None:
-        self._ranks, self._half, model = ranks, _HALF.get(workload.precision), workload.module
+        self._ranks, self._half, model = ranks, HALF_DTYPES.get(workload.precision), workload.module
         paths, sharded = {module: path for path, module in model.named_modules()}, sharded_weights(model)
         found = groups(model, {name: weight.numel() for name, weight in sharded.items()})
         units = {_REST if module is None else paths[module]: names for module, names in found}
@@ -77,15 +77,13 @@ class ShardedProfiler(MemoryProfiler):
 
     def _shards(self) -> list[nn.Parameter]:
         """The first rank's weights, on the host."""
-        cut = {w: w[: self._shard_rows(w)] if w in self._forms else w for w in self._work.module.parameters()}
+        weights = self._work.module.parameters()
+        cut = {w: w[: most_rows(w.shape, self._ranks)] if w in self._forms else w for w in weights}
         return [nn.Parameter(part.detach(), weight.requires_grad) for weight, part in cut.items()]
-
-    def _shard_rows(self, weight: Tensor) -> int:
-        return -(-len(weight) // self._ranks)
 
     def _padded(self, weight: Tensor) -> int:
         """Its elements, with those that make all shards as large as the first."""
-        return self._ranks * self._shard_rows(weight) * weight.shape[1:].numel()
+        return self._ranks * most_rows(weight.shape, self._ranks) * weight.shape[1:].numel()
 
     def _state(self) -> StateCost:
         return replace(measure_state(self._work.make_optimizer(self._shards()), (), self._device), forms=())

@@ -263,3 +263,8 @@ def evaluating(modules: Sequence[nn.Module]) -> Iterator[None]:
     finally:
         for module, mode in zip(modules, modes, strict=True):
             module.training = mode
+
+
+def recurrent_weights(model: nn.Module) -> set[int]:
+    """The ids of the weights of its RNNs, which cuDNN moves into a buffer of its own."""
+    return {id(w) for module in model.modules() if isinstance(module, nn.RNNBase) for w in module.parameters()}

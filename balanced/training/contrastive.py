@@ -9,7 +9,7 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 from torch.utils.checkpoint import checkpoint
 
-from balanced.replication.sync_batchnorm.functional import widened
+from balanced.replication.sync_batchnorm.moments import widened
 from balanced.training.task_parts import call, shape_of
 from balanced.utils.errors import RunError
 from balanced.whole_batch.loss import WholeBatchLoss

@@ -10,6 +10,7 @@ from balanced.optim.update import Update
 from balanced.planning.plan import NO_ROOM_FOR_GRAPHS
 from balanced.training.build import Parts
 from balanced.training.layout import Layout
+from balanced.utils.errors import first_line
 from balanced.utils.seeding import mix
 
 _SHORTEST_RUN = 16  # steps: a test and a capture take about as long as graphs save in this many
@@ -62,7 +63,7 @@ def replay_verdict(parts: Parts) -> Verdict:
         try:  # a model may need autocast, which is slow on many CPUs
             habit = find_habit(parts.model, parts.task, batch, Update(parts.config.trainer.precision))
         except Exception:
-            habit = f"a trial pass failed ({type(error).__name__}: {str(error).strip().partition(chr(10))[0]})"
+            habit = f"a trial pass failed ({type(error).__name__}: {first_line(error)})"
     return Verdict(habit is None, habit or "a replay does what the Python would")
 
 

@@ -11,7 +11,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
-from balanced.replication.sync_batchnorm.functional import wide_dtype
+from balanced.replication.sync_batchnorm.moments import wide_dtype
 from balanced.training.generation import continuations, decoded, generated, rolled
 from balanced.training.task_parts import (
     IGNORED,

@@ -8,7 +8,7 @@ from typing import Any, ClassVar
 import torch.nn.functional as F
 from torch import Tensor, nn
 
-from balanced.replication.sync_batchnorm.functional import wide_dtype
+from balanced.replication.sync_batchnorm.moments import wide_dtype
 from balanced.training.task_parts import IGNORED, call, labelled, logits_of, shape_of, unpack
 from balanced.utils.errors import RunError, one_of
 

@@ -9,7 +9,7 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 
 from balanced.memory.chunked_loss.stand_in import StandIn
-from balanced.replication.sync_batchnorm.functional import wide_dtype
+from balanced.replication.sync_batchnorm.moments import wide_dtype
 from balanced.strategies.dp import Recast
 from balanced.utils.errors import RunError
 

@@ -7,7 +7,7 @@ from typing import Any, ClassVar
 from torch import Tensor, nn
 
 from balanced.memory.chunked_loss.heads import ChunkedLoss
-from balanced.replication.sync_batchnorm.functional import wide_dtype
+from balanced.replication.sync_batchnorm.moments import wide_dtype
 from balanced.training.task_parts import (
     IGNORED,
     call,

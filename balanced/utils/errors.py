@@ -32,6 +32,11 @@ def explain(error: BaseException, rank: int | None = None) -> str:
     return f"{start}:\n{''.join(traceback.format_exception(error)).rstrip()}"
 
 
+def first_line(error: BaseException) -> str:
+    """The first line of an error's message."""
+    return str(error).strip().partition("\n")[0]
+
+
 def whole_number(name: str, value: Any, least: int, also: str = "") -> int:
     """Return `value` if it is an integer of at least `least`."""
     if isinstance(value, bool) or not hasattr(value, "__index__") or value < least:

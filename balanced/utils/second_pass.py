@@ -2,10 +2,16 @@
 
 import threading
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from contextlib import AbstractContextManager, contextmanager, nullcontext
 from typing import Any, TypeVar, cast
 
+import torch
+from torch import Tensor
+
+from balanced.utils import torch_internals
+
 T = TypeVar("T")
+_UNCHANGED = nullcontext()
 
 
 class _Current(threading.local):
@@ -42,3 +48,17 @@ def block_pass(results: list[Any], second: bool) -> Iterator[None]:
         yield
     finally:
         _current.recorded, _current.left = before
+
+
+@contextmanager
+def _past_hooks() -> Iterator[None]:
+    with (
+        torch.autograd.graph.saved_tensors_hooks(Tensor.detach, lambda tensor: tensor),
+        torch_internals.past_selective_checkpointing(),
+    ):
+        yield
+
+
+def past_checkpointing() -> AbstractContextManager[None]:
+    """What runs inside is no part of this thread's activation checkpointing."""
+    return _past_hooks() if torch_internals.saves_through_hooks() else _UNCHANGED

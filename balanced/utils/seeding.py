@@ -15,7 +15,7 @@ from typing import Any
 import numpy as np
 import torch
 
-_KINDS = (np.random.RandomState, np.random.Generator, random.Random, torch.Generator)
+GENERATORS = (np.random.RandomState, np.random.Generator, random.Random, torch.Generator)
 _DATA = (str, bytes, int, float, type(None), torch.Tensor, np.ndarray, ModuleType)
 _LIBRARIES = ("builtins", "abc", "typing", "collections", "logging", "torch", "numpy", "random", "balanced")
 _ENTRIES = 64  # a longer list that starts with no dataset or generator holds samples
@@ -47,7 +47,7 @@ def _references(value: Any) -> Iterable[Any]:
     if isinstance(value, list | tuple | dict):
         entries = value.values() if isinstance(value, dict) else value
         first = next(iter(entries), None)
-        is_part = isinstance(first, (*_KINDS, torch.utils.data.Dataset))
+        is_part = isinstance(first, (*GENERATORS, torch.utils.data.Dataset))
         return [*islice(entries, None if is_part else _ENTRIES), *getattr(value, "__dict__", {}).values()]
     if isinstance(value, partial):
         return value.func, value.args, value.keywords
@@ -78,8 +78,8 @@ def own_generators(*roots: Any) -> list[Any]:
     for _ in range(_DEPTH):
         fresh = {id(x): x for x in level if not isinstance(x, _DATA) and id(x) not in seen}
         seen |= fresh
-        found += [x for x in fresh.values() if isinstance(x, _KINDS)]
-        level = [each for x in fresh.values() if not isinstance(x, _KINDS) for each in _references(x)]
+        found += [x for x in fresh.values() if isinstance(x, GENERATORS)]
+        level = [each for x in fresh.values() if not isinstance(x, GENERATORS) for each in _references(x)]
     return found
 
 

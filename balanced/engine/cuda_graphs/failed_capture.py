@@ -6,6 +6,7 @@ import torch
 
 from balanced.engine.cuda_graphs.code import raised_at
 from balanced.utils import torch_internals
+from balanced.utils.errors import first_line
 
 _ended: list[object] = []  # torch aborts if a pool is freed while another is in use
 
@@ -16,7 +17,7 @@ def cannot_capture(error: BaseException) -> str:
         error = error.__context__  # ending a spoilt capture raises again
     if isinstance(error, torch.OutOfMemoryError):
         return "a capture ran out of memory"
-    cause = ": ".join(filter(None, [raised_at(error), str(error).strip().partition("\n")[0]]))
+    cause = ": ".join(filter(None, [raised_at(error), first_line(error)]))
     return f"the model cannot be captured ({cause}). Nothing in it may make the host wait, as .item() does"
 
 

@@ -19,6 +19,7 @@ from balanced.engine.replica import Replica
 from balanced.engine.sharded_optimizer import ShardedOptimizer
 from balanced.optim.update import Update, scale_gradients, squared_norm, total_norm
 from balanced.utils import torch_internals
+from balanced.utils.errors import first_line
 
 log = logging.getLogger("balanced")
 
@@ -127,7 +128,7 @@ class OptimizerGraph:
         return True
 
     def _give_up(self, error: RuntimeError) -> None:
-        self._failed, cause = True, str(error).strip().partition("\n")[0]
+        self._failed, cause = True, first_line(error)
         log.warning("The optimizer's step cannot be captured (%s). It runs eagerly, with the same result.", cause)
         for stream in self._streams:
             with stream.scope(), no_collection():

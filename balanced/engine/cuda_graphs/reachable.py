@@ -8,7 +8,6 @@ import gc
 import logging
 import operator
 import os
-import random
 import sys
 import threading
 import weakref
@@ -36,10 +35,10 @@ from torch import Tensor, nn
 
 from balanced.engine.cuda_graphs.code import Code, is_installed, is_library
 from balanced.engine.cuda_graphs.snapshot import ABSENT, ATOMS, Container, Namespace, Probe, Snapshot, Where, contents
+from balanced.replication.values import CONTAINERS
 from balanced.utils import torch_internals
+from balanced.utils.seeding import GENERATORS
 
-_GENERATORS = random.Random, np.random.Generator, np.random.RandomState, torch.Generator
-_CONTAINERS = dict, list, set, deque
 _TOO_LARGE = "an array that cannot be compared before every step"
 _WRITTEN_IN_C = 1 << 8  # Py_TPFLAGS_IMMUTABLETYPE
 _PLAIN_BASES = "builtins", "abc", "typing", "types"
@@ -144,7 +143,7 @@ class Reachable(Snapshot):
         self._seen[id(value)] = value
         if issubclass(kind, Tensor):
             self._visit_tensor(where, value)
-        elif issubclass(kind, _GENERATORS):
+        elif issubclass(kind, GENERATORS):
             self.generators.append((where, value))
         elif issubclass(kind, ModuleType):
             if not is_library(vars(value).get("__name__")):
@@ -171,7 +170,7 @@ class Reachable(Snapshot):
 
     def _visit_contents(self, where: Where, value: Any, kind: type) -> None:
         inner: Iterable[Any] = ()
-        if issubclass(kind, (*_CONTAINERS, tuple, frozenset, MappingProxyType)):
+        if issubclass(kind, (*CONTAINERS, tuple, frozenset, MappingProxyType)):
             self._visit_container(where, dict(value) if kind is MappingProxyType else value)
         elif kind in weakref.ProxyTypes:
             inner = [_or_absent(operator.attrgetter("__repr__.__self__"), value)]
@@ -218,7 +217,7 @@ class Reachable(Snapshot):
             self.unchecked.append((where, "too long to be compared before every step"))
             return
         before = contents(value)
-        if isinstance(value, _CONTAINERS):
+        if isinstance(value, CONTAINERS):
             self.containers.append(Container(where, value, before))
         registry = where.name in torch_internals.REGISTRIES
         for key, item in dict.items(value) if isinstance(value, dict) else enumerate(before):
@@ -228,14 +227,14 @@ class Reachable(Snapshot):
                 self._todo.append((inside, item))
 
     def _visit_attributes(self, where: Where, value: Any, kind: type) -> None:
-        if kind in (*_CONTAINERS, tuple, CellType, MethodType, BuiltinMethodType, np.ndarray, *weakref.ProxyTypes):
+        if kind in (*CONTAINERS, tuple, CellType, MethodType, BuiltinMethodType, np.ndarray, *weakref.ProxyTypes):
             return
         if kind is FunctionType and (is_library(value.__module__) or is_installed(value.__code__.co_filename)):
             return
         self._todo.append((where, kind))
         read = threading.local.__getattribute__ if issubclass(kind, threading.local) else object.__getattribute__
         mapping = _or_absent(read, value, "__dict__")
-        if type(mapping) is dict and (mapping or not issubclass(kind, _CONTAINERS)):
+        if type(mapping) is dict and (mapping or not issubclass(kind, CONTAINERS)):
             self._visit_namespace(where, mapping, value)
         if kind is FunctionType or issubclass(kind, nn.Module):
             return

@@ -8,10 +8,11 @@ from itertools import chain
 from typing import Any, NamedTuple
 
 import numpy as np
-import torch
+
+from balanced.replication import values
 
 ABSENT = object()
-ATOMS = frozenset({bool, int, float, complex, str, bytes, type(None), torch.dtype, torch.device, torch.Size, range})
+ATOMS = values.ATOMS | {range}
 
 
 class Where(NamedTuple):
@@ -82,12 +83,8 @@ class Snapshot:
                 _put_back(space, name)
         for _, container, before in self.containers:
             if not _same_items(contents(container), before):
-                container.clear()
-                if isinstance(container, dict):
-                    for key, item in zip(before, before[len(before) // 2 :], strict=False):
-                        container[key] = item
-                else:
-                    (container.update if isinstance(container, set) else container.extend)(before)
+                pairs = zip(before, before[len(before) // 2 :], strict=False)
+                values.fill(container, dict(pairs) if isinstance(container, dict) else before)
         for probe in self.probes:
             if probe.write and probe.before is not ABSENT and _differs(probe):
                 probe.write(probe.before)

@@ -13,7 +13,7 @@ from torch import Tensor
 from torch.autograd.graph import get_gradient_edge
 
 from balanced.memory.chunked_loss.recipe import Operation, Sources
-from balanced.replication.sync_batchnorm.functional import wide_dtype
+from balanced.replication.sync_batchnorm.moments import wide_dtype
 
 # Each chunk reads and writes the weight's whole gradient, which takes as long as the products of some hundred rows.
 # On a GPU it must also outlast the launches of its kernels.

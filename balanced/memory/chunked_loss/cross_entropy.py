@@ -10,7 +10,7 @@ from torch import Tensor
 from balanced.core.metrics import divisor
 from balanced.memory.chunked_loss.chunks import Criterion, score
 from balanced.memory.chunked_loss.recipe import Operation, Recipe, Sources, apply, is_ordinary, linear
-from balanced.replication.sync_batchnorm.functional import wide_dtype
+from balanced.replication.sync_batchnorm.moments import wide_dtype
 
 
 class Since(Protocol):

@@ -16,6 +16,7 @@ from balanced.memory.chunked_loss.cross_entropy import aliases, argmax, cross_en
 from balanced.memory.chunked_loss.recipe import UNDERSTOOD, Operation, Recipe, Sources, apply, functions, linear, record
 from balanced.utils import pytree, torch_internals
 from balanced.utils.errors import RunError
+from balanced.utils.second_pass import past_checkpointing
 
 _WAY_OUT = "Use trainer.chunked_loss=false, or chunked_loss=False in the library."
 _PROPERTIES = "shape", "dtype", "device", "ndim", "layout", "requires_grad", "is_cuda", "is_nested", "is_sparse"
@@ -115,13 +116,9 @@ class _WithValues(torch.autograd.Function):
 @contextmanager
 def _recording(device: torch.device, inference: bool = False) -> Iterator[None]:
     """The context for a recipe's operations, wherever they are run late. Activation checkpointing must not see them."""
-    with torch.inference_mode(inference), torch.enable_grad(), torch.autocast(device.type, enabled=False):
-        if not torch_internals.saves_through_hooks():
-            yield
-            return
-        own_hooks = torch.autograd.graph.saved_tensors_hooks(Tensor.detach, lambda tensor: tensor)
-        with own_hooks, torch_internals.past_selective_checkpointing():
-            yield
+    no_autocast = torch.autocast(device.type, enabled=False)
+    with torch.inference_mode(inference), torch.enable_grad(), no_autocast, past_checkpointing():
+        yield
 
 
 @dataclass

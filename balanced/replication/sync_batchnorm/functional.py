@@ -1,7 +1,6 @@
 """SyncBatchNorm for a replica that runs its own backward pass, with an all-reduce in forward and one in backward."""
 
-from collections.abc import Callable, Hashable, Iterator
-from contextlib import AbstractContextManager, contextmanager, nullcontext
+from collections.abc import Callable, Hashable
 from functools import partial
 from typing import Any
 
@@ -20,32 +19,13 @@ from balanced.replication.sync_batchnorm.kernels import (
     statistics_of,
     summed,
 )
-from balanced.replication.sync_batchnorm.moments import wide_dtype, widened
-from balanced.utils import torch_internals
 from balanced.utils.errors import RunError
-from balanced.utils.second_pass import once
-
-__all__ = ["Exchange", "Normalise", "Normalised", "past_checkpointing", "sync_per_replica", "wide_dtype", "widened"]
+from balanced.utils.second_pass import once, past_checkpointing
 
 # One replica's side of an all-reduce, which may overwrite the tensor. The key names the layer.
 Exchange = Callable[[Hashable, Tensor, Reduce], Tensor]
 Normalised = tuple[Tensor, Statistics | None]  # the output, and this replica's part in the running statistics, if any
 Normalise = Callable[[int, Tensor, Tensor | None, Tensor | None, float], Normalised]  # (layer, x, weight, bias, eps)
-_UNCHANGED = nullcontext()
-
-
-@contextmanager
-def _past_hooks() -> Iterator[None]:
-    with (
-        torch.autograd.graph.saved_tensors_hooks(Tensor.detach, lambda tensor: tensor),
-        torch_internals.past_selective_checkpointing(),
-    ):
-        yield
-
-
-def past_checkpointing() -> AbstractContextManager[None]:
-    """What runs inside is no part of this thread's activation checkpointing."""
-    return _past_hooks() if torch_internals.saves_through_hooks() else _UNCHANGED
 
 
 class _PerReplica:

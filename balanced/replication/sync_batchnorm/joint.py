@@ -14,7 +14,7 @@ from torch import Tensor
 from balanced.comm.collectives import all_reduce, all_reduce_in_place, own_node
 from balanced.core.devices import DeviceStream, fork, join
 from balanced.replication.parallel_apply import ReplicaContext
-from balanced.replication.sync_batchnorm.functional import Normalise, Normalised, past_checkpointing
+from balanced.replication.sync_batchnorm.functional import Normalise, Normalised
 from balanced.replication.sync_batchnorm.kernels import (
     Constants,
     Gradients,
@@ -29,6 +29,7 @@ from balanced.replication.sync_batchnorm.kernels import (
 from balanced.replication.sync_batchnorm.moments import axes, moments_of, per_channel, pooled, size_of, widened
 from balanced.utils import torch_internals
 from balanced.utils.errors import RunError
+from balanced.utils.second_pass import past_checkpointing
 
 
 class _Share(NamedTuple):

@@ -13,16 +13,11 @@ from torch.optim import Optimizer
 from balanced.comm.world import World
 from balanced.core.weights import Weights
 from balanced.memory.blocks import keep_size
-from balanced.memory.sharding import sharded_weights
+from balanced.memory.sharding import most_rows, sharded_weights
 from balanced.utils import pytree
 from balanced.utils.errors import RunError
 
 log = logging.getLogger("balanced")
-
-
-def most_rows(shape: torch.Size, ranks: int) -> int:
-    """The rows of the first rank. `fully_shard` cuts as `torch.chunk` does, and pads the last shards to this."""
-    return -(-shape[0] // ranks)
 
 
 def own_rows(whole: Tensor, world: World) -> Tensor:

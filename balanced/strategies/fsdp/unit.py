@@ -13,8 +13,9 @@ import torch
 from torch import Tensor, nn
 from torch.distributed.tensor import DTensor
 
+from balanced.memory.sharding import most_rows
 from balanced.strategies.fsdp.placeholder import Placeholder, WholeWeight, as_placeholder
-from balanced.strategies.fsdp.shards import ShardedWeights, most_rows, own_rows
+from balanced.strategies.fsdp.shards import ShardedWeights, own_rows
 from balanced.utils import pytree, torch_internals
 from balanced.utils.errors import RunError
 

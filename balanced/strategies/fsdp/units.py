@@ -16,13 +16,13 @@ from torch.distributed.fsdp import MixedPrecisionPolicy, fully_shard
 from balanced.core.devices import synchronize
 from balanced.memory.chunked_loss.heads import ChunkedLoss
 from balanced.memory.sharding import groups
+from balanced.optim.update import HALF_DTYPES
 from balanced.strategies.fsdp.coordinator import Coordinator
 from balanced.strategies.fsdp.shards import ShardedWeights
 from balanced.strategies.fsdp.unit import Slot, Unit
 from balanced.utils import torch_internals
 
 T = TypeVar("T")
-_HALF = {"bf16": torch.bfloat16, "fp16": torch.float16}
 
 
 class _Root(nn.Module):
@@ -41,7 +41,7 @@ class Units:
 
     def __init__(self, model: nn.Module, weights: ShardedWeights, coordinator: Coordinator, precision: str) -> None:
         self._model, self._weights, self._coordinator = model, weights, coordinator
-        self._half = _HALF.get(precision)
+        self._half = HALF_DTYPES.get(precision)
         self._mesh = DeviceMesh.from_group(dist.group.WORLD, weights.device.type)  # type: ignore[arg-type]
         self._passes: Counter[tuple[str, bool]] = Counter()
         self._build()
