@@ -1,7 +1,7 @@
 """Python values as they were at one time, and a test of whether they still are that is quick enough for every step."""
 
 import operator
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from contextlib import suppress
 from dataclasses import dataclass, field
 from itertools import chain
@@ -56,9 +56,12 @@ class Probe(NamedTuple):
 
 def contents(container: Any) -> list[Any]:
     """A container's items, or a dict's keys and then its values."""
-    if isinstance(container, dict):
-        return [*dict.keys(container), *dict.values(container)]
-    return list(container)
+    return list(chain.from_iterable(_views(container)))
+
+
+def _views(container: Any) -> tuple[Iterable[Any], ...]:
+    """Iterables of a container's `contents`, which follow its changes."""
+    return (dict.keys(container), dict.values(container)) if isinstance(container, dict) else (container,)
 
 
 class Snapshot:
@@ -98,8 +101,7 @@ class Guard:
         spaces, containers = snapshot.namespaces, snapshot.containers
         self._empty = [each.value for each in containers if not each.before]  # most are: a module has dicts of hooks
         filled = [each.value for each in containers if each.before]
-        views = ((dict.keys(each), dict.values(each)) if isinstance(each, dict) else (each,) for each in filled)
-        self._iterables = list(chain.from_iterable(views))
+        self._iterables = [view for each in filled for view in _views(each)]
         self._sized = [*filled, *(space.mapping for space in spaces)]
         self._mappings = [space.mapping for space in spaces for _ in space.before]
         self._keys = [key for space in spaces for key in space.before]
