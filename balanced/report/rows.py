@@ -197,13 +197,13 @@ def make_rows(runs: Sequence[RunRecord]) -> list[Row]:
     mark_diverged(runs)
     for run, settings in zip(runs, differences(runs), strict=True):
         key: object = run.folder
-        labelled = without_defaults(run, settings)
+        strategy, labelled = run.strategy_label, without_defaults(run, settings)
         if not run.settings:
             text = f"{run.strategy} ({run.name})" if run.strategy else run.name
         elif run.status == "finished" and not run.divergence:
-            text, key = label(run.strategy, labelled), (run.strategy, *settings.items(), *_facts(run).values())
+            text, key = label(strategy, labelled), (strategy, *settings.items(), *_facts(run).values())
         else:
-            text = label(run.strategy, labelled | ({"seed": shown(run.seed)} if several_seeds else {}))
+            text = label(strategy, labelled | ({"seed": shown(run.seed)} if several_seeds else {}))
         rows.setdefault(key, Row(text, settings, labelled)).runs.append(run)
     known = [row for row in rows.values() if row.finished and row.first.settings]
     _tell_apart(known)

@@ -55,6 +55,12 @@ class RunRecord:
         return self.summary["strategy"] or self.settings.get("parallel.strategy")
 
     @property
+    def strategy_label(self) -> str | None:
+        """Its strategy as a label names it, which says if `parallel=auto` picked it."""
+        picked = self.settings.get("parallel.strategy") == "auto" != self.strategy
+        return f"{self.strategy} (auto)" if picked else self.strategy
+
+    @property
     def is_single(self) -> bool:
         """Whether it is a one-device baseline."""
         return self.strategy in STRATEGIES and STRATEGIES[self.strategy].one_device

@@ -27,7 +27,7 @@ def _layout(row: Row) -> dict[str, str]:
 
 
 def _layouts(rows: Sequence[Row]) -> set[object]:
-    return {(row.first.strategy, *_layout(row).items()) for row in rows}
+    return {(row.first.strategy_label, *_layout(row).items()) for row in rows}
 
 
 def _varied(rows: Sequence[Row]) -> list[str]:
@@ -42,8 +42,9 @@ def _counts(rows: Sequence[Row]) -> list[int]:
 def _group(rows: Sequence[Row], scope: dict[str, str]) -> Group:
     names = {}
     for row in rows:
-        facts = row.label.removeprefix(label(row.first.strategy, row.labelled))
-        names[row] = label(row.first.strategy, {k: v for k, v in row.labelled.items() if k not in scope}) + facts
+        strategy = row.first.strategy_label
+        facts = row.label.removeprefix(label(strategy, row.labelled))
+        names[row] = label(strategy, {k: v for k, v in row.labelled.items() if k not in scope}) + facts
     return Group(names, " ".join(assignments(scope)))
 
 

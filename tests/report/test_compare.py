@@ -37,6 +37,17 @@ def test_seeds_give_mean_spread_and_a_paired_difference(cli, tmp_path):
     assert (line["run"], line["seed"], line["peak_bytes_device0"]) == ("4", "1", str(400 * MIB))
 
 
+def test_a_strategy_that_was_picked_has_a_row_apart_from_the_same_one_asked_for(cli, tmp_path):
+    make_run(tmp_path / "0", settings={"parallel.strategy": "auto"}, samples_per_s=50.0)
+    make_run(tmp_path / "1", samples_per_s=100.0)
+    assert cli("compare", tmp_path).status == 0
+    assert [(row["label"], row["strategy"]) for row in report(tmp_path)["rows"]] == [
+        ("balanced (auto)", "balanced"),
+        ("balanced", "balanced"),
+    ]
+    assert [row.speed.mean for row in rows_of(tmp_path)] == [50.0, 100.0]
+
+
 def test_a_repeated_seed_counts_once(tmp_path):
     for name, seed, accuracy in ("a", 0, 0.8), ("b", 0, 0.8), ("c", 1, 0.9):
         make_run(tmp_path / name, seed=seed, val_accuracy=accuracy)
