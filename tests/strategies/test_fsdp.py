@@ -79,6 +79,16 @@ def _penalise_gradient(model, x):
     return x + torch.autograd.grad(model.blocks[0](x).sum(), x, create_graph=True)[0]
 
 
+def _weigh_by_gradient(model, x):
+    (grad,) = torch.autograd.grad(model.blocks[0](x).sum(), model.blocks[0].up.weight, allow_unused=True)
+    return x if grad is None else x / grad.norm()
+
+
+def _train_one_weight(model, x):
+    model.blocks[0](x.detach()).sum().backward(inputs=[model.blocks[0].up.weight])
+    return x
+
+
 class Summed(torch.autograd.Function):
     @staticmethod
     def forward(ctx, weight):
@@ -99,6 +109,8 @@ MISUSES = {
     "cast": (_cast_in_block, "writes to model.blocks.0.down.weight"),
     "function": (lambda m, x: x + Summed.apply(m.blocks[0].up.weight), "cannot gather model.blocks.0.up.weight"),
     "create_graph": (_penalise_gradient, "create_graph=True"),
+    "a weight's gradient": (_weigh_by_gradient, "with respect to model.blocks.0.up.weight"),
+    "backward to a weight": (_train_one_weight, "with respect to model.blocks.0.up.weight"),
 }
 
 

@@ -4,12 +4,13 @@ from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from typing import Any, NamedTuple
 
-from torch import Tensor, nn
+from torch import Tensor, autograd, nn
 
 from balanced.utils import pytree, torch_internals
 
 _WITH_VALUES = {"data", "T", "mT", "H", "mH", "real", "imag"}  # all other attributes describe the tensor
 _DESCRIBING = {"size", "dim", "ndimension", "numel", "nelement", "element_size", "is_floating_point", "is_complex"}
+_DIFFERENTIATING = autograd.grad, autograd.backward
 
 
 class WholeWeight(NamedTuple):
@@ -18,6 +19,7 @@ class WholeWeight(NamedTuple):
     like: Tensor  # its shape and dtype, in the memory of one element
     fetch: Callable[[], Tensor]
     refuse_write: Callable[[], None]
+    refuse_gradient: Callable[[], None]
 
 
 class Placeholder(nn.Parameter):
@@ -41,6 +43,8 @@ class Placeholder(nn.Parameter):
                 return tensor
             if describes:
                 return tensor.whole_weight.like
+            if func in _DIFFERENTIATING:  # a new copy is in no graph, so it would get no gradient
+                tensor.whole_weight.refuse_gradient()
             wholes.append(tensor.whole_weight)
             copies.append(tensor.whole_weight.fetch())
             return copies[-1]

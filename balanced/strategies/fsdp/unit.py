@@ -75,8 +75,8 @@ class Unit(nn.Module):
         self._reached = 0
         for index, (weight, shape) in enumerate(zip(self._own, self._shapes, strict=True)):
             like = self._anchor.new_empty((), dtype=self._dtypes[index]).expand(shape)
-            fetch, refuse = partial(self._fetch, index), partial(self._refuse_write, index)
-            self._wholes.append(WholeWeight(nn.Parameter(like, weight.requires_grad), fetch, refuse))
+            uses = (partial(use, index) for use in (self._fetch, self._refuse_write, self._refuse_gradient))
+            self._wholes.append(WholeWeight(nn.Parameter(like, weight.requires_grad), *uses))
             on_meta = torch.empty(shape, dtype=weight.dtype, device="meta")
             self.register_parameter(str(index), nn.Parameter(on_meta, weight.requires_grad))
 
@@ -267,6 +267,12 @@ class Unit(nn.Module):
     def _differs(self, index: int, whole: Tensor) -> bool:
         own = self._rows[index].to(whole.dtype)
         return not torch.equal(_bytes(own_rows(whole.detach(), self._world)), _bytes(own))
+
+    def _refuse_gradient(self, index: int) -> None:
+        raise RunError(
+            f"parallel=fsdp cannot take a gradient with respect to model.{self.names[index]} inside a pass, as that "
+            f"weight is sharded there. {_INSTEAD}"
+        )
 
     def _refuse_write(self, index: int) -> None:
         raise RunError(
