@@ -376,4 +376,5 @@ class AutoGraphs:
             (loss_fn(plain, batch)[0] / 4).backward()
             optimizer.step()
         assert [said[:16] for said in verdicts(caplog)] == ["CUDA graphs: yes"]
+        assert caplog.text.count("draws other dropout masks") == 1
         torch.testing.assert_close(step.module.state_dict(), plain.state_dict(), rtol=0, atol=1e-9, check_device=False)

@@ -20,6 +20,10 @@ TRIES = 3  # watched passes of one form of input: the first ones may fill a cach
 _EAGERLY_WATCHED, _MOST_WATCHED = 16, 64  # forms that are watched when first seen, and in all
 _SHORT_LIFE, _SHORT_LIVES = 16, 4  # steps between changes that do not repay a capture, and how many such in a row
 _PATIENCE = 64  # steps in a row with no replay
+_MASKS_KEPT = (
+    "For CUDA graphs, transformers now keeps an attention mask that hides nothing. Attention may then take another "
+    "kernel, which rounds differently and draws other dropout masks than in a run without graphs."
+)
 log = logging.getLogger("balanced")
 
 
@@ -155,7 +159,9 @@ class GraphPolicy:
                 self._tries[form] += 1
                 if self._tries[form] >= TRIES:
                     self.give_up(watch.objection)
-        self.capture_path |= other_path
+        if other_path:
+            self.capture_path = True
+            log.info(_MASKS_KEPT)
         return not stale
 
     def replayed(self) -> None:
