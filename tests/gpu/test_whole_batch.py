@@ -25,12 +25,12 @@ def exact_runs(strategy, devices, world=None):
     return [
         (name, accumulate, under(strategy, PROBLEMS[name], devices, split, accumulate, world, sizes_for(name)))
         for name, split, accumulate in exact_cases(strategy)
-        if name in ("info_nce", "batchnorm", "queue")
+        if name != "clip"  # transformers takes its softmax in fp32, which rounds differently on the CPU
     ]
 
 
-@pytest.mark.parametrize("devices", LISTS[:2])
-@pytest.mark.parametrize("strategy", ["balanced_gather", "balanced"])
+@pytest.mark.parametrize("devices", LISTS)
+@pytest.mark.parametrize("strategy", ONE_PROCESS)
 def test_one_process_is_exact(strategy, devices):
     for name, accumulate, got in exact_runs(strategy, [torch.device(each) for each in devices]):
         assert_same(got, expected(name, accumulate))
