@@ -26,6 +26,9 @@ class Meter(ABC):
         """The context in which work is measured."""
         return nullcontext()
 
+    def adopt(self, tensor: Tensor, index: int) -> None:  # noqa: B027 (the allocator has counted it)
+        """Count a tensor that was made outside `watch` for the device of that index."""
+
     @abstractmethod
     def peaks(self) -> list[int]:
         """The highest so far, by device."""
@@ -96,7 +99,10 @@ class TensorMeter(Meter):
     def __init__(self, devices: Sequence[torch.device], resident: Iterable[Tensor]) -> None:
         self._tracker, self._size = MemoryTracker(devices), len(devices)
         for tensor in resident:
-            self._tracker.adopt(tensor, 0)
+            self.adopt(tensor, 0)
+
+    def adopt(self, tensor: Tensor, index: int) -> None:
+        self._tracker.adopt(tensor, index)
 
     def watch(self) -> AbstractContextManager[Any]:
         return self._tracker.counting()

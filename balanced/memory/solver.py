@@ -88,6 +88,11 @@ class Device:
         idle, updating = self.peak(0, 1, state), self.updating + (state and self.spike + state * (1 + self.scratch))
         return replace(self, idle=idle, once=self.once + state, repeated=self.repeated + state, updating=updating)
 
+    def beside(self, size: float) -> "Device":
+        """With `size` more bytes at all times."""
+        once, repeated = self.once + size, self.repeated + size
+        return replace(self, idle=self.idle + size, once=once, repeated=repeated, updating=self.updating + size)
+
     def seconds(self, share: int, accumulate: int) -> float:
         return self.join_s + min(share, accumulate) * self.pass_s + share * self.row_s if share else 0.0
 

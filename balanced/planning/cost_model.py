@@ -44,6 +44,7 @@ class CostModel:
     recomputing: Sequence[Costs] | None = None  # what a device may have in place of its `costs`
     normalises: bool = False  # by batch statistics, be they the whole batch's or not
     graphs_optional: bool = False
+    averaged: Sequence[int] | None = None  # each device's bytes of the weight average
 
     @property
     def _strategy(self) -> Capabilities:
@@ -67,7 +68,8 @@ class CostModel:
             if (key := (id(costs), index == 0, owned)) not in made:
                 device = self._device(costs, index == 0, owned, micro_batch)
                 made[key] = _with_loss(device, costs, index == 0, batch, pooled)
-            devices.append(replace(made[key], budget=budget, **self._timing(index)))
+            device = made[key].beside(self.averaged[index]) if self.averaged else made[key]
+            devices.append(replace(device, budget=budget, **self._timing(index)))
         return devices
 
     def _owned(self) -> list[tuple[int, ...]]:
@@ -275,6 +277,7 @@ class CostModel:
                 f"{format_bytes(costs.whole_batch.peak(batch))} there for {batch} rows, whatever the micro-batches. "
                 "Raise the budget, use a smaller batch or smaller features, or compute the loss in checkpointed chunks."
             )
+        average = f" and {format_bytes(self.averaged[worst])} of weight average" if self.averaged else ""
         sharding = "" if self._strategy.shards_weights else "sharded weights (parallel=fsdp), "
         return (
             f"{setting} cannot be met: device {worst} needs {format_bytes(peak)} even in micro-batches "
@@ -282,8 +285,8 @@ class CostModel:
             f"{format_bytes(self.budgets[worst])}. The fixed cost is "
             f"{format_bytes(costs.weights)} of weights, {format_bytes(costs.grads)} of gradients and "
             f"{format_bytes(costs.workspace)} of workspace, with {format_bytes(costs.state.total)} of optimizer state "
-            f"to place; a sample takes {format_bytes(per_row)}. Raise the budget, or use bf16, shorter inputs, "
-            f"an optimizer with less state, {sharding}more devices or a smaller model."
+            f"to place{average}; a sample takes {format_bytes(per_row)}. Raise the budget, or use bf16, shorter "
+            f"inputs, an optimizer with less state, {sharding}more devices or a smaller model."
         )
 
 

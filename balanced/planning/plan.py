@@ -35,6 +35,7 @@ class Planner:
     limits: Sequence[int] | None  # None: the budgets follow from free memory
     setting: str  # the source of the budgets for error messages, such as `memory_limit=4GiB`
     virtual: bool
+    averaged: Sequence[int] | None = None  # each device's bytes of the weight average
     _start: float = field(default_factory=time.monotonic)
 
     def measure(
@@ -97,6 +98,7 @@ class Planner:
             found.recomputing,
             normalises(setup.module),
             setup.graphs == AUTO,
+            self.averaged,
         )
 
     def choose(

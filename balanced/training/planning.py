@@ -18,6 +18,7 @@ from balanced.planning.plan import Planner
 from balanced.planning.profiler import MemoryProfiler, Workload, profiling
 from balanced.replication.sync_batchnorm.layers import DEVICE0
 from balanced.training.build import Parts
+from balanced.training.callbacks.weight_average import average_bytes
 from balanced.training.chunking import chunked_task, planned_task
 from balanced.training.layout import Layout
 from balanced.training.loading.batches import BatchSource
@@ -73,7 +74,10 @@ def make_planner(parts: Parts, layout: Layout, setup: Setup) -> Planner:
     """The planner of a run. It measures the task as configured, without `make_setup`'s other wrappers."""
     batchnorm = setup.batchnorm if len(layout.devices) > 1 else DEVICE0
     setup = replace(setup, loss_fn=planned_task(parts, layout), batchnorm=batchnorm)
-    return Planner(layout.strategy, setup, layout.limits, limit_setting(parts), layout.virtual)
+    averaged = (
+        average_bytes(parts.model, layout.capabilities, len(layout.devices)) if parts.config.trainer.ema else None
+    )
+    return Planner(layout.strategy, setup, layout.limits, limit_setting(parts), layout.virtual, averaged)
 
 
 def longest_batches(parts: Parts) -> Batches:

@@ -55,6 +55,7 @@ class Trainer:
     facts: dict[str, Any] = field(default_factory=dict)  # for the summary
     status: str = "interrupted"  # as summary.json has it
     _has_saved: bool = False
+    _average: weight_average.WeightAverage | None = None
     _deferred: tuple[PendingSteps, Timestamp] | None = None  # a log entry that is written after the next step
 
     def __post_init__(self) -> None:
@@ -64,8 +65,8 @@ class Trainer:
         watch = self.meters.evaluating
         self._evaluator = Evaluator(parts.val_batches, self.strategy, self._failures, trainer.workers, watch)
         self.callbacks = Callbacks(parts, self.strategy, self._failures, self.folder)
-        self._average = None if trainer.ema is None else weight_average.WeightAverage(self.strategy, trainer.ema)
-        if self._average:
+        if trainer.ema is not None:
+            self._average = weight_average.WeightAverage(self.strategy, trainer.ema, self.meters.meter)
             self.callbacks.add(weight_average.NAME, self._average)
         if trainer.patience:
             stopping = EarlyStopping(Monitor(trainer.monitored, trainer.mode), trainer.patience, self._evaluation_due)

@@ -56,6 +56,13 @@ def test_predicted_peaks_are_within_5_percent(train, job, strategy):
     train(*job.split(), f"parallel={strategy}", *settings, "trainer.max_steps=3").predicted_within(0.05)
 
 
+@pytest.mark.parametrize("strategy", ["single", "balanced", "balanced_gather", "ddp", "fsdp"])
+def test_the_weight_average_is_planned_for(train, strategy):
+    devices = "[cpu]" if strategy == "single" else "[cpu,cpu]"
+    settings = f"parallel.devices={devices}", "parallel.memory_limit=1GiB", "trainer.max_steps=3"
+    train("model=mlp", f"parallel={strategy}", *settings, "trainer.ema=0.9").predicted_within(0.05)
+
+
 @pytest.mark.parametrize("strategy", ["dp", "balanced_gather"])
 def test_a_gathered_flow_on_one_device_is_predicted_too(train, strategy):
     settings = "parallel.devices=[cpu]", "parallel.memory_limit=1GiB", "trainer.batch_size=32", "trainer.max_steps=2"

@@ -1,7 +1,7 @@
 """`trainer.ema`: an exponential moving average of the weights, which is evaluated and saved."""
 
 from collections import defaultdict
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from typing import Any
 
@@ -10,8 +10,11 @@ from torch import Tensor, nn
 from torch.optim.swa_utils import get_ema_multi_avg_fn
 
 from balanced.base_strategy import Strategy
+from balanced.memory.meters import Meter
+from balanced.memory.sharding import most_rows, sharded_weights
 from balanced.replication.sync_batchnorm.layers import norm_layers
 from balanced.training.callbacks.base import Callback, Run
+from balanced.utils.capabilities import Capabilities
 from balanced.utils.errors import SettingError
 
 NAME = "trainer.ema"
@@ -24,6 +27,24 @@ def _averaged(model: nn.Module) -> dict[str, Tensor]:
     return dict(model.named_parameters()) | {name: b for name, b in model.named_buffers() if id(b) in statistics}
 
 
+def _changes(tensor: Tensor) -> bool:
+    return tensor.requires_grad or not isinstance(tensor, nn.Parameter)
+
+
+def _emptiest(held: Sequence[int]) -> int:
+    return min(reversed(range(len(held))), key=held.__getitem__)  # device 0 is the last choice
+
+
+def average_bytes(model: nn.Module, strategy: Capabilities, devices: int) -> list[int]:
+    """What the average of a model that is not yet sharded will take on each device."""
+    sharded, held = sharded_weights(model) if strategy.shards_weights else {}, [0] * devices
+    for name, tensor in _averaged(model).items():
+        if _changes(tensor):
+            size = (tensor[: most_rows(tensor.shape, devices)] if name in sharded else tensor).nbytes
+            held[_emptiest(held) if strategy.persistent_replicas else 0] += size
+    return [sum(held)] * devices if strategy.process_per_device else held
+
+
 class WeightAverage(Callback):
     """The callback that keeps the average. Where devices have replicas, each averages a part of its own.
 
@@ -31,8 +52,8 @@ class WeightAverage(Callback):
     is its own average, and takes no memory.
     """
 
-    def __init__(self, strategy: Strategy, decay: float) -> None:
-        self._strategy, self._update = strategy, get_ema_multi_avg_fn(decay)
+    def __init__(self, strategy: Strategy, decay: float, meter: Meter) -> None:
+        self._strategy, self._meter, self._update = strategy, meter, get_ema_multi_avg_fn(decay)
         self._averages: dict[str, tuple[int, Tensor]] = {}  # each with the index of its replica
         self._replicas: list[nn.Module] = []
         self._tensors: list[dict[str, Tensor]] = []
@@ -50,7 +71,7 @@ class WeightAverage(Callback):
             if name in self._averages:
                 replica, average = self._averages[name]
                 groups[average.device, average.dtype].append((average, tensors[replica][name]))
-            elif tensor.requires_grad or not isinstance(tensor, nn.Parameter):
+            elif _changes(tensor):
                 self._keep(name, tensor)
         for pairs in groups.values():
             self._update(*map(list, zip(*pairs, strict=True)), run.step)
@@ -88,8 +109,10 @@ class WeightAverage(Callback):
         held = [0] * len(tensors)
         for replica, average in self._averages.values():
             held[replica] += average.nbytes
-        replica = min(reversed(range(len(held))), key=held.__getitem__)  # device 0 is the last choice
-        self._averages[name] = replica, values.detach().to(tensors[replica][name], copy=True)
+        replica = _emptiest(held)
+        average = values.detach().to(tensors[replica][name], copy=True)
+        self._averages[name] = replica, average
+        self._meter.adopt(average, replica)
 
     @torch.no_grad()
     def _swap(self) -> None:
