@@ -75,7 +75,11 @@ class Unit(nn.Module):
         self._reached = 0
         for index, (weight, shape) in enumerate(zip(self._own, self._shapes, strict=True)):
             like = self._anchor.new_empty((), dtype=self._dtypes[index]).expand(shape)
-            uses = (partial(use, index) for use in (self._fetch, self._refuse_write, self._refuse_gradient))
+            uses = (
+                partial(self._fetch, index),
+                partial(self._refuse_write, index),
+                partial(self._refuse_gradient, index),
+            )
             self._wholes.append(WholeWeight(nn.Parameter(like, weight.requires_grad), *uses))
             on_meta = torch.empty(shape, dtype=weight.dtype, device="meta")
             self.register_parameter(str(index), nn.Parameter(on_meta, weight.requires_grad))
