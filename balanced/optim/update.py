@@ -127,8 +127,15 @@ class Update:
 
     def backward(self, loss: Tensor, scale: Tensor | None = None) -> None:
         """The backward pass, of the scaled loss under fp16. `scale` is `self.scale` as a tensor, for a CUDA graph."""
-        if loss.requires_grad:  # a shard may use no trainable weight
+        if not loss.requires_grad:  # a shard may use no trainable weight
+            return
+        try:
             (loss if self.precision != "fp16" else loss * (self.scale if scale is None else scale)).backward()
+        except BaseException:
+            # Autograd keeps the nodes that were waiting, and all activations behind them, until this thread's next
+            # backward pass. A retry needs that memory for its forward pass.
+            torch.zeros((), device="cpu", requires_grad=True).backward()
+            raise
 
     @torch.no_grad()
     def finish(
