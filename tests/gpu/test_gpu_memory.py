@@ -18,6 +18,7 @@ from balanced.strategies import BUILDERS
 from balanced.training.tasks import Classification
 from balanced.utils import torch_internals
 from balanced.utils.errors import RunError
+from tests.memory.test_after_out_of_memory import activations_in_the_retry
 from tests.support.ranks import in_ranks
 from tests.support.scenarios import assert_same_state
 
@@ -179,3 +180,9 @@ def test_a_sweep_leaves_nothing_on_the_gpu(tmp_path):
         text=True,
     )
     assert done.stdout.endswith("0 False\n"), done.stderr
+
+
+@pytest.mark.parametrize("strategy", ["single", "balanced"])
+def test_a_retry_starts_without_the_failed_pass_s_activations(strategy):
+    failed, seen = activations_in_the_retry(strategy, [torch.device("cuda:0")] * 2)
+    assert failed and seen and not any(seen)

@@ -225,6 +225,14 @@ class ManyHeads(nn.Module):
         return self.outputs[0](self.embed(ids)) + self.outputs[1](self.embed(ids).sin())
 
 
+class BareHead(ManyHeads):
+    """Its logits come from a block's wide layer, which it calls without the block."""
+
+    def forward(self, ids):
+        x = self.embed(ids)
+        return self.outputs[0].linear(x + self.outputs[1](x)[..., :2])
+
+
 class NormBlock(nn.Module):
     def __init__(self):
         super().__init__()
@@ -262,6 +270,7 @@ SHARDED = {
     "whole weights": short(Recurrent, gpu0_bsz=0, clip_norm=0.1, sizes=(12, 7)),
     "large layers": short(layers, gpu0_bsz=0, sizes=(12, 7)),
     "wide layers in blocks": short(ManyHeads, gpu0_bsz=0, sizes=(12, 7)),
+    "a block's wide layer alone": short(BareHead, gpu0_bsz=0, sizes=(12,)),
     "batchnorm in blocks": images(gpu0_bsz=1, clip_norm=0.5),
     "batchnorm in blocks, idle rank": images(gpu0_bsz=0, accumulate=2),
 }

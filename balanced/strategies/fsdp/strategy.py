@@ -1,7 +1,6 @@
 """`fsdp`: one rank's steps. The optimizer, clipping and fp16's scale see this rank's shards as plain tensors."""
 
 import logging
-import traceback
 from functools import partial
 from typing import Any
 
@@ -99,8 +98,7 @@ class FsdpStrategy(RankStrategy):
                     if not self._can_go_on(raised):
                         raise
                     error = raised
-                    traceback.clear_frames(error.__traceback__)  # they hold the activations
-                    self._units.rebuild()
+                    self._units.rebuild_after(error, self.recovery.enabled)
             out_of_memory = self._coordinator.join(own_failure := isinstance(error, torch.OutOfMemoryError))
             if rank_sync:
                 rank_sync.join()

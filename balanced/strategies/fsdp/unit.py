@@ -13,6 +13,7 @@ import torch
 from torch import Tensor, nn
 from torch.distributed.tensor import DTensor
 
+from balanced.memory.chunked_loss.heads import ChunkedLoss
 from balanced.memory.sharding import most_rows
 from balanced.strategies.fsdp.placeholder import Placeholder, WholeWeight, as_placeholder
 from balanced.strategies.fsdp.shards import ShardedWeights, own_rows
@@ -48,6 +49,12 @@ def _refuse_second_order() -> None:
         raise RunError(f"parallel=fsdp cannot take a gradient with create_graph=True through a block. {_INSTEAD}")
 
 
+def _reach(reached: set[int], index: int, weight: Tensor) -> None:
+    """A weight's hook. It must not refer to the unit, as Python cannot collect a cycle that goes through it."""
+    if weight.grad is not None:
+        reached.add(index)
+
+
 def _bytes(tensor: Tensor) -> Tensor:
     return tensor.contiguous().flatten().view(torch.uint8)
 
@@ -72,15 +79,12 @@ class Unit(nn.Module):
         self._copies: list[tuple[int, Tensor, int]] = []  # given out by placeholders, with their versions
         self._lending = self._running = self._audit = False
         self._first_node: Any = None  # of the running call, if it records gradients
-        self._reached = 0
+        self._reached: set[int] = set()  # the weights that have got a gradient
         for index, (weight, shape) in enumerate(zip(self._own, self._shapes, strict=True)):
             like = self._anchor.new_empty((), dtype=self._dtypes[index]).expand(shape)
-            uses = (
-                partial(self._fetch, index),
-                partial(self._refuse_write, index),
-                partial(self._refuse_gradient, index),
-            )
-            self._wholes.append(WholeWeight(nn.Parameter(like, weight.requires_grad), *uses))
+            fetch = partial(self._fetch, index)
+            refusals = partial(self._refuse_write, index), partial(self._refuse_gradient, index)
+            self._wholes.append(WholeWeight(nn.Parameter(like, weight.requires_grad), fetch, *refusals))
             on_meta = torch.empty(shape, dtype=weight.dtype, device="meta")
             self.register_parameter(str(index), nn.Parameter(on_meta, weight.requires_grad))
 
@@ -102,7 +106,8 @@ class Unit(nn.Module):
     @contextmanager
     def lending(self, audit: bool) -> Iterator[None]:
         """Around a pass. An `audit` compares values, to find the writes to a weight that leave no other trace."""
-        self._lending, self._audit, self._reached = True, audit, 0
+        self._lending, self._audit = True, audit
+        self._reached.clear()
         try:
             with ExitStack() as stack:
                 for weight, whole in zip(self._own, self._wholes, strict=True):
@@ -147,12 +152,16 @@ class Unit(nn.Module):
             self._running, self._first_node = False, None
         return results.pop()
 
-    def run_layer(self, call: Callable[..., T], /, *args: Any, **kwargs: Any) -> T:
+    def run_module(self, call: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
+        """`run` the block or a layer of it, with no chunked loss inside: that would read a weight after it is freed."""
+        return self.run(ChunkedLoss(lambda _: call(*args, **kwargs), enabled=False), self)
+
+    def run_layer(self, call: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
         """Call a layer inside the block. A hook or an attribute may carry its result past the block's outputs."""
         if not self._running and torch_internals.in_backward():  # a checkpoint is running it again
             torch_internals.begin_sharded_backward(self)
         elif not self._running:  # so that it saves the gathered weights, as it does when a checkpoint runs it again
-            return self.run(call, *args, **kwargs)
+            return self.run_module(call, *args, **kwargs)
         return self._watched(call(*args, **kwargs))
 
     def forward(self, call: Callable[[Tensor], T], anchor: Tensor) -> T:
@@ -160,8 +169,9 @@ class Unit(nn.Module):
 
     def take_reached(self) -> int:
         """A bit for each weight that has got a gradient since the last call."""
-        reached, self._reached = self._reached, 0
-        return reached
+        bits = sum(1 << index for index in self._reached)
+        self._reached.clear()
+        return bits
 
     def padded_size(self, bits: int) -> int:
         """The elements of one rank in a reduce-scatter of these weights' gradients."""
@@ -202,11 +212,8 @@ class Unit(nn.Module):
         if index not in self._gathered:
             self._gathered[index] = weight, weight.data
             if weight.requires_grad:
-                weight.register_post_accumulate_grad_hook(partial(self._reach, index))
+                weight.register_post_accumulate_grad_hook(partial(_reach, self._reached, index))
         return weight
-
-    def _reach(self, index: int, weight: Tensor) -> None:
-        self._reached |= (weight.grad is not None) << index
 
     def _watched(self, result: T) -> T:
         """Have the weights gathered before backward goes through `result`, also where it does not come by an exit."""

@@ -1,10 +1,10 @@
 """A model's units: one for each repeated block, and one for the rest."""
 
 import gc
+import traceback
 from collections import Counter, defaultdict
 from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager
-from functools import partial
 from typing import Any, TypeVar
 
 import torch
@@ -14,10 +14,10 @@ from torch.distributed.device_mesh import DeviceMesh
 from torch.distributed.fsdp import MixedPrecisionPolicy, fully_shard
 
 from balanced.core.devices import synchronize
-from balanced.memory.chunked_loss.heads import ChunkedLoss
+from balanced.memory.oom_retry import cannot_fit
 from balanced.memory.sharding import groups
 from balanced.optim.update import HALF_DTYPES
-from balanced.strategies.fsdp.coordinator import Coordinator
+from balanced.strategies.fsdp.coordinator import Coordinator, LostStepError
 from balanced.strategies.fsdp.shards import ShardedWeights
 from balanced.strategies.fsdp.unit import Slot, Unit
 from balanced.utils import torch_internals
@@ -96,17 +96,27 @@ class Units:
     def follow_edits(self, modules_too: bool) -> None:
         """Take in weights that were frozen or unfrozen, and perhaps modules that were added."""
         if self._trained() != self._flags or (modules_too and list(self._model.modules()) != self._modules):
-            self.rebuild()
+            self._rebuild()
 
-    def rebuild(self) -> None:
-        """Start anew from the shards, with no gradients. An error leaves `fully_shard` in the middle of a pass."""
+    def rebuild_after(self, error: BaseException, recover: bool) -> None:
+        """An error leaves `fully_shard` in the middle of a pass. `recover` says whether an OOM is retried."""
+        traceback.clear_frames(error.__traceback__)  # they hold the activations
+        if recover and isinstance(error, torch.OutOfMemoryError):
+            error.__traceback__ = None  # a cleared frame keeps its closure, and so the old units
+        self._rebuild()
+
+    def _rebuild(self) -> None:
+        """Start anew from the shards, with no gradients."""
         synchronize([self._weights.device])
         for weight in self._weights.sharded.values():
             weight.grad, weight.data = None, weight.data.cpu()
         self._coordinator.take_over(())
         del self._units, self._root, self._layers
         gc.collect()
-        self._build()
+        try:
+            self._build()
+        except torch.OutOfMemoryError:
+            raise LostStepError(cannot_fit([self._weights.device], "for its shards of the weights")) from None
 
     @contextmanager
     def lending(self, kind: str = "") -> Iterator[None]:
@@ -118,7 +128,7 @@ class Units:
                 stack.enter_context(unit.lending(audit))
             for (block, _), unit in zip(self._groups, self._units, strict=True):
                 if block is not None:  # around its hooks and any recomputation
-                    stack.enter_context(torch_internals.around_calls(block, partial(_call_block, unit)))
+                    stack.enter_context(torch_internals.around_calls(block, unit.run_module))
             for layer, unit in self._layers:
                 stack.enter_context(torch_internals.around_calls(layer, unit.run_layer))
             yield
@@ -138,8 +148,3 @@ class Units:
 def _layers_with(block: Any, weights: set[int]) -> list[nn.Module]:
     """The modules inside `block` that hold any of these weights themselves."""
     return [inner for inner in list(block.modules())[1:] if weights & set(map(id, inner.parameters(recurse=False)))]
-
-
-def _call_block(unit: Unit, call: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
-    """With no chunked loss inside, which would read a weight after the block has let go of it."""
-    return unit.run(ChunkedLoss(lambda _: call(*args, **kwargs), enabled=False), unit)

@@ -4,7 +4,6 @@ No weight stays gathered between `forward`, `loss` and the backward pass, also w
 can compare their models in between, and rank 0 has room for the loss.
 """
 
-import traceback
 from collections.abc import Callable, Sequence
 from contextlib import AbstractContextManager
 from functools import partial
@@ -17,6 +16,7 @@ from balanced.strategies.ddp.sync_batchnorm import RankSync
 from balanced.strategies.fsdp.coordinator import Coordinator, LostStepError
 from balanced.strategies.fsdp.units import Units
 from balanced.strategies.rank_passes import RankPasses
+from balanced.whole_batch.features import Features
 from balanced.whole_batch.loss import KeepingOutputs, WholeBatchLoss
 
 T = TypeVar("T")
@@ -38,6 +38,11 @@ class ShardedPasses(RankPasses):
     def __init__(self, units: Units, coordinator: Coordinator, task: WholeBatchLoss, *args: Any) -> None:
         super().__init__(_with_weights(task, units), *args)
         self._units, self._coordinator = units, coordinator
+        self._held: list[Features] = []
+
+    def forward(self) -> list[Features]:
+        self._held = super().forward()
+        return self._held
 
     def _autocast(self) -> AbstractContextManager[Any]:
         return self._rank.setup.update.autocast(self._rank.stream.device, cache=False)  # it would keep each block
@@ -55,6 +60,6 @@ class ShardedPasses(RankPasses):
                 return super()._pass(part, run, shares, rank_sync)
         except (Exception, SystemExit) as error:
             if self._outlives(error):
-                traceback.clear_frames(error.__traceback__)  # they hold the activations
-                self._units.rebuild()
+                self._held.clear()  # the features of one pass hold its activations, and through them the old units
+                self._units.rebuild_after(error, self._rank.setup.recover)
             raise
