@@ -5,7 +5,7 @@ from collections.abc import Iterator, Mapping
 from typing import NamedTuple
 
 import torch
-from torch import nn
+from torch import Tensor, nn
 
 from balanced.memory.blocks import repeated_blocks
 from balanced.memory.chunked_loss.heads import wide_heads
@@ -25,6 +25,11 @@ class Group(NamedTuple):
 def most_rows(shape: torch.Size, ranks: int) -> int:
     """The rows of the first rank. `fully_shard` cuts as `torch.chunk` does, and pads the last shards to this."""
     return -(-shape[0] // ranks)
+
+
+def first_shard(weight: Tensor, ranks: int) -> Tensor:
+    """The first rank's rows, as a view. No rank has more."""
+    return weight[: most_rows(weight.shape, ranks)]
 
 
 def sharded_weights(model: nn.Module) -> dict[str, nn.Parameter]:

@@ -86,9 +86,9 @@ class Device:
     def holding(self, state: float) -> "Device":
         """With that state as part of its fixed costs."""
         idle, updating = self.peak(0, 1, state), self.updating + (state and self.spike + state * (1 + self.scratch))
-        return replace(self, idle=idle, once=self.once + state, repeated=self.repeated + state, updating=updating)
+        return replace(self + state, idle=idle, updating=updating)
 
-    def beside(self, size: float) -> "Device":
+    def __add__(self, size: float) -> "Device":
         """With `size` more bytes at all times."""
         once, repeated = self.once + size, self.repeated + size
         return replace(self, idle=self.idle + size, once=once, repeated=repeated, updating=self.updating + size)

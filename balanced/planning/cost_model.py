@@ -68,7 +68,7 @@ class CostModel:
             if (key := (id(costs), index == 0, owned)) not in made:
                 device = self._device(costs, index == 0, owned, micro_batch)
                 made[key] = _with_loss(device, costs, index == 0, batch, pooled)
-            device = made[key].beside(self.averaged[index]) if self.averaged else made[key]
+            device = made[key] + self.averaged[index] if self.averaged else made[key]
             devices.append(replace(device, budget=budget, **self._timing(index)))
         return devices
 

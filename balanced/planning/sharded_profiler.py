@@ -12,7 +12,7 @@ import torch
 from torch import Tensor, nn
 
 from balanced.memory.optimizer_cost import StateCost, measure_state
-from balanced.memory.sharding import groups, most_rows, sharded_weights
+from balanced.memory.sharding import first_shard, groups, most_rows, sharded_weights
 from balanced.optim.update import HALF_DTYPES
 from balanced.planning.loss_cost import LossCost
 from balanced.planning.profiler import Costs, MemoryProfiler, Workload
@@ -78,7 +78,7 @@ class ShardedProfiler(MemoryProfiler):
     def _shards(self) -> list[nn.Parameter]:
         """The first rank's weights, on the host."""
         weights = self._work.module.parameters()
-        cut = {w: w[: most_rows(w.shape, self._ranks)] if w in self._forms else w for w in weights}
+        cut = {w: first_shard(w, self._ranks) if w in self._forms else w for w in weights}
         return [nn.Parameter(part.detach(), weight.requires_grad) for weight, part in cut.items()]
 
     def _padded(self, weight: Tensor) -> int:

@@ -57,7 +57,7 @@ class RunRecord:
     @property
     def strategy_label(self) -> str | None:
         """Its strategy as a label names it, which says if `parallel=auto` picked it."""
-        picked = self.settings.get("parallel.strategy") == "auto" != self.strategy
+        picked = self.settings.get("parallel.strategy") == "auto" and self.strategy != "auto"
         return f"{self.strategy} (auto)" if picked else self.strategy
 
     @property

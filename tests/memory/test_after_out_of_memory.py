@@ -21,6 +21,7 @@ from tests.whole_batch.test_exact import OutOfMemory
 from tests.whole_batch.test_sharded import stack
 
 CPUS = [torch.device("cpu")] * 2
+SHARE = 6  # rows: half of the batch
 
 
 def alive(storages):
@@ -28,21 +29,21 @@ def alive(storages):
 
 
 class Branching(Stack):
-    """With `most` rows or more, its backward pass fails while a side branch is still waiting for its turn."""
+    """With `SHARE` rows or more, its backward pass fails while a side branch is still waiting for its turn."""
 
-    def __init__(self, failed, seen, most=6):
+    def __init__(self, failed, seen):
         super().__init__()
-        self.most, self.note, self.look = most, failed.append, lambda: seen.append(alive(failed))
+        self.note, self.look = failed.append, lambda: seen.append(alive(failed))
 
     def forward(self, ids):
-        if len(ids) < self.most:
+        if len(ids) < SHARE:
             self.look()
         return super().forward(ids)
 
     def through(self, block, x):
         x = x.tanh()
         side, main = x.sin(), block(x).cos()
-        if len(x) >= self.most and main.requires_grad:
+        if len(x) >= SHARE and main.requires_grad:
             self.note(StorageWeakRef(x.untyped_storage()))
             main.register_hook(out_of_memory)
         return side + main
@@ -104,7 +105,8 @@ def no_room_for_the_shards(devices, world):
 
 def in_a_rank(devices, world):
     seen = [activations_in_the_retry(strategy, devices, world) for strategy in ("ddp", "fsdp")]
-    return seen, leftovers_at_each_build(devices, world), no_room_for_the_shards(devices, world)
+    leftovers = leftovers_at_each_build(devices, world)
+    return {"retries": seen, "leftovers": leftovers, "error": no_room_for_the_shards(devices, world)}
 
 
 @pytest.fixture(scope="module")
@@ -113,13 +115,13 @@ def rank0():
 
 
 def test_a_rank_s_retry_starts_without_them_too(rank0):
-    for failed, seen in rank0[0]:
+    for failed, seen in rank0["retries"]:
         assert failed and seen and not any(seen)
 
 
 def test_fsdp_frees_its_old_shards_before_it_makes_new_ones(rank0):
-    assert rank0[1] == [[0] * 10] * 3  # five units, built at the start and after the failure
+    assert rank0["leftovers"] == [[0] * 10] * 3  # five units, built at the start and after the failure
 
 
 def test_fsdp_says_so_if_the_new_shards_do_not_fit(rank0):
-    assert "Out of memory for its shards" in rank0[2]
+    assert "Out of memory for its shards" in rank0["error"]

@@ -152,11 +152,12 @@ class Unit(nn.Module):
             self._running, self._first_node = False, None
         return results.pop()
 
-    def run_module(self, call: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
+    def run_module(self, call: Callable[..., T], /, *args: Any, **kwargs: Any) -> T:
         """`run` the block or a layer of it, with no chunked loss inside: that would read a weight after it is freed."""
-        return self.run(ChunkedLoss(lambda _: call(*args, **kwargs), enabled=False), self)
+        unchunked: Callable[[nn.Module], T] = ChunkedLoss(lambda _: call(*args, **kwargs), enabled=False)
+        return self.run(unchunked, self)
 
-    def run_layer(self, call: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
+    def run_layer(self, call: Callable[..., T], /, *args: Any, **kwargs: Any) -> T:
         """Call a layer inside the block. A hook or an attribute may carry its result past the block's outputs."""
         if not self._running and torch_internals.in_backward():  # a checkpoint is running it again
             torch_internals.begin_sharded_backward(self)

@@ -99,7 +99,7 @@ class Units:
             self._rebuild()
 
     def rebuild_after(self, error: BaseException, recover: bool) -> None:
-        """An error leaves `fully_shard` in the middle of a pass. `recover` says whether an OOM is retried."""
+        """Start anew, as an error leaves `fully_shard` mid-pass. `recover` says whether an OOM is retried."""
         traceback.clear_frames(error.__traceback__)  # they hold the activations
         if recover and isinstance(error, torch.OutOfMemoryError):
             error.__traceback__ = None  # a cleared frame keeps its closure, and so the old units

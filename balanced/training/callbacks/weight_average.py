@@ -11,7 +11,7 @@ from torch.optim.swa_utils import get_ema_multi_avg_fn
 
 from balanced.base_strategy import Strategy
 from balanced.memory.meters import Meter
-from balanced.memory.sharding import most_rows, sharded_weights
+from balanced.memory.sharding import first_shard, sharded_weights
 from balanced.replication.sync_batchnorm.layers import norm_layers
 from balanced.training.callbacks.base import Callback, Run
 from balanced.utils.capabilities import Capabilities
@@ -40,7 +40,7 @@ def average_bytes(model: nn.Module, strategy: Capabilities, devices: int) -> lis
     sharded, held = sharded_weights(model) if strategy.shards_weights else {}, [0] * devices
     for name, tensor in _averaged(model).items():
         if _changes(tensor):
-            size = (tensor[: most_rows(tensor.shape, devices)] if name in sharded else tensor).nbytes
+            size = (first_shard(tensor, devices) if name in sharded else tensor).nbytes
             held[_emptiest(held) if strategy.persistent_replicas else 0] += size
     return [sum(held)] * devices if strategy.process_per_device else held
 
