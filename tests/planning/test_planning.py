@@ -58,9 +58,11 @@ def test_predicted_peaks_are_within_5_percent(train, job, strategy):
 
 @pytest.mark.parametrize("strategy", ["single", "balanced", "balanced_gather", "ddp", "fsdp"])
 def test_the_weight_average_is_planned_for(train, strategy):
+    """The model has many blocks, as a CPU rank's peak varies from run to run by a buffer of one block's collectives."""
     devices = "[cpu]" if strategy == "single" else "[cpu,cpu]"
-    settings = f"parallel.devices={devices}", "parallel.memory_limit=1GiB", "trainer.max_steps=3"
-    train("model=mlp", f"parallel={strategy}", *settings, "trainer.ema=0.9").predicted_within(0.05)
+    model = "model._target_=tests.support.sharded.Wide", "data.val.count=4"
+    settings = f"parallel.devices={devices}", "parallel.memory_limit=1GiB", "trainer.max_steps=3", "trainer.ema=0.9"
+    train(*planted_job(f"parallel={strategy}", *model, *settings)).predicted_within(0.05)
 
 
 @pytest.mark.parametrize("strategy", ["dp", "balanced_gather"])
