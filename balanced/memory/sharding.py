@@ -56,7 +56,8 @@ def groups(model: nn.Module, sizes: Mapping[str, int]) -> list[Group]:
     """
     names = {id(weight): name for name, weight in model.named_parameters() if name in sizes}
     own = {key: sizes[name] for key, name in names.items()}
-    modules = list(repeated_blocks(model).values()) or list(dict.fromkeys(_large_layers(model, own, wide_heads(model))))
+    heads = list(wide_heads(model))
+    modules = list(repeated_blocks(model).values()) or list(dict.fromkeys(_large_layers(model, own, heads)))
     numbers = {id(module): number for number, module in enumerate(modules, 1)}
     homes: dict[int, set[int]] = defaultdict(set)
 

@@ -116,7 +116,7 @@ class CostModel:
         elif self._strategy.process_per_device:
             # DDP's buckets take each gradient as it is made, unless the all-reduce must wait for SyncBatchNorm.
             waits = self.batchnorm and count > 1
-            once, repeated = (once + costs.grads if waits else repeated), repeated + costs.grads
+            once, repeated = (once + costs.grads if waits else costs.bucketed or repeated), repeated + costs.grads
             evaluation += costs.grads
         stepped = state.sizes if self._spread and not state.total else owned  # with no state, every device steps some
         updating = base + costs.grads + state.spike_of(stepped) + held * state.scratch

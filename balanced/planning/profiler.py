@@ -18,6 +18,7 @@ from balanced.engine.cuda_graphs.cache import no_collection
 from balanced.engine.replica import Replica
 from balanced.memory.budget import available
 from balanced.memory.chunked_loss.chunks import one_chunk
+from balanced.memory.chunked_loss.heads import wide_heads
 from balanced.memory.optimizer_cost import StateCost, measure_state
 from balanced.memory.recompute import Recomputation
 from balanced.memory.solver import Curve
@@ -71,6 +72,7 @@ class Costs:
     pass_rows: float  # a pass's fixed time in rows, estimated without a clock
     whole_batch: LossCost | None = None  # of a `WholeBatchLoss`, whose `forward` is then what the curves are of
     recomputed: bool = False
+    bucketed: Curve | None = None  # a pass that starts with DDP's buckets alone, if that is not as `repeated`
     serving: int = 0  # with sharded weights: what a rank with no rows holds for the others' collectives
 
 
@@ -188,6 +190,20 @@ class MemoryProfiler:
         slope = curve(most + 1)
         return replace(curve, few=few | Curve(((-slope * most, slope),)))
 
+    def _bucketed(self) -> Curve | None:
+        """DDP's bucket holds a tied weight's gradient only once it is whole. None if there is no such weight."""
+        replica, buckets = self._replica, self._replica.grads
+        tied = {head.weight for head, tied in wide_heads(replica.modules[0]).items() if tied}
+        if all(grad is None or weight not in tied for weight, grad in zip(replica.weights, buckets, strict=True)):
+            return None
+
+        def run(batch: Any) -> None:
+            replica.grads = [None if w in tied else grad for w, grad in zip(replica.weights, buckets, strict=True)]
+            self._train(batch)
+            replica.grads = buckets
+
+        return self._curve(run, self._work.training, fresh=False)
+
     def _gathered(self, share: int, once: Curve) -> list[Sides]:
         """With no share for device 0, all that it holds is what gathering costs."""
         flow, module = ScatterGather([self._device] * 2, self._work.batchnorm, quorum=1), self._replica.modules[0]
@@ -264,11 +280,12 @@ class MemoryProfiler:
         per_row = max(_through(small.allocated, large.allocated, self._rows)[1], 1)
         pass_rows = len(large.points) * _BYTES_PER_LAUNCH.get(self._device.type, 1) / per_row
         repeated = self._curve(self._train, work.training, fresh=False)
+        bucketed = self._bucketed()
         evaluation = self._curve(self._evaluate, work.evaluation, fresh=True) if work.evaluation else Curve(((0, 0),))
         state = self._state()
         lines = self._gathered(gathered_share, once) if gathered_share else ()
         costs = Costs(self._weights, grads, max(workspace, 0), state, once, repeated, evaluation, lines, pass_rows)
-        costs = replace(costs, recomputed=work.recomputation is not None)
+        costs = replace(costs, recomputed=work.recomputation is not None, bucketed=bucketed)
         if not isinstance(work.loss_fn, WholeBatchLoss):
             return costs
         loss = self._loss_cost(work.loss_fn)

@@ -97,6 +97,17 @@ def has_gradient_hooks(weight: Tensor) -> bool:
     return bool(weight._backward_hooks or weight._post_accumulate_grad_hooks)
 
 
+def accumulates_unseen(weight: Tensor, node: Any) -> bool:
+    """Whether this backward pass adds to `weight.grad` through its `node`, and no hook can edit what it adds."""
+    with node.register_prehook(lambda _: None) as handle:  # a node's hooks can be found only through a handle
+        if weight._backward_hooks or len(handle.hooks_dict_ref()) > 1:
+            return False
+    try:
+        return bool(torch._C._will_engine_execute_node(node))
+    except RuntimeError:  # `autograd.grad` was asked for this weight's gradient
+        return False
+
+
 def gradient_hooks(tensors: Sequence[Tensor]) -> tuple[Any, ...]:
     """The hooks that backward runs on these tensors, each after the position of its tensor."""
     dicts = ((i, d) for i, t in enumerate(tensors) for d in (t._backward_hooks, t._post_accumulate_grad_hooks) if d)

@@ -13,6 +13,7 @@ from balanced.planning.sharded_profiler import ShardedProfiler
 from balanced.planning.timeline import Timeline
 from balanced.training.tasks import Classification
 from tests.support import stacks
+from tests.support.planted import job as planted_job
 from tests.support.scenarios import assert_same_state
 from tests.support.stacks import job
 
@@ -80,6 +81,20 @@ def test_a_transformers_peaks_are_predicted_within_5_percent(train, strategy, mo
 def test_fsdp_is_predicted_for_the_built_in_models(train, model):
     settings = "parallel.memory_limit=1GiB", "parallel.split=[8,24]", "trainer.batch_size=32", "trainer.max_steps=2"
     train(*model.split(), TWO, "parallel=fsdp", *settings).predicted_within(0.05)
+
+
+@pytest.mark.parametrize(("strategy", "accumulate"), [("ddp", 1), ("balanced", 2), slow("ddp", 2), slow("single", 2)])
+def test_a_tied_weight_that_outweighs_the_activations_is_predicted(train, strategy, accumulate):
+    model = "model._target_=tests.training.test_chunked_loss.Words", "+model.classes=50000", "+model.tied=true"
+    data = [f"data.{part}._target_={__name__}.few_words" for part in ("train", "val")]
+    settings = "parallel.memory_limit=1GiB", "trainer.batch_size=4", "trainer.check=false", "optimizer=sgd"
+    devices = "parallel.devices=[cpu]" if strategy == "single" else TWO
+    settings += devices, f"parallel={strategy}", f"trainer.accumulate={accumulate}"
+    train(*planted_job(*model, *data, *settings)).predicted_within(0.05)
+
+
+def few_words(**_):
+    return torch.utils.data.TensorDataset(*torch.arange(24).view(2, 12, 1))
 
 
 def test_measuring_fsdp_never_holds_the_model():

@@ -489,6 +489,57 @@ def test_a_loss_for_each_token_does_not_hold_a_gradient_for_each(loop):
     assert peak(chunked(task), 2) < 1.2 * peak(task, 2)
 
 
+def halve_by_node(model):
+    model.node = torch.autograd.graph.get_gradient_edge(model.head.weight).node
+    model.node.register_prehook(lambda grads: (grads[0] / 2,))
+
+
+BACKWARDS = {
+    "plain": lambda m, loss: loss.backward(),
+    "twice": lambda m, loss: (loss.backward(retain_graph=True), loss.backward()),
+    "asked for": lambda m, loss: m.seen.extend(torch.autograd.grad(loss, m.head.weight)),
+    "another asked for": lambda m, loss: m.seen.extend(torch.autograd.grad(loss, m.head.bias)),
+    "only it": lambda m, loss: loss.backward(inputs=[m.head.weight]),
+    "only another": lambda m, loss: loss.backward(inputs=[m.head.bias]),
+    "hook": lambda m, loss: (m.head.weight.register_hook(lambda grad: grad.clamp(-0.1, 0.1)), loss.backward()),
+    "hook on its node": lambda m, loss: (halve_by_node(m), loss.backward()),
+}
+
+
+@pytest.mark.parametrize("backward", BACKWARDS)
+@pytest.mark.parametrize("reduction", ["mean", "none"])
+@pytest.mark.parametrize("had_one", [True, False])
+def test_a_tied_weights_gradient_however_it_is_asked_for(small_chunks, had_one, reduction, backward):
+    def found(wrap):
+        model, ids, y = words(tied=True)
+        model.seen, weight = [], model.head.weight
+        weight.grad = torch.ones_like(weight) if had_one else None
+        weight.register_post_accumulate_grad_hook(lambda weight: model.seen.append(weight.grad.clone()))
+        BACKWARDS[backward](model, 3 * wrap(lambda model: ce(model(ids), y, reduction=reduction).sum())(model))
+        return model.seen, [weight.grad for weight in model.parameters()]
+
+    torch.testing.assert_close(found(chunked), found(lambda loss_fn: loss_fn), rtol=1e-9, atol=1e-12)
+
+
+def test_a_tied_weight_that_only_the_output_layer_uses_still_runs_its_hooks():
+    (model, ids, y), seen = words(tied=True), []
+    model.head.weight.register_post_accumulate_grad_hook(seen.append)
+    chunked(lambda model: ce(model.head(model.embed(ids).detach()), y))(model).backward()
+    assert len(seen) == 1
+
+
+@pytest.mark.parametrize("dtype", [None, torch.bfloat16])
+def test_adding_to_a_tied_weights_gradient_takes_one_more_tensor_of_its_size(dtype):
+    model, ids, y = words(1, 2, classes=20000, bias=False, tied=True)
+    model.float()
+    model.head.weight.grad = torch.zeros_like(model.head.weight)
+    with (count := MemoryTracker([CPU])).counting():
+        with torch.autocast("cpu", dtype, enabled=dtype is not None):
+            loss = chunked(lambda model: ce(model(ids), y))(model)
+        loss.backward()
+    assert count.peak[0] < 2.5 * model.head.weight.nbytes
+
+
 def test_a_use_that_costs_the_memory_is_named_once(caplog, monkeypatch):
     monkeypatch.setattr(stand_in, "_WORTH_SAYING", 0)
     model, ids, _ = words(classes=1234)

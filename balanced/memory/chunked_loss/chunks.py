@@ -1,10 +1,9 @@
 """A linear layer, its cross-entropy and their gradients, some rows at a time."""
 
 import threading
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass
-from functools import partial
 from typing import Any, NamedTuple
 
 import torch
@@ -132,19 +131,19 @@ def _losses(columns: list[Tensor], targets: Tensor, criterion: Criterion) -> Ten
 
 
 def _through_steps(
-    layer: Callable[[], Tensor],
+    inputs: Sources,
     operands: list[Tensor],
     targets: Tensor,
     scale: Tensor | None,
     criterion: Criterion,
     wanted: bool,
 ) -> tuple[list[Tensor], Sequence[Tensor]]:
-    """`_softmax` after the steps. If `wanted`, the gradients are those of the layer's output and the operands.
+    """`_softmax` after the layer and the steps. The gradients, if `wanted`, are of its output and the operands.
 
     It holds edges of the graph in place of tensors, so that each form of the logits is freed as early as can be.
     """
     with torch.set_grad_enabled(wanted):
-        logits = layer()
+        logits = F.linear(*inputs)
         first = get_gradient_edge(logits) if wanted else None
         for step in criterion.steps:
             logits = step(logits, [None, None, None, *operands])
@@ -154,10 +153,10 @@ def _through_steps(
     if first is None:
         return columns, [grad]
     last = get_gradient_edge(logits)
-    inputs: list[Any] = [first, *(each for each in operands if each.requires_grad)]
+    by: list[Any] = [first, *(each for each in operands if each.requires_grad)]
     del logits
     with torch.autograd.set_multithreading_enabled(False):
-        return columns, torch.autograd.grad(last, inputs, grad if scale is None else grad.mul_(scale))
+        return columns, torch.autograd.grad(last, by, grad if scale is None else grad.mul_(scale))
 
 
 def score(
@@ -176,7 +175,8 @@ def score(
     plain = not criterion.steps and low != torch.float16 and torch.promote_types(low, criterion.dtype) == low
     size = chunk_rows(rows.device, len(weight) * low.itemsize * (1 if plain else 3))
     spans = _spans(rows, size)
-    summed = low if len(spans) == 1 and isinstance(spans[0], slice) else wide
+    alone = len(spans) == 1 and isinstance(spans[0], slice)
+    summed = low if alone else wide
 
     # Scaling the rows in place of the logits' gradient spares a pass over each chunk.
     scales_rows = not trained and low != torch.float16
@@ -188,14 +188,17 @@ def score(
         if plain:
             columns, grad = _softmax(F.linear(rows[span], weight, bias), targets[span], criterion, in_place=True)
         else:
-            layer = partial(F.linear, rows[span].detach().requires_grad_(any(wanted)), weight, bias)
+            inputs = rows[span].detach().requires_grad_(any(wanted)), weight, bias
             own = None if scales_rows else scale[span]
-            columns, (grad, *more) = _through_steps(layer, operands, targets[span], own, criterion, any(wanted))
+            columns, (grad, *more) = _through_steps(inputs, operands, targets[span], own, criterion, any(wanted))
+            del inputs
             for total, part in zip(grad_operands, more, strict=True):
                 total.add_(part)
         found.append(columns)
         if grad_rows is not None:
             grad_rows[span] = grad @ weight
+        if alone:  # its gradient can take the place of the cast weight
+            del weight
         if wants_weight:
             grad_weight = _add_product(grad_weight, grad.T, scaled[span], summed)
         if wants_bias:

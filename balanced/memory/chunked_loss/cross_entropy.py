@@ -10,11 +10,14 @@ from torch import Tensor
 from balanced.core.metrics import divisor
 from balanced.memory.chunked_loss.chunks import Criterion, score
 from balanced.memory.chunked_loss.recipe import Operation, Recipe, Sources, apply, is_ordinary, linear
+from balanced.memory.chunked_loss.tied import accumulated_early
 from balanced.replication.sync_batchnorm.moments import wide_dtype
 
 
 class Since(Protocol):
     """What has happened to the logits and their layer between a loss and its backward pass."""
+
+    tied: bool  # whether the layer's weight is an embedding's too
 
     def watched(self, path: Sequence[Operation], sources: Sources) -> tuple[Tensor, Sources] | None: ...
 
@@ -75,15 +78,17 @@ class _CrossEntropy(torch.autograd.Function):
                 with torch.enable_grad():
                     value = _of_whole(whole[0], targets.where(counted, -1), loss)
                 return None, None, None, None, None, *gradients(value, whole[1], ctx.needs_input_grad[5:], grad)
-            if grads is None:
-                scale = (counted * grad)[:, None]
+            if not (early := grads is not None):
+                scale, grad = (counted * grad)[:, None], grad.new_ones(())
                 grads = score(
                     rows, loss.since.as_at_loss(sources), targets[:, None], scale, loss.criterion, ctx.wanted
                 ).grads
-            else:
-                for i, like in enumerate((rows, *sources[1:])):
-                    if grads[i] is not None:  # a factor with an axis is not rounded to the gradient's dtype
-                        grads[i] = grads[i].to(like.dtype).mul_(grad[None] if like.dim() else grad)
+            factor = grad[None]  # with an axis it is not rounded to the gradient's dtype
+            if loss.since.tied and grads[1] is not None and accumulated_early(sources[1], rows, grads[1], factor):
+                grads[1] = None
+            for i, like in enumerate((rows, *sources[1:]) if early else ()):
+                if grads[i] is not None:
+                    grads[i] = grads[i].to(like.dtype).mul_(factor if like.dim() else grad)
         return None, None, None, None, grads[0], None, *grads[1:]
 
 

@@ -28,22 +28,26 @@ class _Thread(threading.local):
 _thread = _Thread()
 
 
-def wide_heads(model: nn.Module) -> list[nn.Linear]:
-    """The layers that may give logits: of the wide `nn.Linear`s, the widest and the last."""
+def wide_heads(model: nn.Module) -> dict[nn.Linear, bool]:
+    """The layers that may give logits, and if each is tied: of the wide `nn.Linear`s, the widest and the last."""
     wide: list[nn.Linear] = []
+    embeddings: set[Tensor] = set()
     todo, seen = [model], set()
     while todo:
         module = todo.pop()
         if module is None or id(module) in seen:
             continue
         seen.add(id(module))
+        if isinstance(module, nn.Embedding):
+            embeddings.update(module.parameters(recurse=False))
         if isinstance(module, nn.Linear):
             if type(module).forward is nn.Linear.forward and module.out_features > _WIDE * module.in_features > 0:
                 wide.append(module)
         elif not (isinstance(module, nn.DataParallel) and len(module.device_ids) > 1):  # that gathers the logits
             todo.extend(torch_internals.own_modules(module).values())
     widest = max((layer.out_features for layer in wide), default=0)
-    return [layer for layer in wide if layer is wide[0] or layer.out_features == widest]
+    heads = (layer for layer in wide if layer is wide[0] or layer.out_features == widest)
+    return {head: not embeddings.isdisjoint(head.parameters(recurse=False)) for head in heads}
 
 
 def forward(head: nn.Linear, input: Tensor) -> Tensor:
@@ -87,13 +91,13 @@ class ChunkedLoss:
         was_off = _thread.off
         enabled = self._enabled and (self._in_training or not torch.is_grad_enabled())
         off = was_off or not enabled or getattr(self._loss_fn, "sliced", True) is False
-        heads = [] if off or not isinstance(model, nn.Module) else wide_heads(model)
-        heads = [head for head in heads if not torch_internals.is_intercepted(head)]
+        heads = {} if off or not isinstance(model, nn.Module) else wide_heads(model)
+        heads = {head: tied for head, tied in heads.items() if not torch_internals.is_intercepted(head)}
         guard = Guard()
         try:
             _thread.off = off
-            for head in heads:
-                _thread.heads[head], vars(head)["forward"] = (Uses(), guard), MethodType(forward, head)
+            for head, tied in heads.items():
+                _thread.heads[head], vars(head)["forward"] = (Uses(tied), guard), MethodType(forward, head)
             result = self._loss_fn(model, *args, **kwargs)
         finally:
             _thread.off = was_off

@@ -125,6 +125,7 @@ def _recording(device: torch.device, inference: bool = False) -> Iterator[None]:
 class Uses:
     """What one call of a loss function has done with a layer so far."""
 
+    tied: bool  # whether its weight is an embedding's too
     calls: int = 0
     losses: int = 0  # that have gradients
 
@@ -136,7 +137,7 @@ class Family:
     """
 
     def __init__(self, recipe: Recipe, uses: Uses) -> None:
-        self._uses = uses
+        self._uses, self.tied = uses, uses.tied
         self.width, self.is_real, self.in_loss = recipe.width, False, False
         self._real: dict[Path, Tensor] = {}  # what became real after a loss, until that loss's backward pass
         self._members: list[weakref.ref[Tensor]] = []
