@@ -2,6 +2,7 @@
 
 import copy
 from contextlib import nullcontext
+from functools import partial
 from unittest import mock
 
 import pytest
@@ -140,3 +141,47 @@ def test_shapes_that_use_other_weights_are_refused(sizes):
     with pytest.raises(RuntimeError, match="reach other weights"):
         for rows in sizes:
             step(torch.randn(rows, 3))
+
+
+class Unrolled(nn.Module):
+    """One layer that runs many times, as in ALBERT or an unrolled RNN."""
+
+    def __init__(self, switch=False):
+        super().__init__()
+        self.layer, self.gradient_checkpointing = nn.Linear(16, 16), switch
+
+    def forward(self, x):
+        for _ in range(6):
+            x = self.layer(x).tanh()
+        return x
+
+
+@pytest.mark.parametrize(("checkpoints_itself", "casts"), [(False, 1), (True, 6)])
+def test_a_graph_holds_one_cast_of_a_weight_that_is_used_many_times(checkpoints_itself, casts):
+    model, batch = Unrolled(checkpoints_itself), (torch.randn(4, 16), torch.arange(4))
+    step = BalancedStep(model, Classification(), torch.optim.SGD, [CPU], precision="bf16", graphs=True)
+    with mock.patch.object(RecordedGraph, "replay", autospec=True, side_effect=RecordedGraph.replay) as replay:
+        for _ in range(4):
+            step(batch)
+    ops = replay.call_args.args[0].ops
+    cast = [args[0].data_ptr() for op, args, _, _ in ops if op is torch.ops.aten._to_copy.default]
+    assert cast.count(model.layer.weight.data_ptr()) == casts
+
+
+def under_the_callers_autocast(device, precision, graphs):
+    """The caller uses the model too, before and after each step, and so shares torch's cache of cast weights."""
+    torch.manual_seed(0)
+    model, sgd = Unrolled().to(device), partial(torch.optim.SGD, lr=0.5)
+    step = BalancedStep(model, Classification(), sgd, [device] * 2, precision=precision, graphs=graphs)
+    for _ in range(8):
+        x = torch.randn(4, 16, device=device)
+        with torch.autocast(x.device.type, torch.bfloat16):
+            model(x)
+            step((x, torch.arange(4)))
+            model(x)
+    return model.state_dict()
+
+
+@pytest.mark.parametrize("precision", ["fp32", "bf16"])
+def test_a_graph_shares_no_cast_weight_with_its_caller(precision):
+    assert_same_state(*(under_the_callers_autocast(CPU, precision, graphs) for graphs in (True, False)), 1e-6)

@@ -20,6 +20,7 @@ from balanced.strategies.dp import torch_dp
 from balanced.training.tasks import Classification
 from balanced.utils.errors import SettingError
 from benchmarks import links
+from tests.engine.test_cuda_graphs import under_the_callers_autocast
 from tests.support import spies
 from tests.support.ranks import in_ranks
 from tests.support.scenarios import (
@@ -119,6 +120,12 @@ def test_graph_replay_equals_the_eager_step(make, batch, options, devices):
         results.append((step.module.state_dict(), losses))
     assert_same_state(results[1][0], results[0][0])
     assert results[1][1] == pytest.approx(results[0][1], rel=1e-9)
+
+
+@pytest.mark.parametrize("precision", ["fp32", "bf16"])
+@pytest.mark.parametrize("graphs", [True, "auto"])
+def test_a_graph_shares_no_cast_weight_with_its_caller(precision, graphs):
+    assert_same_state(*(under_the_callers_autocast(GPUS[0], precision, each) for each in (graphs, False)), 1e-6)
 
 
 @pytest.mark.parametrize("path", [nullcontext, links.packed])

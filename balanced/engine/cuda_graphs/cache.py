@@ -79,6 +79,16 @@ def no_collection() -> Iterator[None]:
             gc.enable()
 
 
+@contextmanager
+def _own_casts() -> Iterator[None]:
+    """Around a pass. Within a caller's autocast, torch would share cast weights between it and what runs outside it."""
+    torch.clear_autocast_cache()
+    try:
+        yield
+    finally:
+        torch.clear_autocast_cache()
+
+
 class GraphCache:
     """One replica's CUDA graphs, by `Key`, and the memory pool that they share.
 
@@ -122,7 +132,7 @@ class GraphCache:
             finally:
                 stack.enter_context(torch.cuda.use_mem_pool(self._pool, stream.device))
 
-        with ExitStack() as stack:
+        with _own_casts(), ExitStack() as stack:
             stack.enter_context(torch.cuda.use_mem_pool(self._pool, stream.device))
             outcome = run(loaded, outside_the_pool)
         return _copied(outcome)
@@ -147,6 +157,12 @@ class GraphCache:
     def is_empty(self) -> bool:
         """Whether it holds no graph, and so no gradients between steps."""
         return not self._graphs
+
+    @property
+    def caches_casts(self) -> bool:
+        """Whether a pass casts each weight once. The blocks of a model that checkpoints them would all stay cast."""
+        switches = "gradient_checkpointing", "grad_checkpointing"  # of transformers and timm
+        return not any(vars(module).get(name) for module in self._replica.modules for name in switches)
 
     def has_room(self) -> bool:
         """Whether it takes another graph. None makes way, so that many shapes cause no captures without end."""
@@ -259,7 +275,8 @@ class GraphCache:
         weights, grads, versions = [weight.data for weight in replica.weights], list(replica.grads), self._versions()
         torch.cuda.synchronize(stream.device)
         try:
-            outcome = segments.capture(lambda cut: run(static, cut), self._pool, stream.device)
+            with _own_casts():
+                outcome = segments.capture(lambda cut: run(static, cut), self._pool, stream.device)
         except Exception as error:
             if self._policy.strict and isinstance(error, torch.OutOfMemoryError):
                 raise
