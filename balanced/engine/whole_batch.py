@@ -90,11 +90,15 @@ class ReplicaPasses(BatchPasses):
         self._restore()
         self._set.coherence.begin_step(training=True)  # or what the second pass writes would count as written twice
 
+    @property
+    def _must_rewind(self) -> bool:
+        return bool(self._wrote or self._set.coherence.tracker.unpooled)
+
     @contextmanager
     def rewound(self, module: nn.Module, device: torch.device) -> Iterator[None]:
         """BatchNorm's running statistics need no rewinding, as they move only when the outcomes are pooled."""
         coherence, streams = self._set.coherence, self._set.streams
-        if not (self._wrote or coherence.tracker.unpooled):
+        if not self._must_rewind:
             yield
             return
         barrier(streams)
@@ -123,14 +127,17 @@ class ReplicaPasses(BatchPasses):
         return grads
 
     def backward(self, surrogate: Surrogate) -> None:
-        for index, micro in enumerate(self._micros):
-            outcomes, first = self._backward(micro, surrogate), self.outcomes[index]
+        for index in self._backward_order():
+            outcomes, first = self._backward(self._micros[index], surrogate), self.outcomes[index]
             # All replicas' moments go in one place, before the loss's. A replay has none until its end.
             for replica, outcome in outcomes.items():
                 earlier = PassMoments() if surrogate.kept is None else first[replica].moments
                 with replica.stream.scope():
                     first[replica] = NOTHING._replace(moments=_joined(earlier, outcome.moments))
             self.outcomes.append({replica: NOTHING._replace(ready=each.ready) for replica, each in outcomes.items()})
+
+    def _backward_order(self) -> Sequence[int]:
+        return range(len(self._micros))
 
     def _take_loss(self, gathered: GatheredLoss, shares: Sequence[int]) -> Outcome:
         master = self._set.master

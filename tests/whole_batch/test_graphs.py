@@ -40,6 +40,14 @@ def test_replayed_steps_are_exact(name, split, accumulate):
     assert_same(replayed(PROBLEMS[name], split, accumulate), plain_loop(PROBLEMS[name], accumulate, SIZES))
 
 
+@pytest.mark.parametrize(("split", "accumulate"), [((2, 6, 4), 2), ((1, 8, 3), 4), ((2, 7, 3), 3)])
+@pytest.mark.parametrize("name", ["info_nce", "batchnorm"])
+def test_the_last_micro_batch_goes_on_from_its_first_pass(name, split, accumulate):
+    """Some devices have no rows in it, or no others, or another shape in their first."""
+    sizes = (12,) * 7
+    assert_same(replayed(PROBLEMS[name], split, accumulate, sizes=sizes), plain_loop(PROBLEMS[name], accumulate, sizes))
+
+
 def test_checkpointed_batchnorm_counts_alike_in_replayed_and_eager_replicas():
     assert_same(replayed(CHECKPOINTED, (2, 7, 3), 1), plain_loop(CHECKPOINTED, sizes=SIZES))
 
@@ -74,8 +82,8 @@ def test_the_loss_stays_eager_and_may_change_what_it_trains(accumulate):
     assert_same(got, plain_loop(replace(problem, loss=Changing()), accumulate, sizes))
 
 
-@pytest.mark.parametrize(("accumulate", "halves"), [(1, 2), (2, 6)])
-def test_a_steady_step_replays_forward_once_or_twice_and_the_update(accumulate, halves):
+@pytest.mark.parametrize(("accumulate", "halves"), [(1, 2), (2, 5), (4, 11)])
+def test_a_steady_step_replays_forward_twice_but_for_the_last_micro_batch_and_the_update(accumulate, halves):
     model, batches = INFO_NCE.build((12,) * 7)
     model, batches = model.float(), [(images.float(), texts) for images, texts in batches]
     task, calls = WholeBatchLoss(embed, info_nce), Counter()

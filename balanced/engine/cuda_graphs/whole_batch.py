@@ -1,7 +1,8 @@
 """The passes of a `WholeBatchLoss` as CUDA graphs. Its `loss` stays eager.
 
 A shard has one graph: `forward`, and the backward pass from given gradients of the features. It is cut in two at the
-features. One pass replays a half on each side of the loss, and two passes replay the first half and then both.
+features. One pass replays a half on each side of the loss, and two passes replay the first half and then both. The
+last micro-batch needs no second pass, as its activations are still in the graphs' memory after the loss.
 A graph is captured and checked as a whole, so a step that does either takes two passes.
 """
 
@@ -65,7 +66,7 @@ class ReplayedPasses(ReplicaPasses):
     def deciding(self, use: LossUse) -> Iterator[None]:
         """Both passes must run the same code, so the policy is asked before the step, and told only after it."""
         self._use, self._keys, self._watches = use, dict[int, Key](), dict[int, PassWatch]()  # by position
-        self._halfway: list[Replica] = []  # whose graphs hold the activations of the one pass
+        self._halfway: list[Replica] = []  # whose graphs hold the activations of the last micro-batch
         self._loss_grads: dict[int, Tensor] = {}  # by the weight's position
         self._wrote = bool(self._set.coherence.tracker.written)  # a replay's writes leave no trace
         seen: set[Replica] = set()
@@ -126,7 +127,7 @@ class ReplayedPasses(ReplicaPasses):
             with no_collection():
                 return self._run(eagerly, micro.shares, micro.sync)
         ready = self._ready(micro, list(micro.shards))
-        self._halfway = list(ready) if self.once else []
+        self._halfway = list(ready)
         return self._replay(micro, ready, 0, load, features, eagerly)
 
     def _take_loss(self, gathered: GatheredLoss, shares: Sequence[int]) -> Outcome:
@@ -157,7 +158,7 @@ class ReplayedPasses(ReplicaPasses):
         self._use.last = use
         if any(grad.is_sparse for grad in self._loss_grads.values()):
             next(iter(self._set.graphs.values())).failure = "the loss gives a weight a sparse gradient"
-        self.once &= len(self._ready(self._micros[0], self._halfway)) == len(self._halfway)
+        self.once &= len(self._ready(self._micros[-1], self._halfway)) == len(self._halfway)
         return grads
 
     def backward(self, surrogate: Surrogate) -> None:
@@ -169,6 +170,30 @@ class ReplayedPasses(ReplicaPasses):
                 cache.prepare(None, first=True)  # the engine counts its gradients, as it took the loss
         if self._loss_grads:
             self._add_loss_grads(taker)
+
+    def _backward_order(self) -> Sequence[int]:
+        """The last micro-batch first, if its activations are still there and nothing that they refer to was written."""
+        *earlier, last = order = super()._backward_order()
+        if self.once:
+            return order
+        keys, halfway, self._halfway = self._keys, self._halfway, []
+        if self._must_rewind or len(halfway) < len(self._micros[last].shards) or not self._all_ready():
+            return order
+        # A replica's first micro-batch then has to add to the gradients, which takes another graph than its own.
+        shards = [(r, micro.shards[r].position) for micro in self._micros[:last] for r in halfway if r in micro.shards]
+        overtaken = {position: replica for replica, position in shards if keys[position][2]}
+        self._keys = keys | {position: (*keys[position][:2], False) for position in overtaken}
+        if not self._all_ready():
+            self._keys = keys
+            return order
+        for replica in overtaken.values():
+            with replica.stream.scope():
+                self._set.graphs[replica.stream].prepare(None, first=True)
+        self._halfway = halfway
+        return [last, *earlier]
+
+    def _all_ready(self) -> bool:
+        return all(len(self._ready(micro, list(micro.shards))) == len(micro.shards) for micro in self._micros)
 
     def _add_loss_grads(self, taker: Replica) -> None:
         master, grads = self._set.master, list(self._loss_grads.values())
@@ -189,10 +214,11 @@ class ReplayedPasses(ReplicaPasses):
 
     def _backward(self, micro: Micro, surrogate: Surrogate) -> Outcomes:
         kept = surrogate.kept
+        resumed = bool(kept or (self._halfway and micro is self._micros[-1]))
 
         def inputs(replica: Replica) -> tuple[Any, FeatureGrads]:
             position, value = micro.shards[replica]
-            return None if kept else value, surrogate.grads[position]
+            return None if resumed else value, surrogate.grads[position]
 
         def in_python(replica: Replica, context: ReplicaContext) -> Outcome:
             position = micro.shards[replica].position
@@ -207,8 +233,9 @@ class ReplayedPasses(ReplicaPasses):
             self._set.graphs[replica.stream].prepare(graph, self._keys[micro.shards[replica].position][2])
             _load(graph.inputs[::-1], pytree.tensors(inputs(replica))[::-1])  # the gradients come last
 
-        ready = self._ready(micro, self._halfway if kept else list(micro.shards))
-        outcomes = self._replay(micro, ready, 1 if kept else None, load, lambda _, graph: graph.outcome(), in_python)
+        ready = self._ready(micro, self._halfway if resumed else list(micro.shards))
+        half = 1 if resumed else None
+        outcomes = self._replay(micro, ready, half, load, lambda _, graph: graph.outcome(), in_python)
         if surrogate.compare:
             for replica, outcome in outcomes.items():
                 with replica.stream.scope():
@@ -231,10 +258,11 @@ class ReplayedPasses(ReplicaPasses):
             reached = replace(features, tensors=[*features.tensors, *weights])
             return surrogate_loss(reached, [*inputs[1], *map(torch.zeros_like, weights)]), 0
 
+        cache_casts = (cache := self._cache(replica)) is None or cache.caches_casts
         with self._watching(micro.shards[replica].position, exchange) as unwatched, ExitStack() as stack:
             stack.enter_context(cut_before_backward())
             sync = self._sync(micro, replica, unwatched)
-            outcome = replica.train(loaded, sync, micro.shares, cache_casts=False, loss_fn=loss_fn)
+            outcome = replica.train(loaded, sync, micro.shares, cache_casts, loss_fn)
         return with_features(outcome, shown[0])
 
     @contextmanager
