@@ -10,7 +10,7 @@ from weakref import WeakValueDictionary
 import torch
 from torch import Tensor
 
-from balanced.comm.copy import by_dtype, by_size
+from balanced.comm.copy import by_dtype, by_size, wait_for
 from balanced.comm.flat import merged
 from balanced.core.devices import DeviceStream, side_stream
 from balanced.utils import torch_internals
@@ -174,12 +174,12 @@ class Delivery:
                         if stream.cuda is not None:
                             event = ready.get(stream, {}).get(layer_group) or stream.cuda.record_event()
                             for side in sides:
-                                _wait(side, stream, event)
+                                wait_for(side, stream, event)
                     for transfer in transfers:
                         self._send(*transfer)
             for stream, sides in self._sides.items():
                 for side in sides:
-                    _wait(stream, side)
+                    wait_for(stream, side)
         for stream, bucket in self._near:
             with stream.scope():
                 self._apply(bucket.places, bucket.contents)
@@ -193,10 +193,10 @@ class Delivery:
         if leaving.parts is not None:
             torch_internals.copy_all(leaving.parts, bucket.contents)
         if waits:
-            _wait(sender, receiver)  # which may still read the last bucket from this memory
+            wait_for(sender, receiver)  # which may still read the last bucket from this memory
         carry(leaving.vector, arriving.vector)
         if waits:
-            _wait(receiver, sender)
+            wait_for(receiver, sender)
         if arriving.parts is not None:
             _make_current(receiver)
             self._apply(bucket.places, arriving.parts)
@@ -211,8 +211,3 @@ def _make_current(*streams: DeviceStream) -> None:
     for stream in streams:
         if stream.cuda is not None:
             torch_internals.set_stream(stream.cuda)
-
-
-def _wait(stream: DeviceStream, other: DeviceStream, event: torch.cuda.Event | None = None) -> None:
-    if stream.cuda is not None and other.cuda is not None:
-        stream.cuda.wait_event(event or other.cuda.record_event())

@@ -57,13 +57,15 @@ def carry(tensor: Tensor, place: Tensor, here: DeviceStream, there: DeviceStream
         with there.scope():
             place.copy_(tensor, non_blocking=place.is_cuda)
     else:
-        _wait(here.cuda, there.cuda)
+        wait_for(here, there)
         place.copy_(tensor)
-        _wait(there.cuda, here.cuda)
+        wait_for(there, here)
 
 
-def _wait(stream: torch.cuda.Stream, other: torch.cuda.Stream) -> None:
-    stream.wait_event(other.record_event())
+def wait_for(stream: DeviceStream, other: DeviceStream, event: torch.cuda.Event | None = None) -> None:
+    """Order `stream`'s next work after an `event` of `other`, or else after all of its work so far."""
+    if stream.cuda is not None and other.cuda is not None:
+        stream.cuda.wait_event(event or other.cuda.record_event())
 
 
 def _sent(packed: Tensor, parts: list[Tensor], source: DeviceStream, target: DeviceStream) -> list[Tensor]:

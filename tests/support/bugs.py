@@ -18,10 +18,10 @@ STEP_WAITS = (
     "engine.engine.barrier",
     "engine.engine.join",
     "optim.update.fork",
-    "comm.buckets._wait",
+    "comm.buckets.wait_for",
 )
 WRAPPER_WAITS = (
-    "comm.copy._wait",
+    "comm.copy.wait_for",
     "comm.collectives.barrier",
     "replication.sync_batchnorm.joint.fork",
     "replication.sync_batchnorm.joint.join",
@@ -33,7 +33,7 @@ def without(wait):
 
 
 def buckets_ignore_ready_events():
-    return mock.patch.object(buckets, "_wait", lambda a, b, event=None, wait=buckets._wait: event or wait(a, b))
+    return mock.patch.object(buckets, "wait_for", lambda a, b, event=None, f=buckets.wait_for: event or f(a, b))
 
 
 def no_write_audits():
