@@ -55,7 +55,11 @@ class StreamMeter(Meter):
     def __init__(self, devices: Sequence[torch.device], streams: Streams) -> None:
         self._devices, self._streams = devices, streams
         self._peak: Counter[int] = Counter()
+        self._adopted: dict[int, int] = {}  # by address: the device of a lasting tensor that the caller's stream made
         torch.cuda.init()
+
+    def adopt(self, tensor: Tensor, index: int) -> None:
+        self._adopted[tensor.data_ptr()] = index
 
     @contextmanager
     def watch(self) -> Iterator[None]:
@@ -80,7 +84,8 @@ class StreamMeter(Meter):
         blocks: dict[int, tuple[int, int]] = {}
         for event in events:
             if event["action"] == "alloc":
-                index, size = blocks[event["addr"]] = indices.get(event["stream"], first), event["size"]
+                owner = indices.get(event["stream"], self._adopted.get(event["addr"], first))
+                index, size = blocks[event["addr"]] = owner, event["size"]
                 live[index] += size
                 self._peak[index] = max(self._peak[index], live[index])
             elif event["action"] == "free_requested" and event["addr"] in blocks:

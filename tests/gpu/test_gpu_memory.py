@@ -19,6 +19,7 @@ from balanced.training.tasks import Classification
 from balanced.utils import torch_internals
 from balanced.utils.errors import RunError
 from tests.memory.test_after_out_of_memory import activations_in_the_retry
+from tests.support import planted
 from tests.support.ranks import in_ranks
 from tests.support.scenarios import assert_same_state
 
@@ -49,6 +50,12 @@ def cap(size):
 def test_predicted_peaks_are_within_5_percent(train, job, strategy):
     settings = "parallel.devices=[0,0]", "parallel.memory_limit=4GiB", "parallel.split=[32,64]", "trainer.batch_size=96"
     train(*job.split(), f"parallel={strategy}", *settings, "trainer.max_steps=5").predicted_within(0.05)
+
+
+def test_each_virtual_device_is_charged_its_part_of_the_weight_average(train):
+    model = "model._target_=tests.support.sharded.Wide", "+model.width=2048", "+model.blocks=8"
+    settings = "parallel.devices=[0,0]", "parallel.memory_limit=2GiB", "trainer.max_steps=4", "trainer.ema=0.9"
+    train(*planted.job(*model, *settings)).predicted_within(0.05)
 
 
 @pytest.mark.filterwarnings("ignore:TensorFloat32")
