@@ -74,6 +74,17 @@ def cut_before_backward() -> Iterator[None]:
         _thread.cut = False
 
 
+@contextmanager
+def uncached_casts() -> Iterator[None]:
+    """A block without autocast's cache, which would hold a half-precision copy of every weight."""
+    cached = torch.is_autocast_cache_enabled()
+    torch.set_autocast_cache_enabled(False)
+    try:
+        yield
+    finally:
+        torch.set_autocast_cache_enabled(cached)
+
+
 def _capturing(device: torch.device) -> bool:
     return device.type == "cuda" and torch.cuda.is_current_stream_capturing()
 
@@ -128,13 +139,8 @@ class _Passes:
         return result
 
     def _run(self, arguments: Arguments, second: bool) -> Any:
-        cached = torch.is_autocast_cache_enabled()
-        torch.set_autocast_cache_enabled(False)  # it would hold a half-precision copy of every weight
-        try:
-            with block_pass(self._results, second), torch_internals.dispatching(self._modes):
-                return self._forward(*arguments[0], **arguments[1])
-        finally:
-            torch.set_autocast_cache_enabled(cached)
+        with uncached_casts(), block_pass(self._results, second), torch_internals.dispatching(self._modes):
+            return self._forward(*arguments[0], **arguments[1])
 
 
 def checkpointed(forward: Callable[..., Any], modules: Sequence[nn.Module], arguments: Arguments, cut: bool) -> Any:

@@ -13,7 +13,7 @@ from torch.utils.checkpoint import checkpoint
 
 from balanced.comm.world import World
 from balanced.core.devices import active_stream
-from balanced.memory.block_checkpoint import checkpointed, from_library
+from balanced.memory.block_checkpoint import checkpointed, from_library, uncached_casts
 from balanced.memory.blocks import repeated_blocks
 from balanced.replication.module_state import ModuleState
 from balanced.replication.sync_batchnorm.layers import norm_layers
@@ -163,9 +163,12 @@ class Recomputation:
         """
         if not self._applies(model):
             yield
-            return
-        with _installed([model.get_submodule(name) for name in self.blocks], self._run):
-            yield
+        elif torch.is_grad_enabled():
+            with _installed([model.get_submodule(name) for name in self.blocks], self._run):
+                yield
+        else:
+            with uncached_casts():  # or evaluation could hold more than training
+                yield
 
     def around(self, function: F) -> F:
         """`function(model, ...)`, with recomputation `applied` to `model`."""
@@ -185,7 +188,7 @@ class Recomputation:
         self._say(f"{type(block).__name__} is not recomputed, and keeps its activations: {why}.")
 
     def _applies(self, model: nn.Module) -> bool:
-        if not (self.devices and torch.is_grad_enabled() and type(model) is type(self._module)):
+        if not (self.devices and type(model) is type(self._module)):
             return False
         if len(self.devices) == self._devices:
             return True

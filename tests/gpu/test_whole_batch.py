@@ -64,7 +64,7 @@ def test_both_passes_draw_the_same_masks(strategy):
 
 
 @pytest.mark.parametrize("devices", LISTS[:2])
-@pytest.mark.parametrize(("split", "accumulate"), [((2, 7, 3), 1), ((0, 6, 6), 3), ((1, 8, 3), 4)])
+@pytest.mark.parametrize(("split", "accumulate"), [((2, 7, 3), 1), ((0, 6, 6), 3), ((1, 9, 2), 3)])
 def test_replayed_steps_are_exact(devices, split, accumulate):
     for problem in map(PROBLEMS.get, ["info_nce", "batchnorm", "counting"]):
         problem = replace(problem, model=partial(with_dense_text, problem.model))

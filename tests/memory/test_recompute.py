@@ -190,6 +190,18 @@ def test_only_the_inputs_of_blocks_are_kept_and_no_cast_of_a_weight():
     assert inputs < held(True) < 1.5 * inputs < held(False) / 10
 
 
+def test_evaluation_keeps_no_cast_of_a_weight_either():
+    def held(on):
+        task = Recomputation(model, on, 1).around(Classification())
+        with (tracker := MemoryTracker(CPUS)).counting(), torch.autocast("cpu", torch.bfloat16), torch.no_grad():
+            task(model, (torch.randn(2, 6), torch.zeros(2).long()))
+            assert torch.is_autocast_cache_enabled()
+            return tracker.live[0]
+
+    model = Stack(layers=8, width=32, hidden=512)
+    assert held(True) < held(False) / 100
+
+
 @pytest.mark.filterwarnings("ignore:The .grad attribute")  # Dynamo reads it after a graph break
 @pytest.mark.parametrize(
     ("block", "backend"),
