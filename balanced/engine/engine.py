@@ -14,6 +14,7 @@ from balanced.base_strategy import Setup, Strategy
 from balanced.core.devices import barrier, fork, join, make_streams
 from balanced.core.metrics import Sums
 from balanced.core.split import Splitter
+from balanced.engine.casts import own_casts
 from balanced.engine.cuda_graphs.headroom import check_headroom
 from balanced.engine.cuda_graphs.optimizer_graph import OptimizerGraph
 from balanced.engine.flat_weights import move_flat, wants_flat
@@ -81,7 +82,8 @@ class Engine(Strategy):
         try:
             if training and self._closure:  # it runs on device 0's stream, where a fork would miss the caller's
                 fork(self.streams)
-            yield
+            with own_casts():
+                yield
             if training and self.optimizer.has_own_hooks():  # they may have changed the module's weights
                 self.replica_set.coherence.realign()
         except BaseException:  # it may have come between two devices' updates
@@ -95,6 +97,7 @@ class Engine(Strategy):
 
     def _gradient(self, batch: Any, size: int) -> tuple[Sums, bool]:
         if self._closure:  # the optimizer has moved the weights since the last call
+            torch.clear_autocast_cache()
             self.replica_set.coherence.realign()
             self.replica_set.coherence.begin_step(training=True)
         return super()._gradient(batch, size)

@@ -164,9 +164,8 @@ class MicroBatchRunner:
                 sync = sync_per_replica(watch.unwatched(exchange) if watch else exchange) if micro.sync else None
                 if not training:
                     return replica.evaluate(loaded, sync, micro.shares)
-                cache_casts = graphs is None or graphs.caches_casts
                 with watch.watching() if watch else nullcontext():
-                    return replica.train(loaded, sync, micro.shares, cache_casts)
+                    return replica.train(loaded, sync, micro.shares, cache_casts="if needed" if graphs else True)
 
             if graphs is None:
                 if training and replica in micro.firsts:

@@ -1,7 +1,7 @@
 """A copy of the model that stays on its device."""
 
 from collections.abc import Callable, Sequence
-from typing import Any, NamedTuple, TypeVar
+from typing import Any, Literal, NamedTuple, TypeVar
 
 import torch
 from torch import Tensor, nn
@@ -10,6 +10,7 @@ from balanced.comm.buckets import ReadyEvents
 from balanced.comm.copy import copies
 from balanced.core.devices import DeviceStream
 from balanced.core.metrics import LossFn, Sums, score
+from balanced.engine.casts import needs_cache
 from balanced.engine.flat_weights import flat_copies
 from balanced.engine.overlap import recording_ready_events
 from balanced.optim.update import Update, separate_gradients
@@ -63,6 +64,7 @@ class Replica:
         with stream.scope():
             self._scale = torch.ones((), device=stream.device)
         self._scale_value = 1.0
+        self._needs_cache: bool | None = None
         # Held here and not in `.grad`, where `zero_grad()` could free what a graph writes to.
         self.grads: Grads = [None] * len(self.weights)
         self.derived: dict[Any, Any] = {}  # what others keep of `grads`: it must not outlive them
@@ -88,10 +90,16 @@ class Replica:
         shard: Any,
         sync: Normalise | None,
         shares: Sequence[int],
-        cache_casts: bool = True,
+        cache_casts: bool | Literal["if needed"] = True,
         loss_fn: LossFn | None = None,
     ) -> Outcome:
-        """Add the gradient of `shard`'s summed loss to `grads`. `loss_fn` replaces the replica's own."""
+        """Add the gradient of `shard`'s summed loss to `grads`. `loss_fn` replaces the replica's own.
+
+        Autocast's cache saves a weight's second cast, but holds those that a checkpointed block would free. So
+        "if needed" keeps it only if the first such pass needs it.
+        """
+        learns = cache_casts == "if needed"
+        cache = self._needs_cache is not False if learns else bool(cache_casts)
         self.derived.clear()
         for weight, grad in zip(self.weights, self.grads, strict=True):
             weight.grad = grad
@@ -99,8 +107,10 @@ class Replica:
         try:
             # Autograd has one thread per GPU: replicas that all-reduced in it would wait on each other for ever.
             with norms.installed(), torch.enable_grad(), torch.autograd.set_multithreading_enabled(False):
-                with self._update.autocast(self.stream.device, cache_casts):
+                with self._update.autocast(self.stream.device, cache):
                     loss, sums = score((loss_fn or self._loss_fn)(self.modules[0], shard))
+                if learns and self._needs_cache is None:
+                    self._needs_cache = needs_cache(loss)
                 recording = recording_ready_events(self.weights, self.layer_groups, self.stream)
                 with recording as ready, sharing_cpu_generator():
                     self._update.backward(loss, self._scale)

@@ -97,10 +97,11 @@ def has_gradient_hooks(weight: Tensor) -> bool:
     return bool(weight._backward_hooks or weight._post_accumulate_grad_hooks)
 
 
-def accumulates_unseen(weight: Tensor, node: Any) -> bool:
-    """Whether this backward pass adds to `weight.grad` through its `node`, and no hook can edit what it adds."""
+def accumulates_unseen(weight: Tensor) -> bool:
+    """Whether this backward pass adds to `weight.grad`, and no hook can edit what it adds."""
+    node = torch.autograd.graph.get_gradient_edge(weight).node
     with node.register_prehook(lambda _: None) as handle:  # a node's hooks can be found only through a handle
-        if weight._backward_hooks or len(handle.hooks_dict_ref()) > 1:
+        if weight._backward_hooks or len(handle.hooks_dict_ref() or ()) > 1:
             return False
     try:
         return bool(torch._C._will_engine_execute_node(node))

@@ -13,6 +13,7 @@ from torch.optim.optimizer import register_optimizer_step_post_hook
 from balanced import BalancedStep
 from balanced.core.devices import CPU
 from balanced.training.tasks import Classification
+from balanced.utils import torch_internals
 from benchmarks import links
 from tests.support import spies
 from tests.support.cpu_graphs import RecordedGraph, graphs_on_the_cpu
@@ -146,9 +147,9 @@ def test_shapes_that_use_other_weights_are_refused(sizes):
 class Unrolled(nn.Module):
     """One layer that runs many times, as in ALBERT or an unrolled RNN."""
 
-    def __init__(self, switch=False):
+    def __init__(self):
         super().__init__()
-        self.layer, self.gradient_checkpointing = nn.Linear(16, 16), switch
+        self.layer = nn.Linear(16, 16)
 
     def forward(self, x):
         for _ in range(6):
@@ -156,32 +157,66 @@ class Unrolled(nn.Module):
         return x
 
 
-@pytest.mark.parametrize(("checkpoints_itself", "casts"), [(False, 1), (True, 6)])
-def test_a_graph_holds_one_cast_of_a_weight_that_is_used_many_times(checkpoints_itself, casts):
-    model, batch = Unrolled(checkpoints_itself), (torch.randn(4, 16), torch.arange(4))
+def test_a_graph_holds_one_cast_of_a_weight_that_is_used_many_times():
+    model, batch = Unrolled(), (torch.randn(4, 16), torch.arange(4))
     step = BalancedStep(model, Classification(), torch.optim.SGD, [CPU], precision="bf16", graphs=True)
     with mock.patch.object(RecordedGraph, "replay", autospec=True, side_effect=RecordedGraph.replay) as replay:
         for _ in range(4):
             step(batch)
-    ops = replay.call_args.args[0].ops
-    cast = [args[0].data_ptr() for op, args, _, _ in ops if op is torch.ops.aten._to_copy.default]
-    assert cast.count(model.layer.weight.data_ptr()) == casts
+    cast = [args[0] for op, args, _, _ in replay.call_args.args[0].ops if op is torch.ops.aten._to_copy.default]
+    assert [each.data_ptr() for each in cast].count(model.layer.weight.data_ptr()) == 1
+
+
+def test_a_graph_keeps_no_cast_of_a_weight_that_is_used_once():
+    """A model that checkpoints its blocks could not free it."""
+
+    def loss_fn(model, batch):
+        cached.append(torch.is_autocast_cache_enabled())
+        return Classification()(model, batch)
+
+    cached, batch = [], (torch.randn(4, 16), torch.arange(4))
+    step = BalancedStep(nn.Linear(16, 16), loss_fn, torch.optim.SGD, [CPU], precision="bf16", graphs=True)
+    for _ in range(3):
+        cached.clear()
+        step(batch)
+    assert cached == [False]
+
+
+def test_compiled_code_is_not_compiled_anew_for_the_cache_of_casts():
+    loss_fn, batch = torch.compile(summed_loss, backend="aot_eager"), (torch.randn(4, 16), torch.arange(4))
+    step = BalancedStep(nn.Linear(16, 16), loss_fn, torch.optim.SGD, [CPU], precision="bf16", graphs=True)
+    before = torch_internals.graphs_compiled()
+    for _ in range(4):
+        step(batch)
+    assert torch_internals.graphs_compiled() == before + 1
 
 
 def under_the_callers_autocast(device, precision, graphs):
-    """The caller uses the model too, before and after each step, and so shares torch's cache of cast weights."""
+    """The weights, and what the caller's own calls of the model give. With `graphs` None, from a plain loop."""
     torch.manual_seed(0)
-    model, sgd = Unrolled().to(device), partial(torch.optim.SGD, lr=0.5)
-    step = BalancedStep(model, Classification(), sgd, [device] * 2, precision=precision, graphs=graphs)
-    for _ in range(8):
-        x = torch.randn(4, 16, device=device)
-        with torch.autocast(x.device.type, torch.bfloat16):
-            model(x)
-            step((x, torch.arange(4)))
-            model(x)
-    return model.state_dict()
+    model, sgd, outputs = Unrolled().to(device), partial(torch.optim.SGD, lr=0.5), {}
+    batches = [(torch.randn(4, 16, device=device), torch.arange(4, device=device)) for _ in range(8)]
+
+    def plain_step(batch):
+        model.zero_grad()
+        nn.functional.cross_entropy(model(batch[0]), batch[1]).backward()
+        sgd(model.parameters()).step()
+        torch.clear_autocast_cache()
+
+    options = {"precision": precision, "graphs": graphs}
+    step = plain_step if graphs is None else BalancedStep(model, summed_loss, sgd, [device], **options)
+    with torch.autocast(device.type, torch.bfloat16):
+        for number, batch in enumerate(batches):
+            step(batch)
+            outputs[str(number)] = model(batch[0]).detach().float()
+    return model.state_dict() | outputs
+
+
+def summed_loss(model, batch):
+    return nn.functional.cross_entropy(model(batch[0]), batch[1], reduction="sum"), len(batch[1])
 
 
 @pytest.mark.parametrize("precision", ["fp32", "bf16"])
-def test_a_graph_shares_no_cast_weight_with_its_caller(precision):
-    assert_same_state(*(under_the_callers_autocast(CPU, precision, graphs) for graphs in (True, False)), 1e-6)
+@pytest.mark.parametrize("graphs", [False, True, "auto"])
+def test_a_step_shares_no_cast_weight_with_its_caller(precision, graphs):
+    assert_same_state(*(under_the_callers_autocast(CPU, precision, each) for each in (graphs, None)), 1e-6)

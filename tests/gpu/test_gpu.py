@@ -123,9 +123,9 @@ def test_graph_replay_equals_the_eager_step(make, batch, options, devices):
 
 
 @pytest.mark.parametrize("precision", ["fp32", "bf16"])
-@pytest.mark.parametrize("graphs", [True, "auto"])
-def test_a_graph_shares_no_cast_weight_with_its_caller(precision, graphs):
-    assert_same_state(*(under_the_callers_autocast(GPUS[0], precision, each) for each in (graphs, False)), 1e-6)
+@pytest.mark.parametrize("graphs", [False, True, "auto"])
+def test_a_step_shares_no_cast_weight_with_its_caller(precision, graphs):
+    assert_same_state(*(under_the_callers_autocast(GPUS[0], precision, each) for each in (graphs, None)), 1e-6)
 
 
 @pytest.mark.parametrize("path", [nullcontext, links.packed])

@@ -502,30 +502,24 @@ BACKWARDS = {
     "only it": lambda m, loss: loss.backward(inputs=[m.head.weight]),
     "only another": lambda m, loss: loss.backward(inputs=[m.head.bias]),
     "hook": lambda m, loss: (m.head.weight.register_hook(lambda grad: grad.clamp(-0.1, 0.1)), loss.backward()),
+    "frozen meanwhile": lambda m, loss: (m.head.weight.requires_grad_(False), loss.backward()),
     "hook on its node": lambda m, loss: (halve_by_node(m), loss.backward()),
 }
 
 
 @pytest.mark.parametrize("backward", BACKWARDS)
 @pytest.mark.parametrize("reduction", ["mean", "none"])
-@pytest.mark.parametrize("had_one", [True, False])
-def test_a_tied_weights_gradient_however_it_is_asked_for(small_chunks, had_one, reduction, backward):
+@pytest.mark.parametrize("had", [None, torch.clone, torch.Tensor.to_sparse])
+def test_a_tied_weights_gradient_however_it_is_asked_for(small_chunks, had, reduction, backward):
     def found(wrap):
         model, ids, y = words(tied=True)
         model.seen, weight = [], model.head.weight
-        weight.grad = torch.ones_like(weight) if had_one else None
-        weight.register_post_accumulate_grad_hook(lambda weight: model.seen.append(weight.grad.clone()))
+        weight.grad = had and had(torch.ones_like(weight))
+        weight.register_post_accumulate_grad_hook(lambda weight: model.seen.append(copy.deepcopy(weight.grad)))
         BACKWARDS[backward](model, 3 * wrap(lambda model: ce(model(ids), y, reduction=reduction).sum())(model))
         return model.seen, [weight.grad for weight in model.parameters()]
 
     torch.testing.assert_close(found(chunked), found(lambda loss_fn: loss_fn), rtol=1e-9, atol=1e-12)
-
-
-def test_a_tied_weight_that_only_the_output_layer_uses_still_runs_its_hooks():
-    (model, ids, y), seen = words(tied=True), []
-    model.head.weight.register_post_accumulate_grad_hook(seen.append)
-    chunked(lambda model: ce(model.head(model.embed(ids).detach()), y))(model).backward()
-    assert len(seen) == 1
 
 
 @pytest.mark.parametrize("dtype", [None, torch.bfloat16])

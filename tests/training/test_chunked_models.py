@@ -1,6 +1,7 @@
 """The chunked loss in unchanged transformers models, and under each way to train."""
 
 import copy
+import itertools
 from functools import partial
 
 import pytest
@@ -9,10 +10,15 @@ import torch.nn.functional as F
 from balanced.data.text import pydoc
 
 from balanced import BalancedDataParallel, BalancedStep
+from balanced.base_strategy import Setup
+from balanced.core.split import Splitter
 from balanced.memory.chunked_loss import chunks
 from balanced.memory.chunked_loss.heads import chunked
+from balanced.optim.update import Update
+from balanced.strategies import BUILDERS
 from balanced.utils import pytree
 from tests.support.cpu_graphs import RecordedGraph, graphs_on_the_cpu
+from tests.support.ranks import in_ranks
 from tests.training.test_chunked_loss import CHUNK, LogitRows, by_hand, outcome, small_chunks, words  # noqa: F401
 
 pytestmark = pytest.mark.usefixtures("small_chunks")
@@ -129,6 +135,35 @@ def test_the_library_takes_chunks_only_when_asked(way, asked):
             SGD(model.parameters()).step()
     torch.testing.assert_close(model.state_dict(), expected.state_dict(), rtol=1e-9, atol=1e-12)
     assert rows.most == (CHUNK if asked else 4 * 7)
+
+
+def tied_runs(devices, world):
+    """The weights after two steps in which a gradient does, or does not, reach the embedding."""
+    found = {}
+    for case in itertools.product(("ddp", "fsdp"), (1, 2), (False, True)):
+        strategy, accumulate, cut = case
+        model, *batch = tied_words(cut)
+        splitter = Splitter(2, None, (2, 2), accumulate)
+        trainer = BUILDERS[strategy](Setup(model, chunked(by_hand), SGD, devices, splitter, Update("fp64"), world))
+        for _ in range(2):
+            trainer.train([column.chunk(2)[world.rank] for column in batch], 4)
+        with trainer.weights.collected():
+            found[case] = copy.deepcopy(model.state_dict())
+        trainer.close()
+    return found
+
+
+def tied_words(cut):
+    model, *batch = words(rows=4, tied=True)
+    if cut:
+        model.embed.register_forward_hook(lambda _, args, output: output.detach())
+    return model, *batch
+
+
+def test_ranks_train_a_tied_weight_even_if_only_the_output_layer_reaches_it():
+    for (_, _, cut), weights in in_ranks(tied_runs, ["cpu"] * 2)[0].items():
+        model, *batch = tied_words(cut)
+        torch.testing.assert_close(weights, plain_steps(model, batch, 2).state_dict(), rtol=1e-9, atol=1e-12)
 
 
 def own_task(model, batch):

@@ -48,6 +48,19 @@ def test_the_last_micro_batch_goes_on_from_its_first_pass(name, split, accumulat
     assert_same(replayed(PROBLEMS[name], split, accumulate, sizes=sizes), plain_loop(PROBLEMS[name], accumulate, sizes))
 
 
+def embed_times_a_count(model, shard, read=lambda count: count):
+    """Its backward pass reads the buffer that each forward pass advances."""
+    model.calls += model.training
+    a, b = embed(model, shard)
+    return (a * read(model.calls) / 8).tanh(), b
+
+
+def test_the_last_micro_batch_runs_again_if_forward_writes_a_buffer():
+    ours, sizes = replace(PROBLEMS["counting"], forward=embed_times_a_count), (12,) * 7
+    plain = replace(ours, forward=partial(embed_times_a_count, read=torch.clone))
+    assert_same(replayed(ours, (2, 6, 4), 2, sizes=sizes), plain_loop(plain, 2, sizes))
+
+
 def test_checkpointed_batchnorm_counts_alike_in_replayed_and_eager_replicas():
     assert_same(replayed(CHECKPOINTED, (2, 7, 3), 1), plain_loop(CHECKPOINTED, sizes=SIZES))
 

@@ -19,6 +19,7 @@ from torch import Tensor
 
 from balanced.comm.collectives import Reduce
 from balanced.core.metrics import Sums
+from balanced.engine.casts import own_casts
 from balanced.engine.cuda_graphs.failed_capture import cannot_capture, end_capture
 from balanced.engine.cuda_graphs.fingerprint import fingerprint
 from balanced.engine.cuda_graphs.forms import form_of
@@ -79,16 +80,6 @@ def no_collection() -> Iterator[None]:
             gc.enable()
 
 
-@contextmanager
-def _own_casts() -> Iterator[None]:
-    """Around a pass. Within a caller's autocast, torch would share cast weights between it and what runs outside it."""
-    torch.clear_autocast_cache()
-    try:
-        yield
-    finally:
-        torch.clear_autocast_cache()
-
-
 class GraphCache:
     """One replica's CUDA graphs, by `Key`, and the memory pool that they share.
 
@@ -132,7 +123,7 @@ class GraphCache:
             finally:
                 stack.enter_context(torch.cuda.use_mem_pool(self._pool, stream.device))
 
-        with _own_casts(), ExitStack() as stack:
+        with own_casts(), ExitStack() as stack:
             stack.enter_context(torch.cuda.use_mem_pool(self._pool, stream.device))
             outcome = run(loaded, outside_the_pool)
         return _copied(outcome)
@@ -157,12 +148,6 @@ class GraphCache:
     def is_empty(self) -> bool:
         """Whether it holds no graph, and so no gradients between steps."""
         return not self._graphs
-
-    @property
-    def caches_casts(self) -> bool:
-        """Whether a pass casts each weight once. The blocks of a model that checkpoints them would all stay cast."""
-        switches = "gradient_checkpointing", "grad_checkpointing"  # of transformers and timm
-        return not any(vars(module).get(name) for module in self._replica.modules for name in switches)
 
     def has_room(self) -> bool:
         """Whether it takes another graph. None makes way, so that many shapes cause no captures without end."""
@@ -275,7 +260,7 @@ class GraphCache:
         weights, grads, versions = [weight.data for weight in replica.weights], list(replica.grads), self._versions()
         torch.cuda.synchronize(stream.device)
         try:
-            with _own_casts():
+            with own_casts():
                 outcome = segments.capture(lambda cut: run(static, cut), self._pool, stream.device)
         except Exception as error:
             if self._policy.strict and isinstance(error, torch.OutOfMemoryError):

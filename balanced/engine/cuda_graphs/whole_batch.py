@@ -258,11 +258,10 @@ class ReplayedPasses(ReplicaPasses):
             reached = replace(features, tensors=[*features.tensors, *weights])
             return surrogate_loss(reached, [*inputs[1], *map(torch.zeros_like, weights)]), 0
 
-        cache_casts = (cache := self._cache(replica)) is None or cache.caches_casts
         with self._watching(micro.shards[replica].position, exchange) as unwatched, ExitStack() as stack:
             stack.enter_context(cut_before_backward())
             sync = self._sync(micro, replica, unwatched)
-            outcome = replica.train(loaded, sync, micro.shares, cache_casts, loss_fn)
+            outcome = replica.train(loaded, sync, micro.shares, cache_casts="if needed", loss_fn=loss_fn)
         return with_features(outcome, shown[0])
 
     @contextmanager

@@ -84,7 +84,7 @@ class _CrossEntropy(torch.autograd.Function):
                     rows, loss.since.as_at_loss(sources), targets[:, None], scale, loss.criterion, ctx.wanted
                 ).grads
             factor = grad[None]  # with an axis it is not rounded to the gradient's dtype
-            if loss.since.tied and grads[1] is not None and accumulated_early(sources[1], rows, grads[1], factor):
+            if loss.since.tied and grads[1] is not None and accumulated_early(sources[1], grads[1], factor):
                 grads[1] = None
             for i, like in enumerate((rows, *sources[1:]) if early else ()):
                 if grads[i] is not None:

@@ -102,7 +102,7 @@ class Reducer:
     def _note(self, index: int, _: Any, grads: Sequence[Tensor | None]) -> None:
         if self._completing:
             return
-        if grads[0] is not None:
+        if grads[0] is not None or self._weights[index].grad is not None:  # the chunked loss may have added its part
             self._used.add(index)
         if self._armed:
             self._ready.add(index)
